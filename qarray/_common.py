@@ -1,0 +1,44 @@
+"""Type aliases and small helpers that every layer uses."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy or CuPy array; CuPy ships no type stubs
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+UINT32: DType = np.dtype(np.uint32)
+KERNEL_DTYPES = frozenset({FLOAT32, FLOAT16, BFLOAT16})
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return -(-count // size) * size
+
+
+def as_integer(value: Any, argument: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{argument} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def unknown_name(argument: str, name: object, known: Iterable[str]) -> ValueError:
+    """The error for a name that is not in `known`, with the closest ones that are."""
+    known = list(known)
+    closest = difflib.get_close_matches(str(name).lower(), known, n=3, cutoff=0.5)
+    advice = f"did you mean {' or '.join(map(repr, closest))}? " if closest else ""
+    return ValueError(f"unknown {argument} {name!r}: {advice}Choose from {', '.join(known)}")
