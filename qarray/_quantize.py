@@ -1,0 +1,201 @@
+"""`quantize`: validation, allocation and the reporting of bad values, for every back end."""
+
+from __future__ import annotations
+
+import warnings
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _rules, backends
+from ._array import QuantizedArray
+from ._blocks import check_axis, grid_shape, resolve_block
+from ._common import BFLOAT16, FLOAT16, FLOAT32, UINT32, Array, DType, Shape, unknown_name
+from ._inputs import first_where, real_array
+from ._packing import word_count
+from ._parts import Parts, axis_last
+from ._rules import Method, Rule, auto_method, make_rule
+from ._scheme import Scheme, as_scheme, scheme_name
+from ._supplied import WIDER_SCALE, affine_terms, check_levels, checked_global_scale, stored_bits
+from .backends.protocol import Backend
+
+METHODS = ("auto", "peak", "ceil")
+
+
+class _Plan(NamedTuple):
+    """The result's geometry with the packed axis last, and the rule when nothing is supplied."""
+
+    axis: int
+    shape: Shape
+    block_shape: Shape
+    words: Shape
+    grid: Shape
+    dtype: DType
+    rule: Rule
+
+
+@lru_cache(maxsize=1024)
+def _plan(scheme: Scheme, shape: Shape, source: DType, axis: int, method: str) -> _Plan:
+    axis = check_axis(axis, len(shape))
+    block = resolve_block(scheme.block, shape, axis) or (1,)
+    shape = shape or (1,)
+    order = axis_last(len(shape), axis)
+    shape, block = tuple(shape[i] for i in order), tuple(block[i] for i in order)
+    words = (*shape[:-1], word_count(shape[-1], scheme._element.bits))
+    dtype = next((half for half in (FLOAT16, BFLOAT16) if source.type is half.type), FLOAT32)
+    chosen: Any = auto_method(scheme) if method == "auto" else method
+    rule = make_rule(scheme, chosen, dtype, False, False)
+    return _Plan(axis, shape, block, words, grid_shape(shape, block), dtype, rule)
+
+
+def quantize(
+    x: Any,
+    scheme: Scheme | str,
+    *,
+    axis: int = -1,
+    method: str = "auto",
+    scales: Any = None,
+    global_scale: Any = None,
+    zero_points: Any = None,
+    offsets: Any = None,
+    check_finite: bool = True,
+) -> QuantizedArray:
+    """Encode each value of `x` as the code nearest to it under its block's stored scale.
+
+    Parameters
+    ----------
+    x
+        Real numbers of any rank, layout and dtype: an array, a list or a CPU torch tensor.
+    scheme
+        A `Scheme` or the name of one of `presets`.
+    axis
+        The axis to pack along, which is also the one that an integer `block` runs along.
+    method
+        ``"peak"`` maps each block's peak to the end of the element's range, with the scale
+        rounded to nearest. ``"ceil"`` takes the smallest stored scale that clips nothing.
+        ``"auto"`` is ``"ceil"`` for integers of 6 bits or more under e4m3, ue4m3 or bfloat16
+        scales, and ``"peak"`` otherwise.
+    scales, global_scale, zero_points, offsets
+        Use these instead of choosing. Each is a scalar or has the grid's shape. Scales and
+        offsets are rounded to the scale type first. `global_scale` may come alone.
+    check_finite
+        If false, a block that would have raised an error decodes to NaN instead, nothing
+        warns, and a GPU is not waited for.
+
+    Raises
+    ------
+    ValueError
+        For NaN or infinity, a scale above its type's range, or negative input to an unsigned
+        element that is not affine.
+
+    Examples
+    --------
+    >>> q = quantize([[0.5, -1.0, 0.26, 0.0]], "q4_0")
+    >>> q.codes(), q.scales
+    (array([[ 4, -8,  2,  0]], dtype=int8), array([[0.125]], dtype=float32))
+    """
+    scheme, x = as_scheme(scheme), real_array(x, "x")
+    if not isinstance(method, str) or method not in METHODS:
+        raise unknown_name("method", method, METHODS)
+    if type(axis) is not int:
+        axis = check_axis(axis, x.ndim)
+    axis, shape, block_shape, words, grid, dtype, rule = _plan(
+        scheme, x.shape, x.dtype, axis, method
+    )
+    backend = backends.for_array(x)
+    parts = Parts(
+        scheme, shape, len(shape) - 1, block_shape, dtype,
+        backend.empty(words, UINT32), backend.empty(grid, scheme._scale_type.storage),
+    )  # fmt: skip
+    if scheme.affine:
+        zero_point = scheme.affine == "zero_point"
+        storage = scheme._element.code_dtype if zero_point else scheme._scale_type.storage
+        parts.affine = backend.empty(grid, storage)
+    if scheme.two_level:
+        parts.global_scale = backend.empty((), FLOAT32)
+    if not (scales is None and global_scale is None and zero_points is None and offsets is None):
+        rule = _supply(
+            backend, parts, rule.method, x, axis, scales, global_scale, zero_points, offsets
+        )
+
+    if x.size:
+        lines = x
+        if axis != x.ndim - 1:
+            lines = x.transpose(axis_last(x.ndim, axis)) if x.ndim else x.reshape(1)
+        flags = backend.quantize(lines, parts, rule, check_finite)
+        if check_finite and flags != _rules.HELD:
+            _report(flags, x, scheme, rule)
+    elif scheme.two_level and not rule.global_given:
+        parts.global_scale = backend.from_host(np.ones((), FLOAT32))
+    return QuantizedArray(parts.from_lines(x.ndim, axis))
+
+
+def _supply(
+    backend: Backend,
+    parts: Parts,
+    method: Method,
+    x: Array,
+    axis: int,
+    scales: Any,
+    global_scale: Any,
+    zero_points: Any,
+    offsets: Any,
+) -> Rule:
+    """Put what the caller supplied into `parts`, and return the rule that keeps it there."""
+    scheme, grid = parts.scheme, parts.from_lines(x.ndim, axis).scale_bits.shape
+    check_levels(scheme, scales, global_scale, zero_points, offsets)
+
+    def lines(array: Array) -> Array:
+        return backend.from_host(np.moveaxis(np.atleast_1d(array), axis, -1).copy(order="C"))
+
+    if global_scale is not None:
+        checked = checked_global_scale(global_scale, may_be_zero=scales is not None)
+        parts.global_scale = backend.from_host(checked)
+    if scales is not None:
+        method = "given"
+        parts.scale_bits = lines(stored_bits(scales, grid, scheme, "scales", exact=False))
+    affine = affine_terms(zero_points, offsets, grid, scheme, exact=False)
+    if affine is not None:
+        parts.affine = lines(affine)
+    return make_rule(scheme, method, parts.dtype, global_scale is not None, affine is not None)
+
+
+def _report(flags: int, x: Array, scheme: Scheme, rule: Rule) -> None:
+    name, stored = scheme_name(scheme), scheme._scale_type
+    if flags & _rules.NON_FINITE:
+        index, value = first_where(x, lambda values: ~np.isfinite(values))
+        raise ValueError(
+            f"x holds {value} at index {index}, which is not a finite float32; replace it, "
+            "or pass check_finite=False to have its block decode to NaN"
+        )
+    if flags & _rules.NEGATIVE:
+        index, value = first_where(x, lambda values: values < 0)
+        raise ValueError(
+            f"x holds {value} at index {index}, but {scheme.element} has no negative values; "
+            "use a signed element, affine='zero_point' or affine='offset'"
+        )
+    if flags & _rules.OVERFLOW:
+        if rule.method == "given":
+            raise ValueError(
+                f"under the given scales, x does not decode to finite values in {name}; "
+                "pass smaller scales, or leave them out"
+            )
+        if rule.global_given:
+            advice = "pass a larger global_scale, or leave it out"
+        elif scheme.two_level or scheme.affine == "offset":
+            advice = "use a wider scale type, such as scale='float32'"
+        else:
+            advice = WIDER_SCALE
+        term = "a scale or an offset" if scheme.affine == "offset" else "a scale"
+        raise ValueError(
+            f"x is too large for {name}: it needs {term} above {stored.largest:g}, "
+            f"the largest {stored.name}; {advice}"
+        )
+    if flags & _rules.UNDERFLOW and not flags & _rules.HELD:
+        warnings.warn(
+            f"even the largest scale underflows {stored.name} in {name}, so most or all of x "
+            f"is lost; {WIDER_SCALE}",
+            RuntimeWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,44 @@
+"""What the back ends that work on NumPy arrays have in common."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from .._common import Array, DType, Shape
+from .._packing import sign_extend, unpack
+from .._parts import Parts
+
+
+class HostArrays:
+    device = "cpu"
+    xp = np
+
+    def active(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def from_host(self, array: Array) -> Array:
+        return array
+
+    def to_host(self, array: Array) -> Array:
+        return array
+
+    def protect(self, array: Array) -> Array:
+        # A view's flag can be set again while its base is writable, so lock the base too.
+        if isinstance(array.base, np.ndarray):
+            array.base.flags.writeable = False
+        array.flags.writeable = False
+        return array.view()
+
+    def codes(self, parts: Parts) -> Array:
+        element = parts.scheme._element
+        fields = unpack(parts.words, element.bits, parts.shape[-1])
+        return sign_extend(fields, element.bits) if element.kind == "int" else fields
+
+    def widen(self, bits: Array, parts: Parts) -> Array:
+        return parts.scheme._scale_type.to_float(bits)

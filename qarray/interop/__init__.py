@@ -1,0 +1,1 @@
+"""Bridges to other tools, one module each. Import the one you need."""
