@@ -1,7 +1,9 @@
 """NumPy for quantized tensors."""
 
 from ._array import QuantizedArray, dequantize
+from ._compare import compare
 from ._constructors import from_codes, from_words
+from ._files import load, save
 from ._matmul import matmul
 from ._preshuffled import PreshuffledMatrix, preshuffle
 from ._quantize import quantize
@@ -13,11 +15,22 @@ __all__ = [
     "PreshuffledMatrix",
     "QuantizedArray",
     "Scheme",
+    "compare",
     "dequantize",
     "from_codes",
     "from_words",
+    "load",
     "matmul",
     "presets",
     "preshuffle",
     "quantize",
+    "save",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "plot":  # on first use, since it loads matplotlib
+        from importlib import import_module
+
+        return import_module(".plot", __name__)
+    raise AttributeError(f"module 'qarray' has no attribute {name!r}")

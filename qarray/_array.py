@@ -4,22 +4,45 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from . import backends
 from ._blocks import check_axis, describe_block, resolve_block
 from ._common import Array, DType, Shape
+from ._indexing import getitem
 from ._inputs import check_out, output_dtype
 from ._matmul import Quantized
 from ._panels import decode, decode_into
 from ._parts import Parts
-from ._scheme import Scheme, scheme_name
+from ._repacking import codes_of, warn_if_grown
+from ._reshaping import reshape, resolve_shape
+from ._scheme import Scheme
+from ._torch_tensors import MultipliesTensors
 from .backends.protocol import Backend
 
+if TYPE_CHECKING:
+    from ._display import Explanation
 
-class QuantizedArray(Quantized):
+IMMUTABLE = (
+    "a QuantizedArray is immutable, since new values would need new scales; "
+    "change the result of dequantize(), and quantize that"
+)
+
+
+def _numpy_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: QuantizedArray, *args: Any, **options: Any) -> Any:
+        return function(self, *args, **options)
+
+    method.__name__ = function.__name__
+    method.__doc__ = f"The same as `numpy.{function.__name__}` of this array."
+    return method
+
+
+class QuantizedArray(MultipliesTensors, NDArrayOperatorsMixin):
     """An immutable array of packed codes, inner (block) scales and an optional global scale.
 
     Each value is ``(T[code] - zero_point) * (scale * global_scale) + offset``, rounded to float32
@@ -73,7 +96,9 @@ class QuantizedArray(Quantized):
     def scheme(self) -> Scheme:
         """The format. Its `block` follows the array through transposing and slicing."""
         parts = self._operand
-        if resolve_block(parts.scheme.block, parts.shape, parts.axis) == parts.block_shape:
+        edges = resolve_block(parts.scheme.block, parts.shape, parts.axis)
+        sizes = zip(edges, parts.block_shape, parts.shape, strict=True)
+        if all(min(edge, extent) == min(actual, extent) for edge, actual, extent in sizes):
             return parts.scheme
         return dataclasses.replace(
             parts.scheme, block=describe_block(parts.block_shape, parts.axis)
@@ -130,8 +155,7 @@ class QuantizedArray(Quantized):
 
     def codes(self) -> Array:
         """One code per byte: int8 for signed integers, uint8 bit patterns otherwise."""
-        codes = self._backend.codes(self._operand.lines())
-        return self._backend.xp.moveaxis(codes, -1, self.axis) if self.ndim else codes.reshape(())
+        return codes_of(self._operand)
 
     def dequantize(self, *, dtype: Any = None, out: Array | None = None) -> Array:
         """The dense values. See `qarray.dequantize`."""
@@ -175,6 +199,106 @@ class QuantizedArray(Quantized):
             raise ValueError(f"axes={axes} must name each axis of shape {self.shape} once")
         return QuantizedArray(self._operand.transpose(order))
 
+    def reshape(self, *shape: Any, order: str = "C") -> QuantizedArray:
+        """The same values in a new shape. Blocks that it cuts shrink, and repeat their scales."""
+        sizes = resolve_shape(shape[0] if len(shape) == 1 else shape, self.shape)
+        if order == "F":
+            return self.T.reshape(sizes[::-1]).T
+        if order != "C":
+            raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+        parts = reshape(self._operand, sizes)
+        warn_if_grown(parts, self._operand)
+        return QuantizedArray(parts)
+
+    def __getitem__(self, key: Any) -> Any:
+        parts, scalar = getitem(self._operand, key)
+        if scalar:
+            return QuantizedArray(parts).to_device("cpu").dequantize()[()]
+        warn_if_grown(parts, self._operand)
+        return QuantizedArray(parts)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError(IMMUTABLE)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d QuantizedArray has no length; read it with q[()]")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.ndim != 1:
+            return map(self.__getitem__, range(len(self)))
+        runs = (self[start : start + 4096] for start in range(0, len(self), 4096))
+        return (value for run in runs for value in run.to_device("cpu").dequantize())
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __bool__(self) -> bool:
+        return bool(self._only_value("truth value"))
+
+    def __float__(self) -> float:
+        return float(self._only_value("float"))
+
+    def _only_value(self, what: str) -> Any:
+        if self.size != 1:
+            raise ValueError(
+                f"an array of shape {self.shape} has no single {what}; reduce it first"
+            )
+        return self[(0,) * self.ndim]
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
+        """A dense array: `dequantize()`, cast to `dtype`. It is new, whatever `copy` says."""
+        with self._backend.active():
+            return self.dequantize().astype(dtype, copy=False)
+
+    def copy(self) -> QuantizedArray:
+        """The same bits in memory of their own, so that a larger array or a file can be freed."""
+        with self._backend.active():
+            lines = self._operand.lines().converted(lambda array: array.copy(order="C"))
+        return QuantizedArray(lines.from_lines(self.ndim, self.axis))
+
+    def __copy__(self) -> QuantizedArray:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> QuantizedArray:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Strides and write flags would show in the pickle, and Dask names its tasks by that.
+        def canonical(array: Array | None) -> Array | None:
+            if array is not None:
+                array = np.asarray(array, order="C").view()
+                array.flags.writeable = False
+            return array
+
+        lines = self.to_device("cpu")._operand.lines()
+        stored = lines.words, lines.scale_bits, lines.affine, lines.global_scale
+        geometry = lines.shape, lines.block_shape, self.ndim, self.axis
+        return _restore, (self.scheme, self.dtype.name, self.device, *geometry,
+                          *map(canonical, stored))  # fmt: skip
+
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self.nbytes
+
+    take, ravel = _numpy_method(np.take), _numpy_method(np.ravel)
+    swapaxes, squeeze = _numpy_method(np.swapaxes), _numpy_method(np.squeeze)
+    sum, prod, mean = _numpy_method(np.sum), _numpy_method(np.prod), _numpy_method(np.mean)
+    std, var, dot = _numpy_method(np.std), _numpy_method(np.var), _numpy_method(np.dot)
+    min, argmin, any = _numpy_method(np.min), _numpy_method(np.argmin), _numpy_method(np.any)
+    max, argmax, all = _numpy_method(np.max), _numpy_method(np.argmax), _numpy_method(np.all)
+
+    def explain(self, index: Any) -> Explanation:
+        """How the value at `index` decodes: its word, field, code, scales and result."""
+        from ._display import explain
+
+        return explain(self, index)
+
+    def _repr_html_(self) -> str:
+        from ._display import array_html
+
+        return array_html(self)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.device != "cpu":
             raise TypeError(f"this array is on {self.device}; call to_device('cpu') first")
@@ -193,10 +317,28 @@ class QuantizedArray(Quantized):
         return array_function(function, args, kwargs)
 
     def __repr__(self) -> str:
+        from ._display import short_name
+
         return (
-            f"QuantizedArray(shape={self.shape}, scheme={scheme_name(self.scheme)}, "
+            f"QuantizedArray(shape={self.shape}, scheme={short_name(self.scheme)}, "
             f"axis={self.axis}, dtype={self.dtype}, device={self.device})"
         )
+
+
+def _restore(
+    scheme: Scheme,
+    dtype: str,
+    device: str,
+    shape: Shape,
+    block_shape: Shape,
+    ndim: int,
+    axis: int,
+    *stored: Array,
+) -> QuantizedArray:
+    """Unpickle. Old pickles name this function, so its arguments stay as they are."""
+    lines = Parts(scheme, shape, len(shape) - 1, block_shape, np.dtype(dtype), *stored)
+    aligned = lines.converted(lambda array: np.require(array, requirements="A"))
+    return QuantizedArray(aligned.from_lines(ndim, axis)).to_device(device)
 
 
 def dequantize(q: QuantizedArray, *, dtype: Any = None, out: Array | None = None) -> Array:

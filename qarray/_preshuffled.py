@@ -8,10 +8,11 @@ import numpy as np
 
 from ._array import QuantizedArray
 from ._common import DType, Shape
-from ._matmul import Oriented, Quantized
+from ._matmul import Oriented
+from ._torch_tensors import MultipliesTensors
 
 
-class PreshuffledMatrix(Quantized):
+class PreshuffledMatrix(MultipliesTensors):
     """Quantized `[N, K]` weights in their back end's own layout, for use as ``x @ p.T``.
 
     Make one with `preshuffle`. It takes part in `matmul` and nothing else.
@@ -59,6 +60,16 @@ class PreshuffledMatrix(Quantized):
         from ._numpy_dispatch import array_ufunc
 
         return array_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        from ._numpy_dispatch import array_function
+
+        if function not in (np.dot, np.shape):
+            self.__array__()
+        return array_function(function, args, kwargs)
+
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self.nbytes
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The layout belongs to this process's back end, so the plain array is what travels.

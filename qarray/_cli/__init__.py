@@ -1,0 +1,49 @@
+"""The `qarray` command. A subcommand is a module with `configure(parser)` and `run(options)`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .. import __version__
+from .._text import printable
+from . import compare, doctor
+
+COMMANDS = {"compare": compare, "doctor": doctor}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="qarray", description="NumPy for quantized tensors.")
+    parser.add_argument("--version", action="version", version=f"qarray {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser
+
+
+def _say(kind: str, message: object) -> None:
+    if isinstance(message, OSError) and message.filename and message.strerror:
+        message = f"{message.filename}: {message.strerror}"
+    print(f"qarray: {kind}: {printable(str(message))}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A mistake of the user's gets one line."""
+    options = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            status = COMMANDS[options.command].run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; without this, Python complains again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        _say("error", error if str(error) else "out of memory")
+        return 1
+    return status

@@ -1,0 +1,73 @@
+"""What commands share: finding a SOURCE, and the options that pick schemes and tensors."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+
+from .._files.folders import INDEX
+from .._scheme import as_scheme, presets
+from .._text import optional_module
+
+_MODEL_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_SUFFIXES = {".npy", ".npz", ".safetensors", ".gguf", ".bin", ".pt", ".pth", ".onnx", ".json"}
+
+
+def locate(source: str) -> Path:
+    """A local path, downloading the weights first if `source` is a Hugging Face model's name."""
+    path = Path(source).expanduser()
+    if source and path.exists():
+        return path
+    # A mistyped path should not be sent to a server.
+    local = path.suffix in _FILE_SUFFIXES or path.parent.is_dir()
+    if local or not _MODEL_NAME.fullmatch(source):
+        raise ValueError(
+            f"{source!r}: no such file or folder; pass a .npy or .safetensors file, "
+            "a model folder, or a Hugging Face model as OWNER/NAME"
+        )
+    return _download(source)
+
+
+def _download(name: str) -> Path:
+    hub = optional_module(
+        "huggingface_hub", "hub", f"{name!r} is not a local path, and fetching it"
+    )
+    try:
+        # A repository may hold the same weights twice, so try the usual names first.
+        for patterns in [INDEX, "model.safetensors", "model-*.safetensors"], ["*.safetensors"]:
+            folder = Path(hub.snapshot_download(name, allow_patterns=patterns))
+            if any(folder.glob("*.safetensors")):
+                return folder
+    except Exception as error:  # the hub's errors have no common base, and run to paragraphs
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise ValueError(
+            f"{name!r} is not a local path, and Hugging Face did not supply it: {reason}"
+        ) from error
+    raise ValueError(f"the Hugging Face model {name!r} has no .safetensors weights")
+
+
+def scheme_names(text: str) -> list[str]:
+    """Presets' names from a comma-separated list, or all of them."""
+    names = list(presets) if text == "all" else text.replace(",", " ").split()
+    for name in names:
+        as_scheme(name)
+    return names
+
+
+def add_tensor_filter(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tensors",
+        metavar="REGEX",
+        default="",
+        help="only tensors whose name contains a match, such as 'mlp|attn'",
+    )
+
+
+def tensor_filter(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(
+            f"--tensors {pattern!r} is not a regular expression ({error}); write '.*' for any text"
+        ) from None

@@ -1,0 +1,48 @@
+"""Replacing a file all at once, or not at all."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write, which takes the place of `path` if the block ends without an error.
+
+    The old file is unlinked rather than overwritten, so arrays that map it keep their values.
+    """
+    target = path.resolve()  # write through a link, as open() does
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path} exists and is not a regular file; pass a file's path")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, "The file is read-only", str(path))
+    folder = Path(tempfile.mkdtemp(prefix=".qarray-partial-", dir=target.parent))
+    try:
+        draft = folder / "draft"
+        draft.touch()  # shows which mode a new file gets here; a writer may pick a stricter one
+        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
+        yield draft
+        _sync(draft, os.O_RDWR)
+        draft.chmod(mode)
+        draft.replace(target)
+        with suppress(OSError):  # not every system can sync a folder
+            _sync(target.parent, os.O_RDONLY)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

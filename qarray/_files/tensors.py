@@ -1,0 +1,57 @@
+"""What every reader produces, and the lazy mapping that `load` makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Self
+
+from .._common import DType, Shape
+
+
+class Entry(NamedTuple):
+    """A tensor that has been found but not read."""
+
+    shape: Shape
+    dtype: DType | None  # None if NumPy has no such type, in which case `read` raises
+    read: Callable[[], Any]
+
+
+class Tensors(Mapping[str, Any]):
+    """The arrays of a file or folder by name, each read whenever it is asked for."""
+
+    def __init__(self, source: str, entries: dict[str, Entry], resources: ExitStack) -> None:
+        self._source, self._entries, self._resources = source, entries, resources
+        self._closed = False
+
+    def __getitem__(self, name: str) -> Any:
+        entry = self._entries[name]
+        if self._closed:
+            raise ValueError(f"{self._source} is closed; read {name!r} before closing it")
+        return entry.read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries  # Mapping's own would read the tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def close(self) -> None:
+        """Release the files. Arrays already read stay valid, mapped ones too."""
+        self._closed = True
+        self._resources.close()
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        names = ", ".join(map(repr, list(self)[:5])) + (", ..." if len(self) > 5 else "")
+        return f"<{len(self)} arrays in {self._source!r}: {names}>"

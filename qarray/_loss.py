@@ -1,0 +1,116 @@
+"""Measuring what quantizing lost, a bounded tile at a time, on the host."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ._common import Array
+from ._panels import spans
+from ._parts import Parts, axis_last
+
+TILE_VALUES = 1 << 16  # small enough for the temporaries to stay in cache
+
+
+class Loss(NamedTuple):
+    """Totals over some values."""
+
+    values: int = 0
+    signal: float = 0.0
+    noise: float = 0.0
+    max_error: float = 0.0
+    clipped: int = 0
+    flushed: int = 0
+
+    def plus(self, other: Loss) -> Loss:
+        return Loss(
+            self.values + other.values,
+            self.signal + other.signal,
+            self.noise + other.noise,
+            max(self.max_error, other.max_error),
+            self.clipped + other.clipped,
+            self.flushed + other.flushed,
+        )
+
+    @property
+    def sqnr_db(self) -> float:
+        if not self.noise:
+            return math.inf
+        return 10 * math.log10(self.signal / self.noise) if self.signal else -math.inf
+
+
+def tiles(parts: Parts, axis: int = 0) -> Iterator[tuple[tuple[slice, ...], Parts]]:
+    """Cut parts of any rank into small views: `(index, view)`."""
+    if parts.size <= TILE_VALUES or axis == parts.ndim:
+        yield (), parts
+        return
+    step = max(TILE_VALUES * parts.shape[axis] // parts.size, 1)
+    for start, stop in spans(parts, axis, step):
+        for index, tile in tiles(parts.window(axis, start, stop), axis + 1):
+            yield (slice(start, stop), *index), tile
+
+
+def repeated(grid: Array, parts: Parts) -> Array:
+    """A grid in a form that broadcasts against the values of `parts`."""
+    for axis, (extent, edge) in enumerate(zip(parts.shape, parts.block_shape, strict=True)):
+        if 1 < edge < extent:
+            grid = grid.repeat(edge, axis)[(*[slice(None)] * axis, slice(extent))]
+    return grid
+
+
+def block_terms(parts: Parts) -> tuple[Array, Array]:
+    """Per block, in float64, `(slope, intercept)`: a code decodes to `slope * T + intercept`."""
+    stored = parts.scheme._scale_type
+    slope = stored.to_float(parts.scale_bits).astype(np.float64)
+    if parts.global_scale is not None:
+        slope = slope * parts.global_scale
+    if parts.affine is None:
+        return slope, np.zeros_like(slope)
+    if parts.scheme.affine == "offset":
+        return slope, stored.to_float(parts.affine).astype(np.float64)
+    return slope, -slope * parts.affine
+
+
+def levels(parts: Parts) -> Array:
+    """The distinct table values that the encoder uses, in order."""
+    element = parts.scheme._element
+    table = element.table.astype(np.float64)
+    return np.unique(table[(element.bottom <= table) & (table <= element.top)])
+
+
+def measure(x: Array, decoded: Array, parts: Parts) -> Loss:
+    """Compare `x` with `decoded`, the values of `parts`.
+
+    A value is clipped if it lies more than half a step past the end of its block's range, so
+    that saturating cost more than rounding would have. It is flushed if it alone is nonzero.
+    """
+    table = levels(parts)
+    ends = 1.5 * table[0] - 0.5 * table[1], 1.5 * table[-1] - 0.5 * table[-2]
+    lines = parts.lines()
+    order = axis_last(lines.ndim, parts.axis)
+    x, decoded = (np.atleast_1d(array).transpose(order) for array in (x, decoded))
+    total = Loss()
+    for index, tile in tiles(lines):
+        want, got = x[index].astype(np.float64), decoded[index]
+        slope, intercept = block_terms(tile)
+        first, last = (slope * end + intercept for end in ends)
+        outside = want < repeated(np.minimum(first, last), tile)
+        outside |= want > repeated(np.maximum(first, last), tile)
+        zero = got == 0
+        flushed = zero & (want != 0)
+        outside &= ~zero  # under a scale that underflowed, values are flushed, not clipped
+        error = (want - got).ravel()
+        # Not BLAS, whose threads would go on spinning through the next timing.
+        loss = Loss(
+            want.size,
+            float(np.einsum("i,i", want.ravel(), want.ravel())),
+            float(np.einsum("i,i", error, error)),
+            float(max(error.max(), -error.min())),
+            int(np.count_nonzero(outside)),
+            int(np.count_nonzero(flushed)),
+        )
+        total = total.plus(loss)
+    return total
