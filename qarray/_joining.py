@@ -82,7 +82,7 @@ def _check_global_scales(pieces: Sequence[Parts]) -> None:
         scales = np.frombuffer(b"".join(found), np.float32)
         raise ValueError(
             f"the arrays have different global scales, from {scales.min()} to {scales.max()}, so "
-            "joining them would re-round; quantize them with one global_scale=, or dequantize() them"
+            "joining them would re-round; quantize with one global_scale=, or dequantize() them"
         )
 
 

@@ -70,7 +70,7 @@ def _operand(value: Any, argument: str) -> Any:
 def _dot(a: Any, b: Any, out: Any = None) -> Any:
     left, right = _operand(a, "a"), _operand(b, "b")
     if not left.shape or not right.shape:
-        return np.multiply(a, b, out=out)
+        return np.multiply(left, right, out=out)
     if len(right.shape) <= 2 or len(left.shape) == 1:
         return matmul(left, right, out=out)
     if out is not None:

@@ -1,0 +1,156 @@
+"""`compare` and the command line."""
+
+import json
+import subprocess
+import sys
+import time
+
+import huggingface_hub
+import numpy as np
+import pytest
+from hypothesis import given
+
+import qarray as qa
+from qarray import _compare, _loss
+from qarray._cli import main
+
+from .helpers import BFLOAT16, normal, sqnr, varied
+from .structure import on_reference, quantized_arrays  # noqa: F401
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_a_row_holds_what_quantizing_by_hand_gives(axis):
+    x = varied(3, 300, 130)
+    for name, row in qa.compare(x, ["nvfp4", "fp8_block"], axis=axis).items():
+        q = qa.quantize(x, name, axis=axis)
+        assert (row.nbytes, row.bits_per_value) == (q.nbytes, q.bits_per_value)
+        assert row.sqnr_db == pytest.approx(sqnr(x, q))
+        assert row.max_error == np.abs(x.astype(float) - q).max()
+        assert row.flushed == np.mean(q == 0)
+        assert min(row.quantize_seconds, row.dequantize_seconds, row.matmul_seconds) > 0
+
+
+def test_clipped_and_flushed_count_the_right_values():
+    # The scale is 1 and the table ends at 6, half a step short of 7.
+    row = qa.compare([7.5, -7.25, 6.9, 0.1, 0.0, 1.0, 2.0, 3.0], "mxfp4")["mxfp4"]
+    assert (row.clipped, row.flushed, row.max_error) == (2 / 8, 1 / 8, 1.5)
+
+
+@given(quantized_arrays())
+def test_tiles_cover_every_value_once_and_an_array_loses_nothing_to_itself(q):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_loss, "TILE_VALUES", 200)
+        if q.size:
+            dense = q.dequantize(dtype="float32")
+            loss = _loss.measure(dense, dense, q._operand)
+            assert (loss.values, loss.noise, loss.clipped, loss.flushed) == (q.size, 0, 0, 0)
+
+
+def test_a_mapping_gives_totals_and_each_tensor():
+    tensors = {"a": normal(8, 64), "b": 10 * normal(4, 32, seed=1), "empty": normal(0, 4)}
+    table = qa.compare(tensors, ["q4_0"])
+    decoded = [qa.quantize(x, "q4_0").dequantize().ravel() for x in tensors.values()]
+    want = sqnr(np.concatenate([x.ravel() for x in tensors.values()]), np.concatenate(decoded))
+    assert (table.size, list(table.tensors)) == (640, ["a", "b"])
+    assert table["q4_0"].sqnr_db == pytest.approx(want)
+    assert f"{want:.2f}" in repr(table)
+    assert f">{want:.2f}</td>" in table._repr_html_()
+
+
+def test_times_leave_out_the_first_call(monkeypatch):
+    delays = [0.5]
+
+    def compiling(*args, **options):
+        time.sleep(delays.pop() if delays else 0)
+        return qa.quantize(*args, **options)
+
+    monkeypatch.setattr(_compare, "quantize", compiling)
+    assert qa.compare(normal(4, 32), "q4_0")["q4_0"].quantize_seconds < 0.5
+    assert not delays
+
+
+@pytest.fixture
+def model(tmp_path):
+    tensors = {"mlp.w": normal(8, 64).astype(BFLOAT16), "attn\x1b[2J": normal(4, 32)}
+    qa.save(tmp_path / "model.safetensors", {**tensors, "norm": normal(8), "ids": [[1, 2]]})
+    return tmp_path
+
+
+def run(capsys, *arguments):
+    status = main(["compare", *map(str, arguments)])
+    return status, *capsys.readouterr()
+
+
+def test_json_reports_the_matrices_of_a_folder(model, capsys):
+    status, out, err = run(capsys, model, "--json", "--schemes", "q8_0,q4_0")
+    report = json.loads(out)
+    assert (status, err, report["size"], report["skipped"]) == (0, "", 640, ["norm", "ids"])
+    assert [row["bits_per_value"] for row in report["schemes"]] == [8.5, 4.5]
+    status, out, _ = run(capsys, model / "model.safetensors", "--json", "--tensors", "^mlp")
+    assert list(json.loads(out)["tensors"]) == ["mlp.w"]
+
+
+def test_a_vector_of_zeros_gives_valid_json(tmp_path, capsys):
+    np.save(tmp_path / "x.npy", np.zeros(40))
+    out = run(capsys, tmp_path / "x.npy", "--json", "--schemes", "all")[1]
+    assert [row["sqnr_db"] for row in json.loads(out)["schemes"]] == [None] * len(qa.presets)
+
+
+def test_progress_shows_on_a_terminal_with_names_made_harmless(model, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    err = run(capsys, model, "--schemes", "q4_0")[2]
+    assert r"80% q4_0 attn\x1b[2J" in err
+    assert "\x1b" not in err
+
+
+def test_a_model_name_is_fetched_from_the_hub(model, capsys, monkeypatch):
+    def download(name, allow_patterns):
+        if name != "owner/model":
+            raise RuntimeError("404 Not Found\nand paragraphs more")
+        return model
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert "640 values in 2 tensors" in run(capsys, "owner/model")[1]
+    assert run(capsys, "owner/other")[2].endswith("did not supply it: 404 Not Found\n")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert '".[hub]"' in run(capsys, "owner/model")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.npy"], "no such file or folder"),
+        (["empty/missing"], "no such file or folder"),
+        (["empty"], "holds no .safetensors"),
+        (["notes.txt"], "not a safetensors or .npy file"),
+        (["nan.npy"], "tensor 'nan' in q8_0: x holds nan at index (0, 1)"),
+        ([".", "--schemes", "q4"], "did you mean 'q4_0'"),
+        ([".", "--schemes", ""], "schemes is empty"),
+        ([".", "--tensors", "conv"], "no tensor matches"),
+        ([".", "--tensors", "*.w"], "not a regular expression"),
+        ([".", "--axis", "2"], "axis=2 is out of range"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_failing_status(
+    model, capsys, monkeypatch, arguments, message
+):
+    monkeypatch.chdir(model)
+    (model / "empty").mkdir()
+    (model / "notes.txt").write_text("hello")
+    np.save("nan.npy", [[1, np.nan]])
+    status, out, err = run(capsys, *arguments)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+
+
+def test_the_command_runs_on_the_default_back_end_without_any_extra(model):
+    script = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(
+    "safetensors huggingface_hub tqdm matplotlib torch dask cupy".split()))
+runpy.run_module("qarray", run_name="__main__")"""
+    for source, first_line in ([], "built-in"), ([model, "--tensors", "mlp"], str(model)):
+        command = [sys.executable, "-c", script, "compare", *source, "--schemes", "q4_0"]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        assert lines[0].startswith(first_line)
+        assert lines[2].split()[:2] == ["q4_0", "4.50"]

@@ -1,0 +1,122 @@
+"""The HTML view, `explain` and the plots."""
+
+import tracemalloc
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given
+from matplotlib.figure import Figure
+
+import qarray as qa
+from qarray._text import html_table
+
+from . import device_stand_in
+from .helpers import varied
+from .structure import on_reference, quantized_arrays  # noqa: F401
+
+
+def text_of(markup):
+    return list(ElementTree.fromstring(f"<div>{markup}</div>").itertext())
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_the_html_view_shows_the_format_the_first_word_and_the_values():
+    q = qa.from_codes([[1, 15, 2]], 2.0, "nvfp4", global_scale=0.25)
+    text = text_of(q._repr_html_())
+    assert {"e2m1, 4 bits, -6 to 6", "1 × 16", "ue4m3, grid 1 × 1"} <= set(text)
+    assert "9 bytes, 24 bits per value" in text
+    assert "0000 pad 0010 2 1111 1 0001 0" in " ".join(text)
+    assert text[-3:] == ["0.25", "-3", "0.5"]
+
+
+def test_text_is_escaped():
+    assert text_of(html_table([["<script>&"]], header=True)) == ["<script>&"]
+    q = qa.quantize([1.0], qa.Scheme(tuple(range(256)), block=8))
+    assert "<codebook of 256>" in "".join(text_of(q._repr_html_()))
+    assert len(repr(q)) < 120
+
+
+def test_looking_at_a_huge_array_reads_a_few_values():
+    small = qa.quantize(varied(1, 4096), "q4_0")._operand
+    rows = 1 << 28
+
+    def tall(array):
+        return np.broadcast_to(array, (rows, array.shape[1]))
+
+    q = qa.QuantizedArray(small.rearranged((rows, 4096), 1, (1, 32), tall(small.words), tall))
+    assert q.explain((-1, -1)).index == (rows - 1, 4095)
+    tracemalloc.start()
+    views = q._repr_html_(), q.T._repr_html_()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert all("576.00 GiB" in view for view in views)
+    assert peak < 1 << 20
+
+
+@given(quantized_arrays())
+def test_every_array_has_a_view_and_explained_steps_that_give_its_value(q):
+    assert q.scheme.scale in "".join(text_of(q._repr_html_()))
+    if not q.size:
+        return
+    index = tuple(n * 2 // 3 for n in q.shape)
+    e, f = q.explain(index), np.float32
+    stream = sum(word << 32 * i for i, word in enumerate(e.words))
+    assert (stream >> e.first_bit) % 2 ** len(e.field) == int(e.field, 2)
+    assert (e.code, e.scale) == (q.codes()[index], q.scales[e.block_index])
+    value = (f(e.element_value) - f(e.zero_point or 0)) * (f(e.scale) * f(e.global_scale or 1))
+    assert (value + f(e.offset or 0)).astype(q.dtype) == e.result == q.dequantize()[index]
+
+
+def test_explain_prints_each_step_on_any_device(monkeypatch):
+    device_stand_in.install(monkeypatch)
+    q = qa.from_codes([[1, 15, 2]], 2.0, "nvfp4", global_scale=0.25).to_device("cuda")
+    assert "cuda:0" in q._repr_html_()
+    assert repr(q.explain((0, 1))).splitlines()[1:] == [
+        "word          words[0, 0] = 0x000002f1",
+        "field         bits 4 to 7 = 1111",
+        "code          15, which stands for -6.0",
+        "scale         scales[0, 0] = 2.0",
+        "global scale  0.25",
+        "result        -6.0 * (2.0 * 0.25) = -3.0 in float32",
+    ]
+    with pytest.raises(IndexError, match="one integer for each axis"):
+        q.explain(0)
+
+
+def test_code_usage_counts_codes_in_order_of_value(ax):
+    qa.plot.code_usage(qa.from_codes([-8, 7, 7, 0], 1.0, "q4_0"), ax=ax)
+    assert [bar.get_height() for bar in ax.patches] == [25, *[0] * 7, 25, *[0] * 6, 50]
+
+
+def test_the_grid_is_drawn_over_all_the_scaled_data(ax):
+    x = varied(300, 250)
+    qa.plot.element_grid(x, qa.quantize(x, "nvfp4"), ax=ax)
+    lines = [segment[0, 0] for segment in ax.collections[0].get_segments()]
+    assert lines[7:] == [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    shares, edges, _ = ax.patches[0].get_data()
+    assert shares.sum() == pytest.approx(100)
+    assert shares[np.abs(edges[1:]) > 6.7].sum() == 0
+
+
+def test_the_maps_show_scales_and_keep_the_worst_error(ax):
+    x = varied(3, 64)
+    q = qa.quantize(x, "q4_0")
+    assert np.array_equal(qa.plot.scale_map(q, ax=ax).images[0].get_array(), abs(q.scales))
+    x = varied(2, 300, 700)
+    q = qa.quantize(x, "q4_0")
+    image = qa.plot.error_map(x, q, ax=ax).images[1].get_array()
+    assert max(image.shape) <= 256
+    assert image.max() == np.abs(x - q).max()
+    with pytest.raises(ValueError, match="what q was made from"):
+        qa.plot.error_map(x[0], q, ax=ax)
+
+
+def test_error_against_bits_has_a_point_for_each_format(ax):
+    table = qa.compare(varied(8, 64), ["q4_0", "q8_0"])
+    points = [line.get_xydata()[0].tolist() for line in qa.plot.error_vs_bits(table, ax=ax).lines]
+    assert points == [[8.5, table["q8_0"].sqnr_db], [4.5, table["q4_0"].sqnr_db]]
