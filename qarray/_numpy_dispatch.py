@@ -105,7 +105,9 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 
 
 def _result_type(*arrays_and_dtypes: Any) -> Any:
-    return np.result_type(*(x.dtype if isinstance(x, Quantized) else x for x in arrays_and_dtypes))
+    return np.result_type(
+        *(x.dtype if isinstance(x, QuantizedArray) else x for x in arrays_and_dtypes)
+    )
 
 
 _STRUCTURAL = (

@@ -74,7 +74,7 @@ def _choose(entries: Mapping[str, Entry]) -> list[str]:
     real = {
         name: entry.dtype.kind in "fV" and len(entry.shape) > 1
         for name, entry in entries.items()
-        if entry.dtype is not None and entry.dtype.kind in "fViu" and math.prod(entry.shape)
+        if entry.dtype is not None and entry.dtype.kind in "fViu" and 0 not in entry.shape
     }
     return [name for name, matrix in real.items() if matrix] or list(real)
 
