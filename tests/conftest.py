@@ -5,6 +5,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from .cpu.targets import CPU_TARGETS
+from .cuda.targets import CUDA_TARGETS
 from .targets import REFERENCE
 
 # Seeded, so that a failure repeats. A first call may compile, so there is no deadline.
@@ -20,6 +22,8 @@ settings.load_profile("seeded")
 
 TARGETS = {
     "reference": lambda: REFERENCE,
+    **CPU_TARGETS,
+    **CUDA_TARGETS,
 }
 
 

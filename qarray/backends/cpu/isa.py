@@ -1,0 +1,214 @@
+"""Everything that depends on the instruction set: one class each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from llvmlite import ir
+
+from .vectors import F16, F32, I8, I16, I32, Pointer, Value, call, gather_lanes, shaped
+
+Lookup = Callable[[Value], Value]
+
+
+class Portable:
+    """Generic 128-bit vectors, which LLVM can lower for any processor."""
+
+    name = "portable"
+    features: ClassVar[frozenset[str]] = frozenset()
+    lanes = 4  # float32 values in a vector
+    registers = 16
+    panel_vectors = 2  # vectors across a panel of preshuffled weights
+    converts_half = False  # without this, LLVM's `half` calls a function that may be missing
+    shuffles_bytes = False  # whether `lookup_bytes` is one instruction
+    permute_size = 0  # the largest table for which `lookup` is one instruction
+    masks_cheaply = False  # whether masked loads and stores are as fast as plain ones
+    unsigned_weights = True  # `dot` takes unsigned weights, so signed ones carry a bias
+    narrow_sums = True  # `dot` sums in 16-bit halves, so weights must be small
+
+    @property
+    def panel_width(self) -> int:
+        return self.lanes * self.panel_vectors
+
+    def lookup(self, table: Pointer, size: int) -> Lookup:
+        """A function that reads a float32 table at the low bits of each lane."""
+        return lambda indices: table.gather(indices & (size - 1))
+
+    def lookup_bytes(self, table: Value, indices: Value) -> Value:
+        """Read a table of 16 bytes at each byte of `indices`, all from 0 to 15."""
+        return gather_lanes([table.lane(indices.lane(i)) for i in range(indices.lanes)])
+
+    def dot(self, sums: Value, weights: Value, activations: Value) -> Value:
+        """Add each 32-bit lane's four byte products to `sums`.
+
+        With `narrow_sums`, each 16-bit half takes two of them and wraps around.
+        """
+        w, x = weights.view(I16), activations.view(I16)
+        products = (w & 0xFF) * (x << 8).shift_signed(8) + (w >> 8) * x.shift_signed(8)
+        return (sums.view(I16) + products).view(I32)
+
+    def total(self, sums: Value, factor: int = 1) -> Value:
+        """What `dot` has summed, times `factor`, as int32."""
+        return ((sums << 16).shift_signed(16) + sums.shift_signed(16)) * factor
+
+    def pin(self, value: Value) -> Value:
+        """Keep a value in a register and in program order, so that LLVM does not spill a tile."""
+        return value
+
+    def to_half(self, values: Value) -> Value:
+        return values.to(F16).view(I16)
+
+    def from_half(self, bits: Value) -> Value:
+        return bits.view(F16).to(F32)
+
+
+def _pinned(value: Value, constraint: str) -> Value:
+    signature = ir.FunctionType(value.ir.type, [value.ir.type])
+    pinned = value.builder.asm(signature, "", f"={constraint},0", [value.ir], side_effect=True)
+    return Value(value.builder, pinned)
+
+
+class Avx2(Portable):
+    name = "avx2"
+    features = frozenset({"avx2", "fma", "f16c"})
+    lanes = 8
+    converts_half = True
+    shuffles_bytes = True
+    permute_size = 8
+    _shuffle_bytes = "llvm.x86.avx2.pshuf.b"
+    _multiply_bytes = "llvm.x86.avx2.pmadd.ub.sw"
+    _multiply_halves = "llvm.x86.avx2.pmadd.wd"
+
+    def lookup(self, table: Pointer, size: int) -> Lookup:
+        if size > 16:
+            return super().lookup(table, size)
+        parts = [(table + at).load(8) for at in range(0, size, 8)]
+        if size < 8:
+            parts = [parts[0].shuffle(i % size for i in range(8))]
+
+        def read(indices: Value) -> Value:
+            found = [call(p.builder, "llvm.x86.avx2.permps", p.ir.type, p, indices) for p in parts]
+            return found[0] if size <= 8 else (indices << 28 < 0).select(found[1], found[0])
+
+        return read
+
+    def lookup_bytes(self, table: Value, indices: Value) -> Value:
+        repeated = table.shuffle(i % 16 for i in range(indices.lanes))
+        return call(table.builder, self._shuffle_bytes, indices.ir.type, repeated, indices)
+
+    def dot(self, sums: Value, weights: Value, activations: Value) -> Value:
+        halves, operands = sums.view(I16), (weights.view(I8), activations.view(I8))
+        products = call(sums.builder, self._multiply_bytes, halves.ir.type, *operands)
+        return (halves + products).view(I32)
+
+    def total(self, sums: Value, factor: int = 1) -> Value:
+        halves = sums.view(I16)
+        return call(sums.builder, self._multiply_halves, sums.ir.type, halves, halves.like(factor))
+
+    def pin(self, value: Value) -> Value:
+        return _pinned(value, "x")
+
+
+class Avx512(Avx2):
+    name = "avx512"
+    features = Avx2.features | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+    lanes = 16
+    registers = 32
+    permute_size = 32
+    masks_cheaply = True
+    _shuffle_bytes = "llvm.x86.avx512.pshuf.b.512"
+    _multiply_bytes = "llvm.x86.avx512.pmaddubs.w.512"
+    _multiply_halves = "llvm.x86.avx512.pmaddw.d.512"
+
+    def lookup(self, table: Pointer, size: int) -> Lookup:
+        if size > 32:
+            return Portable.lookup(self, table, size)
+        builder, vector, low = table.builder, shaped(F32, 16), table.load(16)
+        if size == 32:
+            high, name = (table + 16).load(16), "llvm.x86.avx512.vpermi2var.ps.512"
+            return lambda indices: call(builder, name, vector, low, indices, high)
+        low = low.shuffle(i % size for i in range(16))
+        return lambda indices: call(builder, "llvm.x86.avx512.permvar.sf.512", vector, low, indices)
+
+    def pin(self, value: Value) -> Value:
+        return _pinned(value, "v")
+
+
+class _WideSums(Portable):
+    narrow_sums = False
+
+    def total(self, sums: Value, factor: int = 1) -> Value:
+        return sums * factor
+
+
+class _Vnni(_WideSums):
+    def dot(self, sums: Value, weights: Value, activations: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+        return call(sums.builder, name, sums.ir.type, sums, weights, activations)
+
+
+class AvxVnni(_Vnni, Avx2):
+    name = "avx2-vnni"
+    features = Avx2.features | {"avxvnni"}
+
+
+class Avx512Vnni(_Vnni, Avx512):
+    name = "avx512-vnni"
+    features = Avx512.features | {"avx512vnni"}
+
+
+class Neon(Portable):
+    name = "neon"
+    features = frozenset({"neon"})
+    registers = 32
+    panel_vectors = 4
+    converts_half = True
+    shuffles_bytes = True
+
+    def lookup(self, table: Pointer, size: int) -> Lookup:
+        if size > 16:
+            return super().lookup(table, size)
+        parts = [(table.view(I8) + at).load(16) for at in range(0, 4 * size, 16)]
+        name = f"llvm.aarch64.neon.tbl{len(parts)}.v16i8"
+
+        def read(indices: Value) -> Value:
+            offsets = ((indices & (size - 1)) * 0x04040404 + 0x03020100).view(I8)
+            return call(table.builder, name, offsets.ir.type, *parts, offsets).view(F32)
+
+        return read
+
+    def lookup_bytes(self, table: Value, indices: Value) -> Value:
+        return call(table.builder, "llvm.aarch64.neon.tbl1.v16i8", indices.ir.type, table, indices)
+
+    def pin(self, value: Value) -> Value:
+        return _pinned(value, "w")
+
+
+class NeonDot(_WideSums, Neon):
+    name = "neon-dotprod"
+    features = frozenset({"neon", "dotprod"})
+    unsigned_weights = False
+
+    def dot(self, sums: Value, weights: Value, activations: Value) -> Value:
+        name, operands = "llvm.aarch64.neon.sdot.v4i32.v16i8", (weights, activations)
+        return call(sums.builder, name, sums.ir.type, sums, *(v.view(I8) for v in operands))
+
+
+Isa = Portable
+
+# Best first.
+ISAS: dict[str, Isa] = {
+    isa.name: isa() for isa in (Avx512Vnni, Avx512, AvxVnni, Avx2, NeonDot, Neon, Portable)
+}
+
+
+def supported() -> list[Isa]:
+    """The instruction sets that Numba's target has, best first. Any other would abort LLVM."""
+    from numba.core.registry import cpu_target
+
+    triple, _, flags = cpu_target.target_context.codegen().magic_tuple()
+    features = {flag[1:] for flag in flags.split(",") if flag.startswith("+")}
+    if triple.startswith("arm64-apple") and not flags:  # LLVM lists no features on macOS
+        features = set(NeonDot.features)
+    return [isa for isa in ISAS.values() if isa.features <= features]

@@ -1,0 +1,1 @@
+"""The kernels, one family to a file."""

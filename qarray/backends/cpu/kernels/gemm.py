@@ -1,0 +1,182 @@
+"""Float matmul on panels.
+
+A few rows decode the weights in registers. More rows decode a chunk of the panel into the first
+cache once, and run an ordinary register tile over it. That tile is as fast as BLAS, and unlike
+BLAS it brings no second pool of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ..decode import Elements, Grids, Lines
+from ..emitter import CACHE_LINE, Emitter, Matrix
+from ..formats import STEP, Format
+from ..vectors import F32, I8, I64, Pointer, Value
+from .activations import CHUNK, float_address
+from .panels import MOST_UNIT_COLUMNS, Blocking, Panel, Tile, spans, units
+from .results import clear
+
+FEW_ROWS = 4
+UNROLL = 4
+
+
+def _period(format: Format) -> int:
+    """The fewest values that fill whole words."""
+    return 32 // math.gcd(32, format.bits)
+
+
+def _values(
+    g: Emitter, elements: Elements, panel: Panel, offset: Value, count: int, vector: int
+) -> Iterator[Value]:
+    """Table values for one vector of the panel's lines, from `offset` on."""
+    words = panel.words(offset) + vector * g.lanes
+    return elements.down(lambda i: (words + i * g.isa.panel_width).load(g.lanes), count)
+
+
+def _decode_chunk(
+    g: Emitter,
+    format: Format,
+    elements: Elements,
+    panel: Panel,
+    start: Value,
+    count: Value,
+    out: Pointer,
+) -> None:
+    width, period = g.isa.panel_width, _period(format)
+    run = max(min(format.grain, STEP), period)
+    with g.loop(0, count, run) as at:
+        panel.prefetch(start + at, run)
+        scalings = {
+            i: panel.scalings(start + at + i, padding=True) for i in range(0, run, format.grain)
+        }
+        with g.loop(0, run, period) as inner:
+            for vector in range(g.isa.panel_vectors):
+                values = _values(g, elements, panel, start + at + inner, period, vector)
+                for i, value in enumerate(values):
+                    decoded = scalings[i - i % format.grain][vector].apply(value, format)
+                    (out + (at + inner + i) * width + vector * g.lanes).store(decoded)
+
+
+def _multiply_chunk(
+    g: Emitter, x: Pointer, weights: Pointer, stride: int, count: Value, sums: Pointer, rows: int
+) -> None:
+    """Add a tile's products over a chunk, whose decoded rows are `stride` floats apart."""
+    tile, lanes = Tile(g, rows), g.lanes
+    with g.loop(0, count, UNROLL) as at:
+        following = (x + rows * CHUNK + at * rows).view(I8)
+        for offset in range(0, 4 * UNROLL * rows, CACHE_LINE):
+            (following + offset).prefetch()
+        for i in range(UNROLL):
+            line = weights + (at + i) * stride
+            vectors = [(line + v * lanes).load(lanes) for v in range(g.isa.panel_vectors)]
+            for row in range(rows):
+                value = (x + at)[row * CHUNK + i].splat(lanes)
+                for v, vector in enumerate(vectors):
+                    tile.add_product((row, v), value, vector)
+    tile.add_to(sums)
+
+
+def _multiply_in_registers(
+    g: Emitter,
+    format: Format,
+    elements: Elements,
+    panel: Panel,
+    packed: Pointer,
+    sums: Pointer,
+    rows: int,
+) -> None:
+    """Sum each run's products with the table's values, then scale them once."""
+    tile, run, chains = Tile(g, rows), min(format.grain, STEP), 2 if rows == 1 else 1
+    with g.loop(0, panel.count, run) as at:
+        panel.prefetch(at, run)
+        x, scalings = float_address(packed, rows, 0, panel.start + at), panel.scalings(at)
+        vectors = [_values(g, elements, panel, at, run, v) for v in range(g.isa.panel_vectors)]
+        partial: dict[tuple[int, int, int], Value] = {}
+        for i, weights in enumerate(zip(*vectors, strict=True)):
+            for row, v in tile.cells:
+                key, value = (row, v, i % chains), x[row * CHUNK + i]
+                product = (
+                    weights[v] * value
+                    if i < chains
+                    else weights[v].multiply_add(value, partial[key])
+                )
+                partial[key] = g.isa.pin(product)
+        for row, v in tile.cells:
+            total = sum((partial[row, v, chain] for chain in range(1, chains)), partial[row, v, 0])
+            tile.add_product((row, v), total, scalings[v].scale)
+    tile.add_to(sums)
+
+
+def decodes_in_registers(format: Format, rows: int) -> bool:
+    return rows <= FEW_ROWS and format.grain >= _period(format) and not format.affine
+
+
+def gemm(
+    g: Emitter,
+    out: Matrix,
+    packed: Pointer,
+    words: Matrix,
+    scales: Matrix,
+    affine: Matrix,
+    global_scale: Pointer,
+    table: Pointer,
+    plan: Pointer,
+    *,
+    format: Format,
+    rows: int,
+    single_tile: bool,
+) -> None:
+    """For weights that are preshuffled or packed along K. `rows` is a tile's height."""
+    blocking, width = Blocking.read(plan, I64), g.isa.panel_width
+    outer = global_scale.view(F32).load()
+    grids = Grids(scales, affine, outer, blocking.block_rows, blocking.block_columns)
+    elements = Elements(g, format, table)
+    with spans(g, out, format, words, grids, blocking) as (unit, panel, sums):
+        if single_tile:
+            _multiply_in_registers(g, format, elements, panel, packed, sums, rows)
+        else:
+            decoded = g.buffer(F32, CHUNK * width)
+            with g.pieces(0, panel.count, CHUNK) as (at, count):
+                _decode_chunk(g, format, elements, panel, at, count, decoded)
+                x = float_address(packed, blocking.padded_rows, unit.first_row, panel.start + at)
+                with g.loop(0, unit.rows, rows) as row:
+                    _multiply_chunk(
+                        g, x + row * CHUNK, decoded, width, count, sums + row * width, rows
+                    )
+
+
+def gemm_across(
+    g: Emitter,
+    out: Matrix,
+    packed: Pointer,
+    words: Matrix,
+    scales: Matrix,
+    affine: Matrix,
+    global_scale: Pointer,
+    table: Pointer,
+    plan: Pointer,
+    *,
+    format: Format,
+    rows: int,
+) -> None:
+    """For weights packed along N, whose lines already run across the panels."""
+    blocking, width = Blocking.read(plan, I64), g.isa.panel_width
+    outer = global_scale.view(F32).load()
+    grids = Grids(scales, affine, outer, blocking.block_rows, blocking.block_columns)
+    lines = Lines(g, format, words, grids, table)
+    stride = MOST_UNIT_COLUMNS + width  # not a power of two, or its rows would share cache sets
+    decoded = g.buffer(F32, CHUNK * stride)
+    with units(g, out, blocking) as unit, g.pieces(0, blocking.depth, CHUNK) as (start, count):
+        left = unit.first_panel * width
+        columns = (out.columns - left).min(unit.panels * width)
+        with g.loop(0, count) as i:
+            with lines.steps(start + i, left, columns, 8 * words.row_stride) as (at, vectors):
+                for v, vector in enumerate(vectors):
+                    (decoded + i * stride + at + v * g.lanes).store(vector)
+        clear(g, decoded + count * stride, (0 - count) % UNROLL * stride)
+        x = float_address(packed, blocking.padded_rows, unit.first_row, start)
+        with g.loop(0, unit.panels) as panel, g.loop(0, unit.rows, rows) as row:
+            sums = unit.panel_sums(panel, width) + row * width
+            _multiply_chunk(g, x + row * CHUNK, decoded + panel * width, stride, count, sums, rows)

@@ -1,0 +1,201 @@
+"""Integer matmul on panels: int8 activations by weights whose table fits int8.
+
+Each run of 16 or 32 values is summed exactly by the byte dot product, and then scaled in float32.
+Where that product wants unsigned weights they carry a bias, and the sums start from the
+correction that the activations were packed with. 16-bit sums may wrap on the way, but a run's
+true sum fits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..decode import Grids, Scaling
+from ..emitter import CACHE_LINE, Emitter, Matrix
+from ..formats import Format
+from ..vectors import F32, I8, I32, I64, Pointer, Value
+from .activations import INTEGER_CHUNK, Records
+from .panels import Blocking, Panel, Tile, spans
+
+NIBBLES = 0x0F0F0F0F
+
+
+class Run(NamedTuple):
+    """A run of a panel, ready to multiply."""
+
+    quad: Callable[[int, int], list[Value]]  # (quad, vector) -> four bytes a lane, per plane
+    scalings: Callable[[], list[Scaling]]
+
+
+class Planes:
+    """Turns words into the bytes that the dot product takes. See `formats.Integers`."""
+
+    def __init__(self, g: Emitter, format: Format, count: int, tables: Pointer) -> None:
+        self._g, self._format, self.count = g, format, count
+        self._tables = [(tables + 16 * plane).load(16) for plane in range(count)]
+
+    def of_quad(self, words: Value, odd: int) -> list[Value]:
+        """The planes of a word of 8-bit codes, or of the even or odd codes of a 4-bit word."""
+        isa, kind = self._g.isa, self._format.kind
+        if self._format.bits == 8:
+            biased = words ^ 0x80808080 if isa.unsigned_weights else words
+            return [biased] if self.count == 1 else [biased & NIBBLES, (biased >> 4) & NIBBLES]
+        codes = (words >> 4 * odd) & NIBBLES
+        if kind == "uint":
+            return [codes]
+        if kind == "int" and isa.unsigned_weights:
+            return [codes ^ 0x08080808]
+        return [isa.lookup_bytes(table, codes.view(I8)).view(I32) for table in self._tables]
+
+    def run_of(self, panel: Panel, offset: Value) -> Run:
+        g, words, per_word = self._g, panel.words(offset), 8 // self._format.bits
+
+        def quad(index: int, vector: int) -> list[Value]:
+            word, odd = divmod(index, per_word)
+            return self.of_quad(
+                (words + word * g.isa.panel_width + vector * g.lanes).load(g.lanes), odd
+            )
+
+        return Run(quad, lambda: panel.scalings(offset))
+
+
+class DecodedChunk:
+    """A chunk's planes and float32 scaling in the first cache, for many tiles to share."""
+
+    def __init__(self, g: Emitter, format: Format, planes: Planes, run: int) -> None:
+        self._g, self._planes, self._run = g, planes, run
+        self._terms = 2 if format.affine else 1
+        self._vectors = (run // 4 * planes.count + self._terms) * g.isa.panel_vectors
+        self._buffer = g.buffer(I32, INTEGER_CHUNK // run * self._vectors * g.lanes)
+
+    def _slot(self, offset: Value, index: int) -> Pointer:
+        return (
+            self._buffer
+            + offset // self._run * (self._vectors * self._g.lanes)
+            + index * self._g.lanes
+        )
+
+    def fill(self, panel: Panel) -> None:
+        g = self._g
+        with g.loop(0, panel.count, self._run) as at:
+            panel.prefetch(at, self._run)
+            run, across = self._planes.run_of(panel, at), range(g.isa.panel_vectors)
+            vectors = [p for i in range(self._run // 4) for v in across for p in run.quad(i, v)]
+            vectors += [term for scaling in run.scalings() for term in scaling if term is not None]
+            for index, vector in enumerate(vectors):
+                self._slot(at, index).store(vector)
+
+    def run_at(self, offset: Value) -> Run:
+        lanes, across, planes = self._g.lanes, self._g.isa.panel_vectors, self._planes.count
+
+        def quad(index: int, vector: int) -> list[Value]:
+            first = (index * across + vector) * planes
+            return [self._slot(offset, first + plane).load(lanes) for plane in range(planes)]
+
+        def scalings() -> list[Scaling]:
+            slots = range(self._vectors - self._terms * across, self._vectors, self._terms)
+            terms = [self._slot(offset, slot).view(F32) for slot in slots]
+            affine = self._terms == 2
+            return [
+                Scaling(t.load(lanes), (t + lanes).load(lanes) if affine else None) for t in terms
+            ]
+
+        return Run(quad, scalings)
+
+
+class _TileInMemory:
+    """For tiles whose integer sums leave no registers for the float ones."""
+
+    def __init__(self, g: Emitter, sums: Pointer) -> None:
+        self._g, self._sums = g, sums
+
+    def add_product(self, cell: tuple[int, int], a: Value, b: Value) -> None:
+        sums = self._sums + cell[0] * self._g.isa.panel_width + cell[1] * self._g.lanes
+        sums.store(a.multiply_add(b, sums.load(self._g.lanes)))
+
+    def add_to(self, sums: Pointer) -> None:
+        pass
+
+
+def _multiply_run(
+    g: Emitter,
+    format: Format,
+    records: Records,
+    planes: int,
+    x: Pointer,
+    run: Run,
+    tile: Tile | _TileInMemory,
+) -> None:
+    isa, lanes, across = g.isa, g.lanes, range(g.isa.panel_vectors)
+    rows = [x + row * records.size for row in range(records.rows)]
+    sums: dict[tuple[int, int, int], Value] = {}
+    for quad in range(records.run // 4):
+        weights = [run.quad(quad, v) for v in across]
+        for row, record in enumerate(rows):
+            values = record.view(I32)[quad].splat(lanes)
+            for v in across:
+                for plane, bytes_ in enumerate(weights[v]):
+                    start = g.vector(0, I32)
+                    if quad:
+                        start = sums[row, v, plane]
+                    elif plane == planes - 1 and isa.unsigned_weights:
+                        start = records.correction(record).load().splat(lanes)
+                    sums[row, v, plane] = isa.pin(isa.dot(start, bytes_, values))
+
+    scalings = run.scalings()
+    for row, record in enumerate(rows):
+        x_scale = records.scale(record).load().splat(lanes)
+        for v, (scale, affine) in enumerate(scalings):
+            totals = [isa.total(sums[row, v, plane], 16**plane) for plane in range(planes)]
+            exact = sum(totals[1:], totals[0]).to(F32)
+            if affine is not None:
+                x_sum = records.sum(record).load().splat(lanes)
+                if format.affine == "zero_point":
+                    exact = exact - affine * x_sum  # still exact: all are integers below 2^24
+                else:
+                    tile.add_product((row, v), x_sum * x_scale, affine)
+            tile.add_product((row, v), exact * x_scale, scale)
+
+
+def gemm_integer(
+    g: Emitter,
+    out: Matrix,
+    packed: Pointer,
+    words: Matrix,
+    scales: Matrix,
+    affine: Matrix,
+    global_scale: Pointer,
+    tables: Pointer,
+    plan: Pointer,
+    *,
+    format: Format,
+    records: Records,
+    planes: int,
+    single_tile: bool,
+) -> None:
+    """With `single_tile` the weights are decoded in registers. Otherwise a span is one chunk."""
+    blocking, isa = Blocking.read(plan, I64), g.isa
+    outer = global_scale.view(F32).load()
+    grids = Grids(scales, affine, outer, blocking.block_rows, blocking.block_columns)
+    decoder, stride = Planes(g, format, planes, tables), records.rows * records.size
+    in_registers = isa.panel_vectors * (records.rows * (planes + 1) + planes) + 4 <= isa.registers
+
+    with spans(g, out, format, words, grids, blocking) as (unit, panel, panel_sums):
+        if not single_tile:
+            chunk = DecodedChunk(g, format, decoder, records.run)
+            chunk.fill(panel)
+        with g.loop(0, unit.rows, records.rows) as row:
+            x = records.tile(packed, blocking.padded_rows, unit.first_row + row, panel.start)
+            sums = panel_sums + row * isa.panel_width
+            tile = Tile(g, records.rows) if in_registers else _TileInMemory(g, sums)
+            with g.loop(0, panel.count.ceil_div(records.run)) as index:
+                at, record = index * records.run, x + index * stride
+                if single_tile:
+                    panel.prefetch(at, records.run)
+                else:
+                    for offset in range(0, stride, CACHE_LINE):
+                        (record + records.tile_size + offset).prefetch()
+                run = decoder.run_of(panel, at) if single_tile else chunk.run_at(at)
+                _multiply_run(g, format, records, planes, record, run, tile)
+            tile.add_to(sums)

@@ -1,0 +1,199 @@
+"""The outer loops that the float and integer panel kernels share.
+
+A unit is a block of rows by a group of panels. Its sums stay in scratch memory while the unit
+walks along K one span at a time, so the order of every sum is fixed by the shapes alone. Plain
+weights are shuffled into a panel a span at a time, so one kernel serves both layouts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ..decode import Grids, Scaling, widen_affine, widen_scale
+from ..emitter import CACHE_LINE, Emitter, Matrix
+from ..formats import SEGMENT, STEP, Format
+from ..vectors import F32, I8, I32, Index, Pointer, Type, Value, Variable, width_of
+from .results import clear, write_results
+from .shuffle import call_fill_panel
+
+MOST_UNIT_ROWS, MOST_UNIT_COLUMNS = 264, 256
+SHUFFLED_WORDS, SHUFFLED_GRIDS = 1, 2
+STREAM_AHEAD = 4096  # bytes
+
+
+class Blocking(NamedTuple):
+    """How the product is cut up. It reaches a kernel as an int64 array, in this order."""
+
+    depth: Value
+    padded_rows: Value
+    unit_rows: Value
+    unit_panels: Value
+    span: Value  # a multiple of the activations' chunk, and at most a segment
+    block_rows: Value
+    block_columns: Value
+    layout: Value  # which of the weights' arrays are in panels already
+    out_type: Value
+    fill_words: Value  # addresses of `shuffle.fill_panel` for each array's width
+    fill_scales: Value
+    fill_affine: Value
+
+    @classmethod
+    def read(cls, array: Pointer, item: Type) -> Blocking:
+        return cls(*(array.view(item)[i] for i in range(len(cls._fields))))
+
+
+class Unit(NamedTuple):
+    first_row: Value
+    rows: Value  # padded to whole tiles
+    first_panel: Value
+    panels: Value
+    sums: Pointer  # [panels][rows][panel width]
+
+    def panel_sums(self, panel: Value, width: int) -> Pointer:
+        return self.sums + panel * self.rows * width
+
+
+@contextmanager
+def units(g: Emitter, out: Matrix, blocking: Blocking) -> Iterator[Unit]:
+    """Loop over units, with their sums cleared before and written out after."""
+    width, sums = g.isa.panel_width, g.buffer(F32, MOST_UNIT_ROWS * MOST_UNIT_COLUMNS)
+    all_panels = out.columns.ceil_div(width)
+    groups = all_panels.ceil_div(blocking.unit_panels)
+    with g.units() as index:
+        row, panel = index // groups * blocking.unit_rows, index % groups * blocking.unit_panels
+        rows = (blocking.padded_rows - row).min(blocking.unit_rows)
+        unit = Unit(row, rows, panel, (all_panels - panel).min(blocking.unit_panels), sums)
+        clear(g, sums, unit.panels * rows * width)
+        yield unit
+        with g.loop(0, rows.min(out.rows - row)) as i, g.loop(0, unit.panels) as p:
+            source, column = unit.panel_sums(p, width) + i * width, (panel + p) * width
+            write_results(g, out, blocking.out_type, row + i, column, source, g.index(width))
+
+
+class Panel:
+    """One span of one panel of weights. Offsets count values from the span's start."""
+
+    def __init__(
+        self,
+        g: Emitter,
+        format: Format,
+        words: Matrix,
+        grids: Grids,
+        blocking: Blocking,
+        index: Value,
+        start: Value,
+        count: Value,
+    ) -> None:
+        self._g, self._format, self._grids = g, format, grids
+        self.start, self.count, self._index = start, count, index
+        self._first_block = self._block_of(start)
+        blocks = self._block_of(start + count - 1) - self._first_block + 1
+        self._last = blocks - 1
+
+        bits, layout = format.bits, blocking.layout
+        self._words = self._span(
+            words, I32, blocking.fill_words, layout & SHUFFLED_WORDS > 0, 1,
+            start // STEP * bits, count.ceil_div(STEP) * bits, SEGMENT // STEP * bits,
+        )  # fmt: skip
+        terms = [
+            (grids.scales, format.scale_item, blocking.fill_scales),
+            (grids.affine, format.affine_item, blocking.fill_affine),
+        ]
+        self._terms = [
+            self._span(
+                grid, item, fill, layout & SHUFFLED_GRIDS > 0, grids.block_rows,
+                self._first_block, blocks, SEGMENT // format.grain + 1,
+            )
+            for grid, item, fill in terms[: 2 if format.affine else 1]
+        ]  # fmt: skip
+        # What is read after this span: the same span of the next panel, or this panel's next.
+        hops = (blocking.unit_panels > 1) & (layout & SHUFFLED_WORDS > 0)
+        self._ahead = hops.select(words.row_stride, STREAM_AHEAD)
+        self._scales_ahead = hops.select(grids.scales.row_stride, STREAM_AHEAD // 4)
+
+    def _block_of(self, position: Value) -> Value:
+        if self._format.block == "line":
+            return self._g.index(0)
+        return position // (
+            self._format.grain if self._format.block == "grain" else self._grids.block_columns
+        )
+
+    def _span(
+        self,
+        array: Matrix,
+        item: Type,
+        fill: Value,
+        shuffled: Value,
+        lines_per_row: Index,
+        start: Value,
+        count: Value,
+        capacity: int,
+    ) -> Pointer:
+        g, width = self._g, self._g.isa.panel_width
+        buffer = g.buffer(item, capacity * width)
+        with g.when(~shuffled):
+            call_fill_panel(
+                g, fill, buffer, array, self._index * width, lines_per_row, start, count
+            )
+        return (array.row(self._index, item) + start * width).if_else(shuffled, buffer)
+
+    def words(self, offset: Value) -> Pointer:
+        """The words from `offset` on, which must start a word: `[word][line]`."""
+        return self._words + offset * self._format.bits // 32 * self._g.isa.panel_width
+
+    def prefetch(self, offset: Value, values: int) -> None:
+        """Fetch what will be needed after these values."""
+        width, words = self._g.isa.panel_width, self.words(offset).view(I8)
+        for at in range(0, values * self._format.bits * width // 8, CACHE_LINE):
+            (words + self._ahead + at).prefetch(level=2)
+        if self._format.block == "grain":
+            scales = self._terms[0] + offset // self._format.grain * width
+            for at in range(0, width * width_of(scales.item) // 8, CACHE_LINE):
+                (scales.view(I8) + self._scales_ahead + at).prefetch(level=2)
+
+    def scalings(self, offset: Value, padding: bool = False) -> list[Scaling]:
+        """One for each vector across the panel. `padding` allows offsets past the line's end."""
+        g, format = self._g, self._format
+        block = self._block_of(offset)
+        if format.block == "other":
+            block = self._block_of(self.start + offset) - self._first_block
+        row = (block.min(self._last) if padding else block) * g.isa.panel_width
+        found = []
+        for at in range(0, g.isa.panel_width, g.lanes):
+            bits = [(term + row + at).load(g.lanes) for term in self._terms]
+            affine = widen_affine(g, bits[1], format) if format.affine else None
+            found.append(Scaling(widen_scale(g, bits[0], format, self._grids.global_scale), affine))
+        return found
+
+
+@contextmanager
+def spans(
+    g: Emitter, out: Matrix, format: Format, words: Matrix, grids: Grids, blocking: Blocking
+) -> Iterator[tuple[Unit, Panel, Pointer]]:
+    """Loop over every unit's spans and panels, with the sums that each adds to."""
+    with units(g, out, blocking) as unit:
+        with (
+            g.pieces(0, blocking.depth, blocking.span) as (start, count),
+            g.loop(0, unit.panels) as i,
+        ):
+            panel = Panel(g, format, words, grids, blocking, unit.first_panel + i, start, count)
+            yield unit, panel, unit.panel_sums(i, g.isa.panel_width)
+
+
+class Tile:
+    """Float32 sums for `rows` rows of a panel, in registers, to be added to those in memory."""
+
+    def __init__(self, g: Emitter, rows: int) -> None:
+        self._g = g
+        self.cells = [(row, v) for row in range(rows) for v in range(g.isa.panel_vectors)]
+        self._sums = {cell: Variable(g.vector(0)) for cell in self.cells}
+
+    def add_product(self, cell: tuple[int, int], a: Value, b: Value) -> None:
+        self._sums[cell].value = self._g.isa.pin(a.multiply_add(b, self._sums[cell].value))
+
+    def add_to(self, sums: Pointer) -> None:
+        lanes = self._g.lanes
+        for i, cell in enumerate(self.cells):
+            (sums + i * lanes).store((sums + i * lanes).load(lanes) + self._sums[cell].value)

@@ -1,0 +1,35 @@
+"""Writing float32 sums to a result of any strides and float type."""
+
+from __future__ import annotations
+
+from .. import floats
+from ..emitter import Emitter, Matrix
+from ..vectors import I8, Pointer, Value, width_of
+
+RESULT_TYPES = ("float32", "float16", "bfloat16")
+
+
+def write_results(
+    g: Emitter, out: Matrix, out_type: Value, row: Value, column: Value, sums: Pointer, count: Value
+) -> None:
+    """Round up to `count` sums into one row. `out_type` indexes `RESULT_TYPES`."""
+    count = count.min(out.columns - column)
+    start = out.row(row, I8) + column * out.column_stride
+    for index, name in enumerate(RESULT_TYPES):
+        item = floats.STORAGE[name]
+        with g.when(out_type.equals(index)), g.pieces(0, count, g.lanes) as (at, present):
+            rounded = floats.narrow(g.isa, (sums + at).load(g.lanes), name)
+            adjacent = out.column_stride.equals(width_of(item) // 8) & present.equals(g.lanes)
+            with g.branch(adjacent) as (whole, apart):
+                with whole:
+                    (start.view(item) + at).store(rounded)
+                with apart:
+                    held = g.buffer(item, g.lanes)
+                    held.store(rounded)
+                    with g.loop(0, present) as i:
+                        (start + (at + i) * out.column_stride).store(held[i])
+
+
+def clear(g: Emitter, sums: Pointer, count: Value | int) -> None:
+    with g.loop(0, count, g.lanes) as at:
+        (sums + at).store(g.vector(0))

@@ -1,0 +1,113 @@
+"""Moving words and scales between the plain layout and panels.
+
+A panel holds `P = isa.panel_width` lines side by side, so that a vector has one word from each
+of several lines, and every lane sums its own output with no shuffling:
+
+    plain:  [N][words]          panels:  [ceil(N / P)][words][P]
+"""
+
+from __future__ import annotations
+
+from llvmlite import ir
+
+from ..decode import grain_blocks
+from ..emitter import Emitter, Matrix, PaddedSink
+from ..vectors import I8, I32, I64, Index, Pointer, Type, Value
+from ..vectors import transpose as transpose_square
+
+_FILL_SCRATCH = 8192  # bytes; `_fill_panel` holds two squares and their addresses
+
+
+def _fill_panel(
+    g: Emitter,
+    panel: Pointer,
+    source: Matrix,
+    first_line: Value,
+    lines_per_row: Index,
+    start: Value,
+    count: Value,
+) -> None:
+    """Write `count` columns of a panel, from column `start` of `source` on.
+
+    Line `i` is row `i // lines_per_row`. Lines past the last repeat it, and columns past the
+    last are zero.
+    """
+    width, lanes, item = g.isa.panel_width, g.lanes, panel.item
+    rows = g.buffer(I64, width)
+    with grain_blocks(g, 1, g.index(lines_per_row), first_line, width) as (line, row):
+        (rows + line).store((source.row(row.min(source.rows - 1), item) + start).address)
+    sink, present = PaddedSink(g, panel, count * width, lanes * width), source.columns - start
+    with g.loop(0, width, lanes) as line, g.loop(0, count, lanes) as column:
+        starts = [Pointer.at(rows[line + i], item) + column for i in range(lanes)]
+        for pointer in starts:
+            (pointer.view(I8) + source.row_stride * lanes).prefetch(level=2)
+        square = _load_square(g, starts, present - column)
+        for i, vector in enumerate(transpose_square(square)):
+            (sink.at(column * width) + line + i * width).store(vector.to(item))
+    sink.finish()
+
+
+def _load_square(g: Emitter, starts: list[Pointer], count: Value) -> list[Value]:
+    """A vector from each start, of up to `count` items, as int32."""
+    lanes, item = g.lanes, starts[0].item
+    if g.isa.masks_cheaply:
+        return [start.load_masked(lanes, count).to(I32) for start in starts]
+    # Masked loads would be a branch per item, so a ragged square is copied first, in a loop.
+    copy, addresses, ragged = g.buffer(item, lanes**2), g.buffer(I64, lanes), count < lanes
+    with g.when(ragged):
+        for i, start in enumerate(starts):
+            (addresses + i).store(start.address)
+        with g.loop(0, lanes) as row:
+            (copy + row * lanes).store(Pointer.at(addresses[row], item).load_masked(lanes, count))
+    sources = [(copy + i * lanes).if_else(ragged, start) for i, start in enumerate(starts)]
+    return [source.load(lanes).to(I32) for source in sources]
+
+
+def fill_panel(
+    g: Emitter, source: Matrix, panel: Value, first_line: Value, lines_per_row: Value, *, width: int
+) -> None:
+    """`_fill_panel` for other kernels to call, so that it compiles once. A unit is a column."""
+    target = Pointer.at(panel, ir.IntType(width))
+    _fill_panel(g, target, source, first_line, lines_per_row, g.first, g.last - g.first)
+
+
+def call_fill_panel(
+    g: Emitter,
+    kernel: Value,
+    panel: Pointer,
+    source: Matrix,
+    first_line: Value,
+    lines_per_row: Index,
+    start: Value,
+    count: Value,
+) -> None:
+    arguments = [source.handle, panel.address, first_line, g.index(lines_per_row)]
+    block = g.buffer(I64, len(arguments))
+    for slot, argument in enumerate(arguments):
+        (block + slot).store(argument)
+    g.call_kernel(kernel, block.address, start, start + count, g.buffer(I8, _FILL_SCRATCH))
+
+
+def to_panels(g: Emitter, source: Matrix, panels: Matrix, *, width: int) -> None:
+    """Shuffle a matrix of `width`-bit items. A unit is a panel, which is a row of `panels`."""
+    lines, item = g.isa.panel_width, ir.IntType(width)
+    with g.units() as panel:
+        target = panels.row(panel, item)
+        _fill_panel(g, target, source, panel * lines, 1, g.index(0), panels.columns // lines)
+
+
+def transpose(g: Emitter, source: Matrix, target: Matrix, *, width: int) -> None:
+    """`target = source.T` for `width`-bit items. A unit is a vector's worth of source rows."""
+    item: Type = ir.IntType(width)
+    lanes, top = g.lanes, g.first * g.lanes
+    bottom = (g.last * lanes).min(source.rows)
+    with g.pieces(0, source.columns, lanes) as (column, columns), g.loop(top, bottom, lanes) as row:
+        starts = [source.row((row + i).min(bottom - 1), item) + column for i in range(lanes)]
+        for start in starts:
+            (start + 2 * lanes).prefetch(level=2)
+        square = g.buffer(item, lanes**2)
+        for i, vector in enumerate(transpose_square(_load_square(g, starts, columns))):
+            (square + i * lanes).store(vector.to(item))
+        with g.loop(0, columns) as at:
+            vector = (square + at * lanes).load(lanes)
+            g.store_first(target.row(column + at, item) + row, vector, bottom - row)

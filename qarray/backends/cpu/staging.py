@@ -1,0 +1,35 @@
+"""Copies for matrices that kernels cannot use in place: other dtypes and other strides."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..._common import FLOAT32, Array, DType, ceil_div
+from .compiler import compiled
+from .isa import Isa
+from .kernels import shuffle
+from .sheets import DTYPE_NAMES
+from .threads import launch
+
+_SMALL = 1 << 16  # NumPy transposes this many values in cache
+
+
+def kernel_dtype(dense: Array) -> DType:
+    return dense.dtype if dense.dtype in DTYPE_NAMES else FLOAT32
+
+
+def staged(isa: Isa, dense: Array) -> Array:
+    copy = np.empty(dense.shape, kernel_dtype(dense))
+    copy_matrix(isa, dense, copy)
+    return copy
+
+
+def copy_matrix(isa: Isa, source: Array, target: Array) -> None:
+    if source.dtype == target.dtype and source.size > _SMALL:
+        for rows, columns in (source, target.T), (source.T, target):
+            if rows.strides[1] == columns.strides[1] == source.itemsize:
+                kernel = compiled(shuffle.transpose, isa, width=8 * source.itemsize)
+                launch(kernel, ceil_div(len(rows), isa.lanes), rows.size, (rows, columns))
+                return
+    with np.errstate(all="ignore"):  # float64 beyond float32 is reported as infinity
+        np.copyto(target, source, casting="unsafe")
