@@ -5,6 +5,8 @@ Each is imported on first use, so that `import qarray` loads neither Numba nor C
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,9 +22,9 @@ def host() -> Backend:
     """The back end for NumPy arrays."""
     global _host
     if _host is None:
-        from .reference import ReferenceBackend
+        from .cpu import CpuBackend
 
-        _host = ReferenceBackend()
+        _host = CpuBackend()
     return _host
 
 
@@ -39,15 +41,29 @@ def host_replaced_by(backend: Backend) -> Iterator[None]:
 
 def is_device_array(value: object) -> bool:
     """Whether `value` is an array that a back end other than the host's serves."""
-    return False
+    cupy = sys.modules.get("cupy")  # nobody holds a CuPy array without having imported CuPy
+    return isinstance(value, getattr(cupy, "ndarray", ()))
+
+
+def _gpu(index: int | None) -> Backend:
+    from .cuda import devices
+
+    return devices.backend(index)
 
 
 def for_array(array: Array) -> Backend:
-    assert isinstance(array, np.ndarray)
-    return _host or host()
+    if isinstance(array, np.ndarray):
+        return _host or host()
+    return _gpu(array.device.id)
 
 
-def for_device(device: str) -> Backend:
-    if device == "cpu":
-        return host()
-    raise unknown_name("device", device, ["cpu"])
+def for_device(device: object) -> Backend:
+    """The back end of `"cpu"`, `"cuda"` (the current GPU), `"cuda:N"` or a CuPy array's device."""
+    if isinstance(device, str):
+        if device == "cpu":
+            return host()
+        if match := re.fullmatch(r"cuda(?::([0-9]+))?", device):
+            return _gpu(None if match[1] is None else int(match[1]))
+    elif (cupy := sys.modules.get("cupy")) and isinstance(device, cupy.cuda.Device):
+        return _gpu(device.id)
+    raise unknown_name("device", device, ["cpu", "cuda", "cuda:0"])

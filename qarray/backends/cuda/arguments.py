@@ -1,0 +1,151 @@
+"""The kernels' argument structs and enums. The tests hold each field to the C++ offset and size."""
+
+from __future__ import annotations
+
+from ctypes import Structure, c_float, c_int, c_int64, c_uint32, c_void_p
+from functools import lru_cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from ..._elements import SMALL_FLOATS
+from ..._scheme import Scheme
+from .compiler import Traits
+
+TYPES = ("float32", "float16", "bfloat16", "float64", "e4m3", "ue4m3", "e8m0", "unit", "byte")
+KINDS = ("int", "uint", "float", "codebook")
+AFFINES = (None, "zero_point", "offset")
+UNIT = TYPES.index("unit")
+DENSE_TYPES: dict[DType, int] = {
+    **{dtype: TYPES.index(dtype.name) for dtype in (FLOAT32, FLOAT16, BFLOAT16, FLOAT64)},
+    **dict.fromkeys((np.dtype(np.int8), np.dtype(np.uint8)), TYPES.index("byte")),
+}
+MAX_AXES = 16
+FLAG_WORDS = 64 * 8
+
+
+@lru_cache(maxsize=1024)
+def traits_of(scheme: Scheme, dtype: DType, vector: bool = False, group: int = 32) -> Traits:
+    element = scheme._element
+    small_float = SMALL_FLOATS.get(element.name)
+    return Traits(
+        kind=KINDS.index(element.kind),
+        bits=element.bits,
+        mantissa=ml_dtypes.finfo(small_float).nmant if small_float else 0,
+        scale=TYPES.index(scheme.scale),
+        affine=AFFINES.index(scheme.affine),
+        dtype=DENSE_TYPES[dtype],
+        vector=int(vector),
+        group=group,
+    )
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Divisor(Structure):
+    _fields_ = _fields((c_int64, "value shift"))
+
+
+@lru_cache(maxsize=1024)
+def divisor(value: int) -> Divisor:
+    return Divisor(value, -1 if value & (value - 1) else value.bit_length() - 1)
+
+
+class Offsets(Structure):
+    _fields_ = _fields((c_int64, "dense words scales affine"))
+
+
+class Axis(Structure):
+    _fields_ = _fields((Divisor, "extent edge"), (Offsets, "stride"))
+
+
+class Layout(Structure):
+    _fields_ = _fields(
+        (c_int64, "lines length"),
+        (Divisor, "edge"),
+        (c_int64, "step rank"),
+        (Axis * MAX_AXES, "axes"),
+    )
+
+
+class Stored(Structure):
+    _fields_ = _fields(
+        (c_void_p, "words scales affine global_scale codebook"), (c_float, "bottom top")
+    )
+
+
+class Rule(Structure):
+    _fields_ = _fields(
+        (c_int, "given affine_given rounds_up flips exponent"),
+        (c_float, "reach global_top scale_limit offset_limit offset_cap value_limit"),
+        (c_float, "largest smallest"),
+        (c_uint32, "largest_bits sign_bit nan_bits"),
+    )
+
+
+class Quantize(Structure):
+    _fields_ = _fields(
+        (c_void_p, "x"),
+        (Stored, "out"),
+        (Rule, "rule"),
+        (c_void_p, "flags ranges"),
+        (c_int64, "cells repeats"),
+        (c_int, "finite_only team"),
+        (Divisor, "line_runs team_runs line_teams stack_bands"),
+        (Layout, "layout"),
+    )
+
+
+class Dequantize(Structure):
+    _fields_ = _fields(
+        (Stored, "source"),
+        (c_void_p, "out"),
+        (c_int, "span_shift uniform"),
+        (Divisor, "line_tiles"),
+        (Layout, "layout"),
+    )
+
+
+class Matrix(Structure):
+    _fields_ = _fields(
+        (c_void_p, "data"), (c_int64, "rows columns row_stride column_stride"), (c_int, "type")
+    )
+
+
+class Convert(Structure):
+    _fields_ = _fields((Matrix, "source target"), (Divisor, "columns"))
+
+
+class Matvec(Structure):
+    _fields_ = _fields(
+        (Matrix, "x out"), (Stored, "w"), (Offsets, "stride"), (Divisor, "height edge row_tiles")
+    )
+
+
+class Shuffle(Structure):
+    _fields_ = _fields(
+        (c_void_p, "words tiled_words scales tiled_scales"),
+        (c_int64, "lines line_words line_scales word_stride scale_stride scale_rows"),
+        (Divisor, "depth_tiles"),
+        (c_int, "inverse"),
+    )
+
+
+class TensorMatmul(Structure):
+    _fields_ = _fields(
+        (Matrix, "x out"),
+        (c_void_p, "words scales global_scale"),
+        (c_int64, "scale_rows depth_tiles"),
+        (Divisor, "edge row_tiles"),
+        (c_void_p, "x_scales x_global_scale"),
+        (c_int64, "x_scale_stride"),
+        (Divisor, "x_height"),
+        (c_int, "x_scale_type splits"),
+        (c_int64, "split_tiles"),
+        (c_void_p, "partials"),
+        (c_uint32 * 8, "table"),
+    )

@@ -1,0 +1,125 @@
+// One value to one code and back: `encode` and `decode` of reference.py.
+#pragma once
+#include "numbers.cuh"
+
+enum Kind { SIGNED, UNSIGNED, SMALL_FLOAT, CODEBOOK };
+enum Affine { NOT_AFFINE, ZERO_POINT, OFFSET };
+
+// A value above i thresholds encodes as codes[i]. Unused thresholds are infinite.
+struct Codebook {
+  float values[256], thresholds[256];
+  u8 codes[256];
+};
+
+// A quantized array. The pointers that its scheme does not use are null.
+struct Stored {
+  u32* words;
+  void* scales;
+  void* affine;
+  float* global_scale;
+  const Codebook* codebook;
+  float bottom, top;  // the encoder's range
+};
+
+// The float32 terms that decode a block.
+struct Scaling {
+  float scale;  // the inner scale times the global scale
+  float shift;  // the zero point or the offset
+};
+
+struct Codec {
+  const Codebook* codebook;
+  float bottom, top, global_scale;
+
+  // Every thread of the block constructs it, since a codebook moves to shared memory.
+  DEVICE Codec(const Stored& stored) : codebook(nullptr), bottom(stored.bottom), top(stored.top) {
+    global_scale = stored.global_scale ? *stored.global_scale : 1.0f;
+    if (KIND == CODEBOOK) stage_codebook(stored);
+  }
+
+  DEVICE void stage_codebook(const Stored& stored) {
+    __shared__ Codebook nearby;
+    for (int i = threadIdx.x; i < 1 << BITS; i += blockDim.x) {
+      nearby.values[i] = stored.codebook->values[i];
+      nearby.thresholds[i] = stored.codebook->thresholds[i];
+      nearby.codes[i] = stored.codebook->codes[i];
+    }
+    __syncthreads();
+    codebook = &nearby;
+  }
+
+  DEVICE Scaling scaling(u32 scale_bits, u32 affine_bits) const {
+    float shift = 0.0f;
+    if (AFFINE == OFFSET) shift = from_bits(affine_bits, SCALE);
+    if (AFFINE == ZERO_POINT) shift = KIND == SIGNED ? (signed char)affine_bits : (int)affine_bits;
+    return {from_bits(scale_bits, SCALE) * global_scale, shift};
+  }
+
+  // The table's entry for the field at bit `at` of `word`.
+  DEVICE float value(u32 word, int at = 0) const {
+    const u32 mask = (1 << BITS) - 1;
+    if (KIND == CODEBOOK) return codebook->values[word >> at & mask];
+    if (KIND == SMALL_FLOAT) return from_small_float(word >> at & mask, BITS, MANTISSA);
+    // Integer-to-float conversion is a slow instruction. Instead the field becomes the mantissa
+    // of a power of two at which its lowest bit is worth 1, and that power is subtracted.
+    if (at >= 16) word >>= 16, at -= 16;
+    const u32 anchor = (150 - at) << 23 | (KIND == SIGNED ? 1 << (BITS - 1) : 0) << at;
+    return __uint_as_float(and_xor(word, mask << at, anchor)) - __uint_as_float(anchor);
+  }
+
+  DEVICE float decode(float value, const Scaling& scaling) const {
+    if (AFFINE == ZERO_POINT) value -= scaling.shift;
+    value *= scaling.scale;
+    return AFFINE == OFFSET ? value + scaling.shift : value;
+  }
+
+  // Zero under a zero or NaN scale.
+  static DEVICE float quotient(float x, float scale) { return fabsf(scale) > 0 ? x / scale : 0.0f; }
+
+  DEVICE u32 encode(float x, const Scaling& scaling) const {
+    return nearest(quotient(AFFINE == OFFSET ? x - scaling.shift : x, scaling.scale), scaling);
+  }
+
+  // Whether `encode_by_reciprocal` is sure to match `encode`, for values whose quotients are far
+  // from overflow. Where its remainders could underflow the quotient is below 2^-40, which only a
+  // codebook could tell from zero.
+  static DEVICE bool has_safe_reciprocal(float scale) {
+    return KIND != CODEBOOK && fabsf(scale) >= 0x1p-60f && fabsf(scale) <= 0x1p60f;
+  }
+
+  // A true division in five instructions and no branch. The first correction brings the quotient
+  // within a last place, and from there a correctly rounded reciprocal makes the second exact
+  // (Markstein's theorem).
+  DEVICE u32 encode_by_reciprocal(float x, const Scaling& scaling, float reciprocal) const {
+    if (AFFINE == OFFSET) x -= scaling.shift;
+    const float rough = x * reciprocal;
+    const float close = __fmaf_rn(__fmaf_rn(-rough, scaling.scale, x), reciprocal, rough);
+    const float exact = __fmaf_rn(__fmaf_rn(-close, scaling.scale, x), reciprocal, close);
+    return nearest(KIND == SMALL_FLOAT ? copysignf(exact, rough) : exact, scaling);  // keeps -0.0
+  }
+
+  DEVICE u32 nearest(float wanted, const Scaling& scaling) const {
+    if (KIND == CODEBOOK) {
+      int rung = 0;
+#pragma unroll
+      for (int bit = BITS - 1; bit >= 0; bit--) {
+        if (wanted > codebook->thresholds[rung + (1 << bit) - 1]) rung += 1 << bit;
+      }
+      return codebook->codes[rung];
+    }
+    if (KIND == SMALL_FLOAT) {
+      const u32 sign = __float_as_uint(wanted) >> 31 << (BITS - 1);
+      return sign | to_small_float(fminf(fabsf(wanted), top), BITS, MANTISSA);
+    }
+    if (AFFINE == ZERO_POINT) wanted = rintf(wanted) + scaling.shift;
+    // Adding 1.5 * 2^23 rounds to an integer and leaves its two's complement in the low bits.
+    return __float_as_uint(clip(wanted, bottom, top) + 12582912.0f) & ((1 << BITS) - 1);
+  }
+};
+
+DEVICE int affine_type() { return AFFINE == NOT_AFFINE ? UNIT : AFFINE == OFFSET ? SCALE : BYTE; }
+
+DEVICE Scaling load_scaling(const Codec& codec, const Stored& stored, i64 scale, i64 affine) {
+  return codec.scaling(load_bits(stored.scales, scale, SCALE),
+                       load_bits(stored.affine, affine, affine_type()));
+}

@@ -1,0 +1,81 @@
+// Decodes an array of any rank. plan.py chooses the width of a thread's stores and the tiles.
+//
+// A tile is `span` threads along a line, by THREADS / span lines. Each thread decodes TURNS pieces,
+// `span` pieces apart. Under VECTOR a piece is 16 aligned bytes of output inside one block, and
+// otherwise it is one value.
+#include "codec.cuh"
+#include "layout.cuh"
+
+constexpr int THREADS = 256, TURNS = 4;
+
+struct Dequantize {
+  Stored source;
+  void* out;
+  int span_shift;
+  int uniform;  // whether each line of a tile lies inside one block
+  Divisor line_tiles;
+  Layout layout;
+};
+
+// The `count` fields from `column` on, at the bottom of the result. Reads only their words.
+DEVICE u64 load_fields(const u32* line, i64 column, int count) {
+  const u32* first = line + (column * BITS >> 5);
+  const int bits = count * BITS, shift = column * BITS & 31;
+  if (32 % bits == 0) return first[0] >> shift;
+  if (bits == 64) return first[0] | (u64)first[1] << 32;
+  u64 fields = first[0] >> shift;
+  if (shift + bits > 32) fields |= (u64)first[1] << (32 - shift);
+  if (shift + bits > 64) fields |= (u64)first[2] << (64 - shift);
+  return fields;
+}
+
+DEVICE Vector decode_vector(u64 fields, const Codec& codec, const Scaling& scaling) {
+  const int size = size_of(DTYPE);
+  Vector vector = {};
+#pragma unroll
+  for (int i = 0; i < 16 / size; i++) {
+    const float value = codec.decode(codec.value(fields >> i * BITS), scaling);
+    vector.word[i * size / 4] |= to_bits(value, DTYPE) << i * size % 4 * 8;
+  }
+  return vector;
+}
+
+KERNEL(THREADS, 4) dequantize(ARGUMENT Dequantize job) {
+  const Codec codec(job.source);
+  const Layout& layout = job.layout;
+  const int width = VECTOR ? 16 / size_of(DTYPE) : 1, span = 1 << job.span_shift;
+  const i64 band = blockIdx.x / job.line_tiles, tile = blockIdx.x - band * job.line_tiles.value;
+  const i64 line = band * (THREADS >> job.span_shift) + (threadIdx.x >> job.span_shift);
+  const i64 first = (tile * TURNS * span + (threadIdx.x & (span - 1))) * width;
+  if (line >= layout.lines) return;
+  const Offsets start = start_of_line(layout, line);
+
+  // Nothing uses a load until all have been issued, so that their latencies overlap.
+  u64 fields[TURNS] = {};
+  u32 scale[TURNS] = {}, affine[TURNS] = {};
+#pragma unroll
+  for (int turn = 0; turn < TURNS; turn++) {
+    const i64 column = first + turn * span * width;
+    if (column >= layout.length) break;
+    fields[turn] = load_fields(job.source.words + start.words, column, width);
+    if (turn > 0 && job.uniform) continue;
+    const i64 cell = column / layout.edge;
+    scale[turn] = load_bits(job.source.scales, start.scales + cell, SCALE);
+    affine[turn] = load_bits(job.source.affine, start.affine + cell, affine_type());
+  }
+
+  Scaling scaling = {};
+#pragma unroll
+  for (int turn = 0; turn < TURNS; turn++) {
+    const i64 column = first + turn * span * width;
+    if (column >= layout.length) break;
+    if (turn == 0 || !job.uniform) scaling = codec.scaling(scale[turn], affine[turn]);
+    if (VECTOR) {
+      u8* target = (u8*)job.out + (start.dense + column) * size_of(DTYPE);
+      *(Vector*)target = decode_vector(fields[turn], codec, scaling);
+    } else {
+      const float value = codec.decode(codec.value(fields[turn]), scaling);
+      store_number(job.out, start.dense + column * layout.step, DTYPE, value);
+    }
+  }
+}

@@ -1,0 +1,150 @@
+// The quantizers' unit of work. A run is 32 neighbours on a line, held in one thread's registers.
+// Whatever the width of a code, it packs into BITS whole words.
+#pragma once
+#include "layout.cuh"
+#include "scale_rule.cuh"
+
+constexpr int RUN = 32;
+
+// The argument of every quantize kernel.
+struct Quantize {
+  const void* x;
+  Stored out;
+  Rule rule;
+  u32* flags;
+  SharedRange* ranges;
+  i64 cells;        // in the grid of scales
+  i64 repeats;      // runs per thread, in block_ranges
+  int finite_only;  // whether block_ranges passes over NaN and infinity
+  int team;         // threads per block of values, in quantize_blocks; a power of two
+  Divisor line_runs, team_runs, line_teams, stack_bands;
+  Layout layout;
+};
+
+struct Run {
+  Offsets line;
+  i64 column;
+  int count;  // below RUN at the end of a line, and 0 for a thread with no work
+};
+
+DEVICE Run run_at(const Layout& layout, i64 line, i64 column, bool wanted = true) {
+  if (!wanted || line >= layout.lines || column >= layout.length) return {{0, 0, 0, 0}, 0, 0};
+  return {start_of_line(layout, line), column, (int)lesser<i64>(layout.length - column, RUN)};
+}
+
+DEVICE Run nth_run(const Quantize& job, i64 index) {
+  const i64 line = index / job.line_runs;
+  return run_at(job.layout, line, (index - line * job.line_runs.value) * RUN);
+}
+
+// A warp copies its runs to shared memory with neighbouring lanes on neighbouring 16 bytes, and
+// then each lane reads its own. The slot of a lane is [ its run | where that comes from ], an odd
+// number of vectors, so the reads meet no bank conflicts.
+DEVICE void load_staged(float (&values)[RUN], const u8* source, int bytes) {
+  struct alignas(16) Request {
+    const u8* source;
+    int bytes;
+  };
+  const int vectors = RUN * size_of(DTYPE) / 16, lane = threadIdx.x % 32;
+  Vector* slots = (Vector*)dynamic_shared() + (threadIdx.x - lane) * (vectors + 1);
+  Vector* mine = slots + lane * (vectors + 1);
+  *(Request*)(mine + vectors) = {source, bytes};
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < vectors; i++) {
+    Vector* slot = slots + (i * 32 + lane) / vectors * (vectors + 1);
+    const Request request = *(const Request*)(slot + vectors);
+    const int part = lane % vectors, wanted = lesser(request.bytes - 16 * part, 16);
+    if (wanted > 0) copy_async(slot + part, request.source + 16 * part, wanted);
+  }
+  commit_copies();
+  wait_for_copies<0>();
+  __syncwarp();  // the copies of other lanes have landed too
+#pragma unroll
+  for (int i = 0; i < vectors; i++) {
+    const Vector vector = mine[i];
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+      if (DTYPE == FLOAT32) {
+        values[4 * i + j] = __uint_as_float(vector.word[j]);
+      } else {
+        values[8 * i + 2 * j] = from_bits(vector.word[j] & 0xffff, DTYPE);
+        values[8 * i + 2 * j + 1] = from_bits(vector.word[j] >> 16, DTYPE);
+      }
+    }
+  }
+}
+
+// Called by whole warps. A short run repeats its last value, which leaves its range as it is.
+DEVICE void load_run(float (&values)[RUN], const Quantize& job, const Run& run) {
+  const i64 step = VECTOR ? 1 : job.layout.step, first = run.line.dense + run.column * step;
+  if (VECTOR) {
+    load_staged(values, (const u8*)job.x + first * size_of(DTYPE), run.count * size_of(DTYPE));
+  } else {
+#pragma unroll
+    for (int i = 0; i < RUN; i++) {
+      values[i] = i < run.count ? load_number(job.x, first + i * step, DTYPE) : 0.0f;
+    }
+  }
+  if (run.count == RUN) return;
+#pragma unroll
+  for (int i = 1; i < RUN; i++) values[i] = i < run.count ? values[i] : values[i - 1];
+}
+
+struct PackedRun {
+  u32 word[8] = {};
+
+  DEVICE void set(int position, u32 code) {
+    const int index = position * BITS / 32, shift = position * BITS % 32;
+    word[index] |= code << shift;
+    if (shift + BITS > 32) word[index + 1] |= code >> (32 - shift);
+  }
+
+  // Encodes the GROUP values from `start` on. A scale that was `chosen` for them bounds their
+  // quotients, which one that the caller gave does not.
+  DEVICE void encode_group(const float (&values)[RUN], int start, const Codec& codec,
+                           const Scaling& scaling, bool chosen) {
+    if (chosen && codec.has_safe_reciprocal(scaling.scale)) {
+      const float reciprocal = 1.0f / scaling.scale;
+#pragma unroll
+      for (int i = start; i < start + GROUP; i++) {
+        set(i, codec.encode_by_reciprocal(values[i], scaling, reciprocal));
+      }
+    } else {
+#pragma unroll
+      for (int i = start; i < start + GROUP; i++) set(i, codec.encode(values[i], scaling));
+    }
+  }
+
+  DEVICE void store(u32* words, const Run& run) const {
+    u32* target = words + run.line.words + run.column / RUN * BITS;
+    if (BITS % 4 == 0 && run.count == RUN && (u64)target % 16 == 0) {
+      ((Vector*)target)[0] = {{word[0], word[1], word[2], word[3]}};
+      if (BITS == 8) ((Vector*)target)[1] = {{word[4], word[5], word[6], word[7]}};
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < BITS; i++) {
+      const int used = run.count * BITS - 32 * i;  // the rest is padding, which must be zero
+      if (used > 0) target[i] = used < 32 ? word[i] & ((1u << used) - 1) : word[i];
+    }
+  }
+};
+
+// Follows a run from block to block, for blocks of any length.
+struct BlockWalk {
+  i64 cell, left, edge;
+
+  DEVICE BlockWalk(const Layout& layout, const Run& run) : edge(layout.edge.value) {
+    const i64 along = run.column / layout.edge;
+    cell = run.line.scales + along;
+    left = (along + 1) * edge - run.column;
+  }
+
+  // Steps over one value. True if the next one starts a block.
+  DEVICE bool advance() {
+    if (--left > 0) return false;
+    cell++, left = edge;
+    return true;
+  }
+};

@@ -1,0 +1,162 @@
+// From a block's least and greatest value to its scale: `_choose_scales` of reference.py.
+#pragma once
+#include "codec.cuh"
+
+enum Flag { NON_FINITE = 1, NEGATIVE = 2, OVERFLOWED = 4, UNDERFLOWED = 8, HELD = 16 };
+// Flags are spread over many sectors, which the host joins, or every warp would queue for one.
+constexpr int FLAG_SLOTS = 64, FLAG_SPACING = 8;
+
+// `_rules.Rule`, and the constants of the scale type.
+struct Rule {
+  int given, affine_given, rounds_up, flips, exponent;
+  float reach, global_top, scale_limit, offset_limit, offset_cap, value_limit;
+  float largest, smallest;
+  u32 largest_bits, sign_bit, nan_bits;
+};
+
+struct Range {
+  float least, most;
+
+  static DEVICE Range empty() { return {infinity(), -infinity()}; }
+  DEVICE void include(Range other) {
+    least = min_or_nan(least, other.least);
+    most = max_or_nan(most, other.most);
+  }
+  DEVICE void include(float value) { include(Range{value, value}); }
+
+  // Joins the ranges of each aligned group of `lanes` lanes, a power of two.
+  DEVICE void join_lanes(int lanes) {
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      include(Range{__shfl_xor_sync(ALL_LANES, least, distance),
+                    __shfl_xor_sync(ALL_LANES, most, distance)});
+    }
+  }
+};
+
+// A range that many thread blocks widen with atomicMax. All zeros is the empty range.
+struct SharedRange {
+  u32 depth, height;
+
+  static DEVICE u32 key(float value) {
+    const u32 bits = __float_as_uint(value);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+  }
+  static DEVICE float value(u32 key) { return __uint_as_float(key >> 31 ? key << 1 >> 1 : ~key); }
+
+  DEVICE void include(Range range) {
+    if (range.least > range.most) return;
+    atomicMax(&depth, ~key(range.least));
+    atomicMax(&height, key(range.most));
+  }
+  DEVICE Range read() const { return {value(~depth), value(height)}; }
+};
+
+// A block wants the scale `span / reach`, negated if `flip`.
+struct Demand {
+  float span, reach;
+  bool flip;
+};
+
+// What is stored for a block.
+struct Choice {
+  u32 scale, affine, flags;
+};
+
+// The range that a scale has to cover. Adding zero turns -0.0 into 0.0.
+DEVICE Range bounds_of(Range range) {
+  if (AFFINE == OFFSET) return {range.least + 0.0f, range.most + 0.0f};
+  return {fminf(range.least, 0.0f) + 0.0f, fmaxf(range.most, 0.0f) + 0.0f};
+}
+
+DEVICE Demand demand_of(Range bounds, float bottom, float top, const Rule& rule) {
+  const float low = bounds.least, high = bounds.most, depth = -bottom;
+  if (AFFINE != NOT_AFFINE) {
+    if (is_finite(high - low)) return {high - low, rule.reach, false};
+    return {high * 0.5f - low * 0.5f, rule.reach * 0.5f, false};
+  }
+  const bool flip = rule.flips && (-low >= high) != (depth > top);
+  if (!rule.rounds_up) return {fmaxf(high, 0.0f - low), rule.reach, flip};
+  const float up = flip ? 0.0f - low : high, down = flip ? high : 0.0f - low;
+  const bool upward = top <= 0 || depth <= 0 ? top > 0 : up / top >= down / depth;
+  return {upward ? up : down, upward ? top : depth, flip};
+}
+
+// The bits of the stored scale's magnitude.
+DEVICE u32 round_scale(Demand demand, float wanted, float global_scale, const Rule& rule) {
+  wanted = fminf(wanted, rule.largest);
+  if (SCALE == E8M0 && !rule.rounds_up) {
+    const int exponent = __float_as_uint(demand.span / global_scale) >> 23;
+    return lesser<int>(greater(exponent - rule.exponent, 0), rule.largest_bits);
+  }
+  const u32 bits = SCALE == E8M0 ? __float_as_uint(wanted) >> 23 : to_bits(wanted, SCALE);
+  if (!rule.rounds_up) return bits;
+  // One rounding keeps the sign of scale * reach - span, even where that underflows to zero.
+  const float slack = __fmaf_rn(from_bits(bits, SCALE) * global_scale, demand.reach, -demand.span);
+  return lesser(bits + (__float_as_uint(slack) >> 31), rule.largest_bits);
+}
+
+// Sets the zero point or offset that puts the block's end on the table's. True if it overflows.
+DEVICE bool fit_affine(Choice& choice, Range bounds, const Codec& codec, const Rule& rule) {
+  if (AFFINE == NOT_AFFINE || rule.affine_given) return false;
+  const float scale = codec.scaling(choice.scale, 0).scale;
+  const float end = scale < 0 ? bounds.most : bounds.least;
+  if (AFFINE == ZERO_POINT) {
+    const float point = codec.bottom - rintf(codec.quotient(end, scale));
+    choice.affine = to_bits(clip(point, codec.bottom, codec.top), BYTE);
+    return false;
+  }
+  const float wanted = clip(end - codec.bottom * scale, -FLOAT32_MAX, FLOAT32_MAX);
+  choice.affine = to_bits(clip(wanted, -rule.offset_cap, rule.offset_cap), SCALE);
+  return fabsf(wanted) > rule.offset_limit;
+}
+
+DEVICE bool decodes_finite(Choice choice, Range bounds, const Codec& codec, const Rule& rule) {
+  const Scaling scaling = codec.scaling(choice.scale, choice.affine);
+  const float widest = fmaxf(codec.top, -codec.bottom) * fabsf(scaling.scale);
+  if (AFFINE == NOT_AFFINE && widest < rule.value_limit) return true;  // whatever the code
+  const float low = codec.decode(codec.value(codec.encode(bounds.least, scaling)), scaling);
+  const float high = codec.decode(codec.value(codec.encode(bounds.most, scaling)), scaling);
+  return fabsf(low) < rule.value_limit && fabsf(high) < rule.value_limit;
+}
+
+// `choice` comes in holding whatever the rule says is given.
+DEVICE Choice choose_scale(Range range, Choice choice, const Codec& codec, const Rule& rule) {
+  u32 refusal = 0;
+  if (!is_finite(range.least) || !is_finite(range.most)) refusal = NON_FINITE;
+  else if (KIND == UNSIGNED && AFFINE == NOT_AFFINE && range.least < 0) refusal = NEGATIVE;
+  const Range bounds = bounds_of(refusal ? Range{0.0f, 0.0f} : range);
+  const Demand demand = demand_of(bounds, codec.bottom, codec.top, rule);
+
+  const float wanted = demand.span / demand.reach / codec.global_scale;
+  u32 magnitude = rule.given ? 0 : round_scale(demand, wanted, codec.global_scale, rule);
+  bool overflow, finite;
+#pragma unroll 1
+  for (u32 step = 0;; step = greater(2 * step, 1u)) {  // down by 1, 1, 2, 4, ... until finite
+    if (!rule.given) choice.scale = magnitude | (demand.flip && magnitude ? rule.sign_bit : 0);
+    overflow = fit_affine(choice, bounds, codec, rule);
+    finite = decodes_finite(choice, bounds, codec, rule);
+    if (finite || magnitude == 0) break;
+    magnitude -= lesser(greater(step, 1u), magnitude);
+  }
+  overflow |= rule.given ? !finite : wanted > rule.scale_limit;
+  const bool lost = codec.scaling(choice.scale, 0).scale == 0 ||
+                    (!rule.given && wanted + wanted <= rule.smallest);
+
+  choice.flags = refusal ? refusal : overflow ? OVERFLOWED : 0;
+  if (choice.flags) choice.scale = rule.nan_bits;
+  if (demand.span > 0) choice.flags |= lost ? UNDERFLOWED : HELD;
+  return choice;
+}
+
+// `cell` indexes grids that are C-contiguous, as a quantizer's output is.
+DEVICE void store_choice(const Stored& out, i64 cell, Choice choice) {
+  store_bits(out.scales, cell, SCALE, choice.scale);
+  if (AFFINE != NOT_AFFINE) store_bits(out.affine, cell, affine_type(), choice.affine);
+}
+
+// Called by whole warps. `slots` is null if nobody will look.
+DEVICE void report_flags(u32* slots, u32 flags) {
+  if (!slots) return;
+  flags = __reduce_or_sync(ALL_LANES, flags);
+  if (threadIdx.x % 32 == 0) atomicOr(slots + blockIdx.x % FLAG_SLOTS * FLAG_SPACING, flags);
+}

@@ -1,0 +1,39 @@
+"""Launching the fused kernel for few rows of activations, on weights as they are stored."""
+
+from __future__ import annotations
+
+from ..._common import Array, ceil_div
+from ..._parts import Parts
+from . import arguments
+from .arguments import divisor, traits_of
+from .codec import matrix, stored
+from .compiler import Kernel
+from .gpu import Gpu, item_strides
+from .plan import RUN, VECTOR_BYTES, WHOLE
+
+WARPS = 4
+
+
+def _edge(w: Parts) -> int:
+    return WHOLE if w.block_shape[1] >= w.shape[1] else w.block_shape[1]
+
+
+def suits(w: Parts) -> bool:
+    return w.axis == 1 and w.scheme._element.bits in (4, 8) and _edge(w) % 16 == 0
+
+
+def multiply(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
+    """`out = x @ w.T`, for float16, bfloat16 or float32 `x` and weights that it `suits`."""
+    (rows, depth), edge = x.shape, _edge(w)
+    tile = rows if rows <= 2 else 4
+    row_tiles = ceil_div(rows, tile)
+    bands = ceil_div(w.shape[0], WARPS * 16 // w.scheme._element.bits)
+    strides = [0 if a is None else item_strides(a)[0] for a in (w.words, w.scale_bits, w.affine)]
+    job = arguments.Matvec(
+        matrix(gpu, x), matrix(gpu, out), stored(gpu, w), arguments.Offsets(0, *strides),
+        divisor(w.block_shape[0]), divisor(edge), divisor(row_tiles),
+    )  # fmt: skip
+    aligned = (job.w.words | w.words.strides[0]) % VECTOR_BYTES == 0
+    vector = aligned and depth % RUN == 0 and job.x.column_stride == 1
+    traits = traits_of(w.scheme, x.dtype, vector, 16 if edge % RUN else RUN)
+    gpu.launch(Kernel("matvec", traits, tile), job, bands * row_tiles, 32 * WARPS)

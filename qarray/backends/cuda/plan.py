@@ -1,0 +1,200 @@
+"""Launch geometry: pure functions of shapes, strides and alignment."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..._common import Shape, ceil_div
+from . import arguments
+from .arguments import MAX_AXES, divisor
+
+VECTOR_BYTES = 16
+RUN = 32  # values for each thread of a quantizer
+QUANTIZE_THREADS, MAX_TEAM = 128, 512
+DEQUANTIZE_THREADS, DEQUANTIZE_TURNS = 256, 4
+TILE_N = TILE_K = 128  # of preshuffled weights
+WHOLE = 1 << 62  # a block edge that no index reaches
+
+
+class Axis(NamedTuple):
+    """An axis, its blocks' edge, and its stride in items of each array."""
+
+    extent: int
+    edge: int
+    dense: int
+    words: int
+    scales: int
+    affine: int
+
+    @property
+    def cells(self) -> int:
+        return ceil_div(self.extent, self.edge)
+
+
+class Geometry(NamedTuple):
+    """The packed axis, and the others from the innermost out."""
+
+    line: Axis
+    outer: tuple[Axis, ...]
+
+    @property
+    def lines(self) -> int:
+        return math.prod(axis.extent for axis in self.outer)
+
+    def edges_divide_by(self, count: int) -> bool:
+        """Whether each aligned group of `count` values on a line lies inside one block."""
+        return self.line.cells == 1 or self.line.edge % count == 0
+
+    def rows_align(self, width: int) -> bool:
+        """Whether dense lines are contiguous and lie whole vectors of `width` values apart."""
+        return self.line.dense == 1 and all(axis.dense % width == 0 for axis in self.outer)
+
+
+def _joined(inner: Axis, outer: Axis, words: int) -> Axis | None:
+    """One axis that walks both, if there is one. `inner` spans `words` words."""
+    if (outer.dense, outer.words) != (inner.extent * inner.dense, words):
+        return None
+    extent = inner.extent * outer.extent
+    if inner.cells == outer.cells == 1:
+        return inner._replace(extent=extent, edge=extent)
+    grids = (inner.cells * inner.scales, inner.cells * inner.affine)
+    if outer.edge == 1 and inner.extent % inner.edge == 0 and (outer.scales, outer.affine) == grids:
+        return inner._replace(extent=extent)
+    return None
+
+
+@lru_cache(maxsize=1024)
+def geometry(shape: Shape, block: Shape, bits: int, *strides: Shape) -> Geometry:
+    """The fewest axes that describe the arrays: dense, words, scales and affine, packed axis last.
+
+    A contiguous matrix of whole blocks becomes one long line, which needs no index division.
+    """
+    edges = map(min, block, shape)
+    line, *others = reversed([Axis(*terms) for terms in zip(shape, edges, *strides, strict=True)])
+    line = line._replace(words=1, scales=int(any(strides[2])), affine=int(any(strides[3])))
+    outer: list[Axis] = []
+    for axis in others:
+        if axis.extent == 1:
+            continue
+        if outer:
+            if joined := _joined(outer[-1], axis, outer[-1].extent * outer[-1].words):
+                outer[-1] = joined
+                continue
+        elif line.extent % RUN == 0 and (joined := _joined(line, axis, line.extent // RUN * bits)):
+            line = joined
+            continue
+        outer.append(axis)
+    if len(outer) > MAX_AXES:
+        raise ValueError(
+            f"shape {shape} has {len(outer) + 1} axes that cannot be merged, but a GPU handles "
+            f"{MAX_AXES + 1}; reshape the array, or make it contiguous"
+        )
+    return Geometry(line, tuple(outer))
+
+
+@lru_cache(maxsize=1024)
+def layout(where: Geometry) -> arguments.Layout:
+    line = where.line
+    edge = divisor(WHOLE if line.cells == 1 else line.edge)
+    result = arguments.Layout(where.lines, line.extent, edge, line.dense, len(where.outer))
+    for i, axis in enumerate(where.outer):
+        stride = arguments.Offsets(*axis[2:])
+        result.axes[i] = arguments.Axis(divisor(axis.extent), divisor(axis.edge), stride)
+    return result
+
+
+def _power_of_two_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+class Tiles(NamedTuple):
+    """How `dequantize.cu` covers an array."""
+
+    width: int  # values for each store; 1 is the scalar plan
+    span: int  # threads along a line
+    line_tiles: int
+    blocks: int
+    uniform: bool  # whether a thread needs only one scale
+
+
+@lru_cache(maxsize=1024)
+def dequantize_tiles(where: Geometry, itemsize: int, aligned: bool) -> Tiles:
+    length, width = where.line.extent, VECTOR_BYTES // itemsize
+    fits = length % width == 0 and where.rows_align(width) and where.edges_divide_by(width)
+    if not (aligned and fits and itemsize in (2, 4)):
+        width = 1
+    span = min(_power_of_two_above(ceil_div(length, width * DEQUANTIZE_TURNS)), DEQUANTIZE_THREADS)
+    # Narrower tiles can fit inside a block, and a warp's stores are as contiguous in them.
+    warp_tile = 32 * width * DEQUANTIZE_TURNS
+    if where.edges_divide_by(warp_tile) and where.lines >= DEQUANTIZE_THREADS // 32:
+        span = min(span, 32)
+    tile = span * width * DEQUANTIZE_TURNS
+    line_tiles, bands = ceil_div(length, tile), ceil_div(where.lines, DEQUANTIZE_THREADS // span)
+    return Tiles(width, span, line_tiles, line_tiles * bands, where.edges_divide_by(tile))
+
+
+class Teams(NamedTuple):
+    """How `quantize_blocks.cu` covers an array."""
+
+    group: int  # values of a run that share a scale
+    size: int  # threads
+    runs: int  # side by side in a team
+    per_line: int
+    stack_bands: int
+    threads: int
+    blocks: int
+
+
+@lru_cache(maxsize=1024)
+def quantize_teams(where: Geometry) -> Teams | None:
+    """The plan that reads the input once, or None if the blocks do not suit one."""
+    line, outer = where
+    height = outer[0].edge if outer else 1
+    if any(axis.edge > 1 for axis in outer[1:]):
+        return None
+    if where.edges_divide_by(RUN):
+        group, runs = RUN, ceil_div(line.edge, RUN)
+    elif line.edge in (8, 16) and height == 1:
+        group, runs = line.edge, 1
+    else:
+        return None
+    size = _power_of_two_above(runs * height)
+    if size > MAX_TEAM:
+        return None
+    per_line, stack_bands = ceil_div(line.extent, runs * RUN), outer[0].cells if outer else 1
+    teams = per_line * stack_bands * math.prod(axis.extent for axis in outer[1:])
+    threads = max(size, QUANTIZE_THREADS)
+    return Teams(group, size, runs, per_line, stack_bands, threads, ceil_div(teams * size, threads))
+
+
+def staging_bytes(threads: int, itemsize: int) -> int:
+    """The shared memory of `load_staged`."""
+    return threads * (RUN * itemsize + VECTOR_BYTES)
+
+
+class TensorTiles(NamedTuple):
+    """How `tensor_matmul.cu` covers a product."""
+
+    rows: int
+    row_tiles: int
+    blocks: int
+    splits: int
+    split_tiles: int
+    shared_bytes: int
+
+
+@lru_cache(maxsize=1024)
+def tensor_tiles(
+    m: int, n: int, k: int, group: int, scale_size: int, processors: int
+) -> TensorTiles:
+    rows = 16 if m <= 16 else 32 if m <= 32 else 64
+    stage = TILE_N * TILE_K // 2 + rows * TILE_K * 2 + TILE_K // group * TILE_N * scale_size
+    row_tiles, depth_tiles = ceil_div(m, rows), ceil_div(k, TILE_K)
+    blocks = row_tiles * ceil_div(n, TILE_N)
+    # Split K until one wave of thread blocks fills the GPU, while a split still fills its ring.
+    wave = processors * (3 if rows == 16 else 2)
+    split_tiles = ceil_div(depth_tiles, max(min(wave // blocks, depth_tiles // 4), 1))
+    splits, stages = ceil_div(depth_tiles, split_tiles), 4 if rows <= 32 else 3
+    return TensorTiles(rows, row_tiles, blocks, splits, split_tiles, stages * stage)

@@ -1,0 +1,257 @@
+// Runs a grid on the host: thread blocks one after another, and a fiber for each thread.
+//
+// Each warp runs as far ahead of the next as the barriers allow, which exposes a missing one.
+// This file is never instrumented; it tells ThreadSanitizer about fibers and barriers instead.
+#include "machine.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "fragments.h"
+#include "halves.h"
+
+#ifdef DETECT_RACES
+#include <sanitizer/tsan_interface.h>
+#define RACES(call) call
+#else
+#define RACES(call)
+#endif
+
+#if defined(__x86_64__) && defined(__linux__)
+// swapcontext makes a system call, which would be most of the running time.
+struct Context {
+  void** top;
+};
+extern "C" void switch_stacks(Context* from, Context* to);
+asm(".text; .hidden switch_stacks; .globl switch_stacks; switch_stacks:"
+    "push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
+    "mov %rsp, (%rdi); mov (%rsi), %rsp;"
+    "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+static void prepare(Context& context, char* stack, size_t size, void (*entry)()) {
+  context.top = (void**)(stack + size) - 8;
+  context.top[6] = (void*)entry;
+}
+#else
+#include <ucontext.h>
+typedef ucontext_t Context;
+static void switch_stacks(Context* from, Context* to) { swapcontext(from, to); }
+static void prepare(Context& context, char* stack, size_t size, void (*entry)()) {
+  getcontext(&context);
+  context.uc_stack.ss_sp = stack, context.uc_stack.ss_size = size;
+  makecontext(&context, entry, 0);
+}
+#endif
+
+Dim3 blockIdx, blockDim, gridDim;
+int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP;
+
+namespace {
+
+constexpr unsigned MAX_THREADS = 1024, MAX_COPIES = 128;
+constexpr size_t STACK_BYTES = 128 << 10;
+
+struct Meeting {
+  unsigned arrived, round;
+  Collective kind;
+  char token[2];
+};
+
+struct Thread {
+  Context context;
+  char* stack;
+  void* race_fiber;
+  bool started, done;
+  Meeting* waits_at;
+  unsigned waits_in_round, first_copy, end_copy, group;
+  Copy copies[MAX_COPIES];
+};
+
+// Twice over, since a lane may reach the next collective while others still read this one.
+struct Exchange {
+  uint64_t value[32];
+  float a[16][16], b[8][16];
+};
+
+Thread threads[MAX_THREADS];
+Meeting warps[MAX_THREADS / 32], block;
+Exchange exchanges[MAX_THREADS / 32][2];
+Context scheduler;
+unsigned current;
+uint8_t* shared;
+size_t shared_size;
+const char* error;
+void (*kernel)(const void*);
+const void* argument;
+RACES(void* scheduler_fiber; char start_token; char end_token;)
+
+void yield() {
+  RACES(__tsan_switch_to_fiber(scheduler_fiber, __tsan_switch_to_fiber_no_sync));
+  switch_stacks(&threads[current].context, &scheduler);
+}
+
+void fail(const char* why) {
+  error = why;
+  yield();
+}
+
+void serve() {
+  for (;;) {
+    RACES(__tsan_acquire(&start_token));
+    kernel(argument);
+    RACES(__tsan_release(&end_token));
+    threads[current].done = true;
+    yield();
+  }
+}
+
+void meet(Collective kind) {
+  Meeting& meeting = kind == BLOCK_BARRIER ? block : warps[current / 32];
+  if (meeting.arrived && meeting.kind != kind) fail("the lanes of a warp diverge at a collective");
+  const unsigned round = meeting.round;
+  meeting.kind = kind;
+  RACES(if (kind >= WARP_BARRIER) __tsan_release(&meeting.token[round % 2]));
+  if (++meeting.arrived == (kind == BLOCK_BARRIER ? blockDim.x : 32)) {
+    meeting.arrived = 0, meeting.round++;
+  }
+  threads[current].waits_at = &meeting, threads[current].waits_in_round = round;
+  yield();
+  RACES(if (kind >= WARP_BARRIER) __tsan_acquire(&meeting.token[round % 2]));
+}
+
+Exchange& next_exchange() { return exchanges[current / 32][warps[current / 32].round % 2]; }
+
+const uint64_t* gather(uint64_t value, Collective kind) {
+  Exchange& exchange = next_exchange();
+  exchange.value[current % 32] = value;
+  meet(kind);
+  return exchange.value;
+}
+
+void reset(Thread& thread) {
+  if (!thread.stack) {
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+    thread.stack = (char*)mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0);
+    RACES(thread.race_fiber = __tsan_create_fiber(0));
+  }
+  // Stacks that all ended on a page's edge would share a few lines of the cache.
+  const size_t size = STACK_BYTES - (&thread - threads) % 32 * 448;
+  if (!thread.started) prepare(thread.context, thread.stack, size, serve);
+  thread.started = true, thread.done = false, thread.waits_at = nullptr;
+  thread.first_copy = thread.end_copy = thread.group = 0;
+}
+
+// Gives each lane that can move a turn, and returns how many did.
+unsigned advance_warp(unsigned warp, bool backwards, unsigned& running) {
+  unsigned moved = 0;
+  for (unsigned i = 32 * warp; i < 32 * warp + 32 && !error; i++) {
+    current = backwards ? blockDim.x - 1 - i : i;
+    Thread& thread = threads[current];
+    if (thread.done || (thread.waits_at && thread.waits_at->round == thread.waits_in_round)) continue;
+    RACES(__tsan_switch_to_fiber(thread.race_fiber, __tsan_switch_to_fiber_no_sync));
+    switch_stacks(&scheduler, &thread.context);
+    moved++, running -= thread.done;
+  }
+  return moved;
+}
+
+void run_block(bool backwards) {
+  if (shared_size) memset(shared, 0xff, shared_size);  // NaN in every type
+  block.arrived = 0;
+  for (Meeting& warp : warps) warp.arrived = 0;
+  for (unsigned i = 0; i < blockDim.x; i++) reset(threads[i]);
+  RACES(__tsan_release(&start_token));
+  for (unsigned running = blockDim.x; running && !error;) {
+    bool moved = false;
+    for (unsigned warp = 0; warp < blockDim.x / 32; warp++) {
+      while (advance_warp(warp, backwards, running)) moved = true;
+    }
+    if (!moved) error = "deadlock: some threads never reach a barrier or a collective";
+  }
+  RACES(__tsan_acquire(&end_token));
+}
+
+}  // namespace
+
+Dim3 current_thread() { return {current, 0, 0}; }
+uint8_t* shared_memory() { return shared; }
+void barrier(Collective kind) { meet(kind); }
+uint64_t shuffle_from(uint64_t value, int lane) { return gather(value, SHUFFLE)[lane]; }
+
+void check_shared(const void* address) {
+  const uint8_t* bytes = (const uint8_t*)address;
+  if ((uintptr_t)bytes % 16) fail("a misaligned address in shared memory");
+  if (bytes < shared || bytes + 16 > shared + shared_size) fail("outside of shared memory");
+}
+
+uint32_t reduce_or(uint32_t value) {
+  const uint64_t* values = gather(value, REDUCE);
+  for (int lane = 0; lane < 32; lane++) value |= values[lane];
+  return value;
+}
+
+void matrix_addresses(const void* row, const void** addresses) {
+  check_shared(row);
+  const uint64_t* rows = gather((uintptr_t)row, LOAD_MATRICES);
+  for (int matrix = 0; matrix < 4; matrix++) {
+    const Entry source = source_of_matrix(current % 32, matrix);
+    addresses[matrix] = (const uint8_t*)rows[source.row] + source.column;
+  }
+}
+
+void multiply_fragments(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, bool brain) {
+  Exchange& exchange = next_exchange();
+  const int lane = current % 32;
+  const auto half = [&](uint32_t pair, int i) {
+    return (brain ? brain_to_float : half_to_float)(pair >> i % 2 * 16);
+  };
+  for (int i = 0; i < 8; i++) {
+    const Entry in_a = entry_of_a(lane, i), in_b = entry_of_b(lane, i);
+    exchange.a[in_a.row][in_a.column] = half(a[i / 2], i);
+    if (i < 4) exchange.b[in_b.row][in_b.column] = half(i < 2 ? b0 : b1, i);
+  }
+  meet(MMA);
+  for (int i = 0; i < 4; i++) {
+    const Entry entry = entry_of_sums(lane, i);
+    double sum = sums[i];
+    for (int k = 0; k < 16; k++) sum += (double)exchange.a[entry.row][k] * exchange.b[entry.column][k];
+    sums[i] = sum;
+  }
+}
+
+void queue_copy(void* target, const void* source, int bytes) {
+  Thread& thread = threads[current];
+  if ((uintptr_t)source % 16) fail("a misaligned source for cp.async");
+  if (bytes < 0 || bytes > 16) fail("a size out of range for cp.async");
+  if (thread.end_copy - thread.first_copy == MAX_COPIES) fail("too many copies in flight");
+  const Copy copy = {(uint8_t*)target, (const uint8_t*)source, bytes, thread.group};
+  thread.copies[thread.end_copy++ % MAX_COPIES] = copy;
+}
+
+void close_copy_group() { threads[current].group++; }
+
+Copy next_copy_due(unsigned pending_groups) {
+  Thread& thread = threads[current];
+  const Copy& copy = thread.copies[thread.first_copy % MAX_COPIES];
+  if (thread.first_copy == thread.end_copy || copy.group + pending_groups >= thread.group) return {};
+  thread.first_copy++;
+  return copy;
+}
+
+// Returns what went wrong, or null.
+extern "C" const char* run_grid(void (*entry)(const void*), const void* job, unsigned blocks,
+                                unsigned layers, unsigned block_threads, size_t shared_bytes) {
+  kernel = entry, argument = job, error = nullptr, shared_size = shared_bytes;
+  gridDim = {blocks, layers, 1}, blockDim = {block_threads, 1, 1};
+  if (posix_memalign((void**)&shared, 128, shared_bytes)) return "out of memory";
+  RACES(scheduler_fiber = __tsan_get_current_fiber());
+  for (unsigned y = 0; y < layers && !error; y++) {
+    for (unsigned x = 0; x < blocks && !error; x++) {
+      blockIdx = {x, y, 0};
+      run_block((x + y) % 2);
+    }
+  }
+  if (error) for (Thread& thread : threads) thread.started = false;
+  free(shared);
+  return error;
+}

@@ -1,0 +1,101 @@
+// Stands in on the host for the kernels' ptx.cuh, and for what CUDA C++ has built in.
+#pragma once
+#include "halves.h"
+#include "machine.h"
+
+#define DEVICE inline
+#define KERNEL(threads, blocks) constexpr unsigned THREAD_LIMIT = threads; void
+#define ARGUMENT const
+#define __shared__ static
+#define threadIdx current_thread()
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define fabsf __builtin_fabsf
+#define copysignf __builtin_copysignf
+#define fminf __builtin_fminf
+#define fmaxf __builtin_fmaxf
+#define rintf __builtin_rintf
+#define __fmaf_rn __builtin_fmaf
+#define __ffs __builtin_ffs
+
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+inline void __syncthreads() { barrier(BLOCK_BARRIER); }
+inline void __syncwarp() { barrier(WARP_BARRIER); }
+inline i64 __shfl_sync(u32, i64 value, int lane) { return shuffle_from(value, lane); }
+inline u32 __reduce_or_sync(u32, u32 value) { return reduce_or(value); }
+inline void atomicOr(u32* target, u32 value) { __atomic_fetch_or(target, value, __ATOMIC_RELAXED); }
+
+inline void atomicMax(u32* target, u32 value) {
+  if (value > __atomic_load_n(target, __ATOMIC_RELAXED)) {  // no other fiber runs in between
+    __atomic_store_n(target, value, __ATOMIC_RELAXED);
+  }
+}
+
+inline float __shfl_xor_sync(u32, float value, int distance) {
+  return __uint_as_float(shuffle_from(__float_as_uint(value), threadIdx.x % 32 ^ distance));
+}
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; i++) {
+    result |= (u32)(u8)(((u64)high << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+  }
+  return result;
+}
+
+inline u8* dynamic_shared() { return shared_memory(); }
+inline float from_float16(u16 bits) { return half_to_float(bits); }
+inline u16 to_float16(float value) { return round_to_16_bits(value, 10); }
+inline u16 to_bfloat16(float value) { return round_to_16_bits(value, 7); }
+inline u32 and_xor(u32 bits, u32 mask, u32 flip) { return (bits & mask) ^ flip; }
+
+inline float min_or_nan(float a, float b) {
+  return a != a || b != b ? __uint_as_float(0x7fffffff) : a < b ? a : b;
+}
+inline float max_or_nan(float a, float b) {
+  return a != a || b != b ? __uint_as_float(0x7fffffff) : a > b ? a : b;
+}
+
+inline u32 subtract_float16_pairs(u32 a, u32 b) {
+  return to_float16(half_to_float(a) - half_to_float(b)) |
+         (u32)to_float16(half_to_float(a >> 16) - half_to_float(b >> 16)) << 16;
+}
+inline u32 subtract_bfloat16_pairs(u32 a, u32 b) {
+  return to_bfloat16(brain_to_float(a) - brain_to_float(b)) |
+         (u32)to_bfloat16(brain_to_float(a >> 16) - brain_to_float(b >> 16)) << 16;
+}
+
+// The worst that the ISA allows: the target is garbage at once, and right only after the wait.
+inline void copy_async(void* shared, const void* global, int bytes) {
+  check_shared(shared);
+  for (int i = 0; i < 4; i++) ((volatile u32*)shared)[i] = ~0u;
+  queue_copy(shared, global, bytes);
+}
+
+inline void commit_copies() { close_copy_group(); }
+
+template <int PENDING>
+void wait_for_copies() {
+  for (Copy copy; (copy = next_copy_due(PENDING)).target;) {
+    for (int i = 0; i < 16; i++) copy.target[i] = i < copy.bytes ? copy.source[i] : 0;
+  }
+}
+
+inline void load_matrices(u32 (&fragments)[4], const void* row) {
+  const void* addresses[4];
+  matrix_addresses(row, addresses);
+  for (int i = 0; i < 4; i++) fragments[i] = *(const u32*)addresses[i];
+}
+
+inline void mma_float16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  multiply_fragments(sums, a, b0, b1, false);
+}
+inline void mma_bfloat16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  multiply_fragments(sums, a, b0, b1, true);
+}
