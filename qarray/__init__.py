@@ -1,5 +1,6 @@
 """NumPy for quantized tensors."""
 
+from . import plot as plot  # loads matplotlib only when it draws
 from ._array import QuantizedArray, dequantize
 from ._compare import compare
 from ._constructors import from_codes, from_words
@@ -26,11 +27,3 @@ __all__ = [
     "quantize",
     "save",
 ]
-
-
-def __getattr__(name: str) -> object:
-    if name == "plot":  # on first use, since it loads matplotlib
-        from importlib import import_module
-
-        return import_module(".plot", __name__)
-    raise AttributeError(f"module 'qarray' has no attribute {name!r}")

@@ -48,6 +48,13 @@ def test_a_chain_on_a_device_stays_there(q, data):
             assert result.device == "cuda:0"
 
 
+@pytest.mark.parametrize("target", ["hardware"], indirect=True)
+@given(quantized_arrays(), st.data())
+def test_a_chain_on_a_real_gpu_stays_there(target, q, data):
+    for result in follow_chain(data, target.put(q), q.dequantize()):
+        assert result.device.startswith("cuda")
+
+
 def test_structure_downloads_nothing_from_a_device(monkeypatch):
     device_stand_in.install(monkeypatch)
     q, device = qa.quantize(varied(8, 96), "nvfp4").to_device("cuda"), device_stand_in.DEVICE

@@ -10,7 +10,7 @@ from .._files.folders import INDEX
 from .._scheme import as_scheme, presets
 from .._text import optional_module
 
-_MODEL_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MODEL_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {".npy", ".npz", ".safetensors", ".gguf", ".bin", ".pt", ".pth", ".onnx", ".json"}
 
 
