@@ -217,12 +217,12 @@ def _cross_section(backend: Backend, stack: Parts, position: int) -> Parts:
         fields = stack.words[word] >> shift
         if shift + bits > 32:
             fields |= stack.words[word + 1] << (32 - shift)
-        words = pack(backend.to_host(fields.astype(np.uint8)), bits)
+        words = pack(fields.astype(np.uint8), bits, xp)
         return stack.rearranged(
             (rows, length),
             1,
             stack.block_shape[1:],
-            backend.from_host(words),
+            words,
             lambda grid: xp.ascontiguousarray(grid[position // stack.block_shape[0]]),
         )
 

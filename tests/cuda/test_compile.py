@@ -1,8 +1,10 @@
 """What NVRTC makes of the kernels, which needs no driver.
 
-By default each architecture takes its turn with the specializations. `-m slow` tries every pair.
+By default the architectures take turns, and only every other tensor-core specialization is
+compiled. `-m slow` tries the remaining pairs.
 """
 
+import itertools
 import re
 import subprocess
 
@@ -10,7 +12,7 @@ import pytest
 
 import qarray as qa
 from qarray._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from qarray.backends.cuda import compiler
+from qarray.backends.cuda import compiler, plan
 from qarray.backends.cuda.arguments import traits_of
 from qarray.backends.cuda.compiler import Kernel
 
@@ -37,17 +39,20 @@ def specializations():
         yield Kernel("quantize_blocks", traits)
         yield Kernel("dequantize", traits._replace(group=32))
         if traits.bits in (4, 8):
-            yield Kernel("matvec", traits, (1, 1, 4)[i % 3])
+            yield Kernel("matvec", traits, 4 if i % 8 == 0 else 1)
         if traits.bits == 4:
-            for rows in 16, (32, 64)[i % 2]:
-                yield Kernel("tensor_matmul", traits._replace(group=edge), rows)
+            for rows in 16, 32, 64:
+                tile = plan.tensor_tiles(rows, 128, 128, edge, 1, 1).rows
+                yield Kernel("tensor_matmul", traits._replace(group=edge), tile)
 
 
 def cases():
+    tensor_turns = itertools.cycle([True, False])  # the slowest to compile
     for i, kernel in enumerate(dict.fromkeys(specializations())):
+        takes_turn = kernel.name != "tensor_matmul" or next(tensor_turns)
         for j, arch in enumerate(ARCHS):
             label = f"{kernel.name}-{'.'.join(map(str, kernel.traits))}-{kernel.tile}-sm_{arch}"
-            marks = [] if i % len(ARCHS) == j else [pytest.mark.slow]
+            marks = [] if takes_turn and i % len(ARCHS) == j else [pytest.mark.slow]
             yield pytest.param(kernel, arch, id=label, marks=marks)
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from qarray.backends.cuda.gpu import Gpu
 from ..helpers import BFLOAT16, assert_same_array, assert_same_bits, normal, varied
 from ..targets import REFERENCE, assert_obeys_law
 from .emulator import Device, EmulatedGpu, host_view
-from .targets import emulated, on_hardware
+from .targets import Hardware, emulated, on_hardware
 
 cupy = pytest.importorskip("cupy", reason="needs CuPy, which the dev extra installs on Linux")
 
@@ -68,14 +69,15 @@ def test_results_stay_on_the_device_of_the_input(gpus, preset):
         assert_same_bits(on_host(got), expected)
     for rows in 1, 20:
         activations = normal(rows, 128)
-        assert_obeys_law(on_host(gpus[1].upload(activations) @ q.T), activations, want.T)
+        product = gpus[1].upload(activations) @ q.T
+        assert_obeys_law(on_host(product), activations, want.T)
     assert not gpus[0].launched
 
 
 def test_preshuffled_weights_take_bfloat16_cupy_arrays(gpus):
     x, w = normal(3, 200).astype(BFLOAT16), qa.quantize(varied(130, 200), "q4_0")
     p = qa.preshuffle(w.to_device("cuda:0"))
-    assert_obeys_law(on_host(gpus[0].upload(x) @ p.T), x, w.T)
+    assert_obeys_law(gpus[0].download(gpus[0].upload(x) @ p.T), x, w.T)
     assert_same_array(p.unshuffle().to_device("cpu"), w)
 
 
@@ -108,6 +110,15 @@ def test_bad_devices_are_named(gpus, monkeypatch):
     monkeypatch.setattr(Device, "compute_capability", "75")
     with pytest.raises(RuntimeError, match=r"sm_75.*sm_80"):
         EmulatedGpu()
+
+
+def test_the_target_for_a_gpu_keeps_strides_and_alignment(gpus):
+    target = Hardware(SimpleNamespace(asarray=gpus[0].upload, ndarray=cupy.ndarray))
+    x = normal(6, 9)
+    for view in x[::-2, 1:], x.T, x[:, ::-3], np.broadcast_to(x[1], (3, 9)):
+        there = target.put(view)
+        assert (there.strides, there.data.ptr % 16) == (view.strides, view.ctypes.data % 16)
+        assert_same_bits(on_host(there), view)
 
 
 def test_cupy_has_what_the_emulator_stands_in_for():

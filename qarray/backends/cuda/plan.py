@@ -189,7 +189,8 @@ class TensorTiles(NamedTuple):
 def tensor_tiles(
     m: int, n: int, k: int, group: int, scale_size: int, processors: int
 ) -> TensorTiles:
-    rows = 16 if m <= 16 else 32 if m <= 32 else 64
+    # With a scale for every step, the tallest tile would spill registers.
+    rows = 16 if m <= 16 else 32 if m <= 32 or group == 16 else 64
     stage = TILE_N * TILE_K // 2 + rows * TILE_K * 2 + TILE_K // group * TILE_N * scale_size
     row_tiles, depth_tiles = ceil_div(m, rows), ceil_div(k, TILE_K)
     blocks = row_tiles * ceil_div(n, TILE_N)
