@@ -48,11 +48,14 @@ def test_operators_give_dense_arrays(q, name):
         lambda a: a.astype(np.int8),
         lambda a: np.astype(a, np.float16),
         lambda a: np.allclose(a, a),
-        lambda a: np.dot(a, 2),
     ],
 )
 def test_ufuncs_and_reductions_match_the_dense_array(q, call):
     assert_same_bits(call(q), call(q.dequantize()))
+
+
+def test_dot_with_a_scalar_multiplies(q):
+    np.testing.assert_array_equal(np.dot(q, 2), np.dot(q.dequantize(), 2), strict=True)
 
 
 @pytest.mark.parametrize(
