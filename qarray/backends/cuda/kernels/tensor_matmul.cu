@@ -43,7 +43,8 @@ DEVICE void fetch(const Stage& stage, const TensorMatmul& job, i64 band, i64 fir
   const int part = thread % ROW_VECTORS;
   const i64 column = tile * TILE_K + part * 8;
   const int bytes = 2 * lesser<i64>(job.x.columns - column, 8);
-#pragma unroll
+  // Unrolled, the tallest tile would keep an address for each row in registers.
+#pragma unroll(TILE < 64 ? 4 : 1)
   for (int i = 0; i < TILE; i += THREADS / ROW_VECTORS) {
     const int row = i + thread / ROW_VECTORS;
     const bool real = job.x.holds(first_row + row, column);
