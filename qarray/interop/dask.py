@@ -13,6 +13,7 @@ from .._array import QuantizedArray
 from .._blocks import check_axis, resolve_block
 from .._common import Array, Shape
 from .._inputs import host_array
+from .._rules import auto_method
 from .._scheme import Scheme, as_scheme
 from .._text import optional_module
 
@@ -46,11 +47,14 @@ def quantize(
     # An empty array brings out any mistake in the arguments now, rather than on a worker.
     meta = _quantize.quantize(np.zeros((0,) * x.ndim, x.dtype), scheme, **options)
     if x.size:
-        if scheme.block is None or (scheme.two_level and global_scale is None):
+        edges = resolve_block(scheme.block, x.shape, axis)
+        if scheme.block is not None:
+            if scheme.two_level and global_scale is None:
+                options |= _shared_terms(x, scheme, method, global_scale)
+        elif (auto_method(scheme) if method == "auto" else method) in ("peak", "ceil"):
+            # These rules need only the range, so the one block can stay in many chunks.
             options |= _shared_terms(x, scheme, method, global_scale)
-        edges = (
-            (1,) * x.ndim if scheme.block is None else resolve_block(scheme.block, x.shape, axis)
-        )
+            edges = (1,) * x.ndim
         x = x.rechunk(_block_chunks(x.chunks, edges))
     return x.map_blocks(_quantize_chunk, scheme, options, meta=meta, dtype=meta.dtype)
 
