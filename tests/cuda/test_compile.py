@@ -78,7 +78,7 @@ def expected_instructions(kernel):
 def register_budget(kernel):
     """The most registers that leave room for the threads that each kernel counts on for an SM."""
     threads = {"dequantize": 1024, "matvec": 512 if kernel.tile == 1 else 256}
-    threads["tensor_matmul"] = 512 if kernel.tile == 16 else 256
+    threads["tensor_matmul"] = 384 if kernel.tile == 16 else 256
     return 65536 // threads.get(kernel.name, 512)
 
 

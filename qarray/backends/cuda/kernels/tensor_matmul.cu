@@ -184,7 +184,7 @@ DEVICE void store_totals(const Sums& totals, const TensorMatmul& job, i64 band, 
   }
 }
 
-KERNEL(THREADS, TILE <= 16 ? 4 : 2) tensor_matmul(ARGUMENT TensorMatmul job) {
+KERNEL(THREADS, TILE <= 16 ? 3 : 2) tensor_matmul(ARGUMENT TensorMatmul job) {
   // Thread blocks that read the same weights are neighbours, so they meet in the L2 cache.
   const i64 band = blockIdx.x / job.row_tiles;
   const i64 first_row = (blockIdx.x - band * job.row_tiles.value) * TILE;
