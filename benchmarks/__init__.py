@@ -1,0 +1,1 @@
+"""Speed and accuracy, measured beside our peers. Run each as `python -m benchmarks.NAME`."""

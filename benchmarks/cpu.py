@@ -1,0 +1,435 @@
+"""Time the CPU back end beside its peers, through the public API, checking every result.
+
+    python -m benchmarks.cpu [SECTION ...] [--json FILE] [--chart FILE]
+
+Each ratio is the peer's time over ours in the same run, so above 1 is a win.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+import qarray as qa
+from qarray import backends
+
+from . import peers
+from .timing import THREADS, Array, Call, cold_copies, processor, race, rotate, split
+
+Row = dict[str, Any]
+GGML_NAMES = {
+    "q4_0": "Q4_0",
+    "mxfp4": "MXFP4",
+    "iq4_nl": "IQ4_NL",
+    "nvfp4": "NVFP4",
+    "q8_0": "Q8_0",
+}
+
+
+class Options(NamedTuple):
+    shapes: list[tuple[int, int]]
+    schemes: list[str] | None
+    rows: list[int] | None
+    rounds: int
+
+    def chosen(self, default: Any) -> list[str]:
+        return self.schemes or list(default)
+
+
+def normal(*shape: int, seed: int = 0) -> Array:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def check(name: str, got: Array, want: Array, tolerance: float) -> None:
+    error = np.linalg.norm(got - want) / np.linalg.norm(want)
+    if not error < tolerance:
+        raise SystemExit(f"{name} is wrong: its relative error is {error:.2g}")
+
+
+def available(makers: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+    made = {}
+    for name, make in makers.items():
+        try:
+            made[name] = make()
+        except (ImportError, peers.Unavailable) as why:
+            print(f"skipping {name}: {why}", file=sys.stderr)
+    return made
+
+
+def bound(rivals: dict[str, peers.Matmul], x: Array) -> dict[str, Call]:
+    calls = {name: rival.bind(x) for name, rival in rivals.items()}
+    for name, rival in rivals.items():
+        tolerance = 2e-2 if rival.activations == "int8" else 1e-5
+        check(name, calls[name]()[:4], x[:4] @ rival.dense().T, tolerance)
+    return calls
+
+
+def versus(seconds: dict[str, float], rivals: Any) -> Row:
+    """Our time beside the fastest rival's."""
+    row: Row = {"ours ms": 1e3 * seconds["ours"]}
+    if rivals:
+        best = min(rivals, key=seconds.__getitem__)
+        row |= {
+            "peer": best,
+            "peer ms": 1e3 * seconds[best],
+            "ratio": seconds[best] / seconds["ours"],
+        }
+    return row
+
+
+def float_matmul(options: Options) -> Iterator[Row]:
+    """`x @ w.T` with float32 activations."""
+    for shape in options.shapes:
+        w = normal(*shape)
+        rivals = available(
+            {
+                "NumPy dense": partial(peers.numpy_matmul, w),
+                "onnxruntime": partial(peers.ort_matmul, w, 4, 32, int8=False),
+            }
+        )
+        for rows in options.rows or (1, 16, 512):
+            x, ours = normal(rows, shape[1], seed=1), {}
+            names = options.chosen(["q4_0", "nvfp4", "mxfp4"])
+            for name in names:
+                q = qa.quantize(w, name)
+                for layout, weights in ("plain", q), ("preshuffled", qa.preshuffle(q)):
+                    ours[f"{name} {layout}"] = partial(lambda x, w: x @ w.T, x, weights)
+                    check(name, x @ weights.T, x @ q.dequantize().T, 1e-5)
+            seconds = race(ours | bound(rivals, x), options.rounds)
+            for name in names:
+                plain, shuffled = seconds[f"{name} plain"], seconds[f"{name} preshuffled"]
+                row = versus(seconds | {"ours": plain}, rivals)
+                yield {
+                    "weights": name,
+                    "shape": shape,
+                    "M": rows,
+                    **row,
+                    "preshuffled ms": 1e3 * shuffled,
+                }
+
+
+def _with_int8(x: Array, weights: Any) -> Array:
+    return qa.quantize(x, "int8_b32") @ weights.T
+
+
+def _integer_rivals(w: Array, name: str) -> dict[str, peers.Matmul]:
+    makers = {"ggml": partial(peers.ggml_matmul, w, GGML_NAMES[name])}
+    if name in ("q4_0", "iq4_nl", "mxfp4"):
+        makers["ggml repacked"] = partial(makers["ggml"], repack=True)
+    if name in ("q4_0", "q8_0"):
+        makers["onnxruntime"] = partial(peers.ort_matmul, w, int(name[1]), 32, int8=True)
+    return available(makers)
+
+
+def integer_matmul(options: Options) -> Iterator[Row]:
+    """`qa.quantize(x, "int8_b32") @ p.T`, and the same on the plain layout."""
+    for shape in options.shapes:
+        w = normal(*shape)
+        for name in options.chosen(GGML_NAMES):
+            q, rivals = qa.quantize(w, name), _integer_rivals(w, name)
+            p, dense = qa.preshuffle(q), q.dequantize()
+            for rows in options.rows or (1, 4, 16, 64, 512):
+                x = normal(rows, shape[1], seed=1)
+                ours: dict[str, Call] = {
+                    "ours": partial(_with_int8, x, p),
+                    "plain": partial(_with_int8, x, q),
+                }
+                for call in ours.values():
+                    check(name, call(), qa.quantize(x, "int8_b32").dequantize() @ dense.T, 1e-5)
+                seconds = race(ours | bound(rivals, x), options.rounds)
+                row = versus(seconds, rivals)
+                if rivals:
+                    row["plain ratio"] = seconds[row["peer"]] / seconds["plain"]
+                yield {"weights": name, "shape": shape, "M": rows, **row}
+
+
+def quantized_pairs(options: Options) -> Iterator[Row]:
+    """Both operands quantized and the weights preshuffled, beside float32 activations."""
+    pairs = [
+        ("fp8_row", "int4_g128_e4m3"),
+        *((name, name) for name in ("fp8_row", "mxfp8", "mxfp4", "nvfp4")),
+    ]
+    shape = options.shapes[0]
+    for left, right in pairs:
+        q = qa.quantize(normal(*shape), right)
+        p = qa.preshuffle(q)
+        for rows in options.rows or (1, 16, 512):
+            xq = qa.quantize(normal(rows, shape[1], seed=1), left)
+            x = xq.dequantize()
+            check(left, xq @ p.T, x @ q.dequantize().T, 1e-5)
+            calls: dict[str, Call] = {
+                "ours": partial(qa.matmul, xq, p.T),
+                "float kernel": partial(qa.matmul, x, p.T),
+            }
+            row = versus(race(calls, options.rounds), ["float kernel"])
+            yield {"activations": left, "weights": right, "shape": shape, "M": rows, **row}
+
+
+def _sum(words: Array) -> int:
+    total = 0
+    for i in range(len(words)):
+        total += words[i]
+    return total
+
+
+def bandwidth(options: Options) -> Iterator[Row]:
+    """Work that memory bounds, beside a bare read or copy of the same bytes."""
+    read = numba.njit(nogil=True)(_sum)
+    for shape in options.shapes:
+        q, x = qa.quantize(normal(*shape), "q4_0"), normal(1, shape[1], seed=1)
+        copies = cold_copies(q.nbytes)
+        weights = [qa.preshuffle(q) for _ in range(copies)]
+        # One long read, so that handing work to Python threads does not slow the yardstick.
+        everything = np.ones(copies * q.nbytes // 8, np.int64)
+        calls = {
+            "ours": rotate([partial(_with_int8, x, p) for p in weights]),
+            "read": partial(split, read, everything),
+        }
+        seconds = race(calls, options.rounds)
+        seconds["read"] /= copies
+        yield {"work": "q4_0, M=1, cold caches", "shape": shape, **versus(seconds, ["read"])}
+
+        stored = np.ones(q.nbytes, np.uint8)
+        calls = {
+            "ours": partial(qa.preshuffle, q),
+            "copy": lambda s=stored: split(np.copyto, np.empty_like(s), s),
+        }
+        yield {
+            "work": "preshuffle",
+            "shape": shape,
+            **versus(race(calls, options.rounds), ["copy"]),
+        }
+
+
+def codec(options: Options) -> Iterator[Row]:
+    """`quantize` and `dequantize(out=)`, beside a copy of the float32 array on every thread."""
+    for shape in options.shapes:
+        w, out = normal(*shape), np.empty(shape, np.float32)
+        for name in options.chosen(qa.presets):
+            q = qa.quantize(w, name, method="peak")
+            check(name, q.dequantize(out=out), w, 0.13)
+            calls: dict[str, Call] = {
+                "copy": partial(split, np.copyto, out, w),
+                "quantize": partial(qa.quantize, w, name, method="peak"),
+                "dequantize": partial(q.dequantize, out=out),
+            }
+            seconds = race(calls, options.rounds)
+            ratios = {
+                f"{k} ratio": seconds["copy"] / seconds[k] for k in ("quantize", "dequantize")
+            }
+            yield {
+                "scheme": name,
+                "shape": shape,
+                **{f"{k} ms": 1e3 * t for k, t in seconds.items()},
+                **ratios,
+            }
+
+
+def search(options: Options) -> Iterator[Row]:
+    """`method="search"`, beside ggml's IQ4_NL quantizer on every thread."""
+    w = normal(1024, 4096)
+    importance, names = (
+        np.square(normal(4096, seed=1)),
+        options.chosen(["q4_0", "nvfp4", "cb4", "iq4_nl", "mxfp4"]),
+    )
+    calls: dict[str, Call] = {}
+    for name in names:
+        calls[name] = partial(qa.quantize, w, name, method="search")
+        calls[f"{name} weighted"] = partial(qa.quantize, w, name, importance=importance)
+        check(name, calls[name]().dequantize(), w, 0.12)
+    calls |= {
+        name: codec.quantize
+        for name, codec in available({"ggml": partial(peers.ggml_codec, w, "IQ4_NL")}).items()
+    }
+    speed = {name: w.size / seconds / 1e6 for name, seconds in race(calls, options.rounds).items()}
+    for name in names:
+        row = {
+            "scheme": name,
+            "M values/s": speed[name],
+            "with importance": speed[f"{name} weighted"],
+        }
+        yield row | (
+            {"ggml": speed["ggml"], "ratio": speed[name] / speed["ggml"]} if "ggml" in speed else {}
+        )
+
+
+def cb4_matmul(options: Options) -> Iterator[Row]:
+    """`cb4` beside `nvfp4`, preshuffled."""
+    w = normal(*options.shapes[0])
+    weights = {
+        "ours": qa.preshuffle(qa.quantize(w, "cb4")),
+        "nvfp4": qa.preshuffle(qa.quantize(w, "nvfp4")),
+    }
+    for activations, multiply in ("float32", lambda x, p: x @ p.T), ("int8_b32", _with_int8):
+        for rows in options.rows or (1, 16, 512):
+            x = normal(rows, w.shape[1], seed=1)
+            check("cb4", multiply(x, weights["ours"]), x @ w.T, 0.08)
+            seconds = race(
+                {name: partial(multiply, x, p) for name, p in weights.items()}, options.rounds
+            )
+            yield {"activations": activations, "M": rows, **versus(seconds, ["nvfp4"])}
+
+
+def _fresh_process(source: str, cache: str) -> float:
+    timed = f"import time; t = time.perf_counter(); {source}; print(time.perf_counter() - t)"
+    environment = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+    return float(subprocess.check_output([sys.executable, "-c", timed], env=environment))
+
+
+def latency(options: Options) -> Iterator[Row]:
+    """Start-up, small calls, and taking turns with BLAS."""
+    first = "import qarray, numpy; x = numpy.eye(64, dtype='f'); x @ qarray.quantize(x, 'q4_0').T"
+    with tempfile.TemporaryDirectory() as cache:
+        for work, source, runs in [
+            ("import qarray", "import qarray", 5),
+            ("import, quantize and multiply, cold cache", first, 1),
+            ("the same, warm cache", first, 5),
+        ]:
+            yield {
+                "work": work,
+                "time": min(_fresh_process(source, cache) for _ in range(runs)),
+                "unit": "s",
+            }
+
+    x = normal(64, 64)
+    small = qa.quantize(x, "q4_0")
+    calls: dict[str, Call] = {
+        f"64×64 quantize, {name}": partial(qa.quantize, x, name)
+        for name in ("q4_0", "nvfp4", "int8_row")
+    }
+    calls |= {
+        "64×64 by 64×64 matmul": lambda: x @ small.T,
+        "1×64 by 64×64 matmul": lambda v=x[:1]: v @ small.T,
+    }
+    for work, seconds in race(calls, options.rounds).items():
+        yield {"work": work, "time": 1e6 * seconds, "unit": "µs"}
+
+    w, row = normal(4096, 4096), normal(1, 4096)
+    q, dense = qa.quantize(w, "q4_0"), w[:1024].copy()
+    calls = {"ours": lambda: row @ q.T, "blas": lambda: row @ dense.T}
+    times = race(calls | {"both": lambda: (row @ q.T, row @ dense.T)}, options.rounds)
+    slowdown = times["both"] / (times["ours"] + times["blas"])
+    yield {"work": "alternating with a NumPy matmul", "time": slowdown, "unit": "× the two apart"}
+
+
+def _measured(call: Call) -> tuple[float, float]:
+    """The least seconds, and the MiB allocated beyond the result."""
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    tracemalloc.start()
+    result = call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return min(times), (peak - result.nbytes) / 2**20
+
+
+def scaling(options: Options) -> Iterator[Row]:
+    """Time per value and extra memory at ten times the size, for `q4_0`."""
+    for dtype in "float32", "float16":
+        base = normal(4096, 4096).astype(dtype)
+        for repeats in (1, 1), (10, 1), (1, 10):
+            w = np.tile(base, repeats)
+            q, x = qa.quantize(w, "q4_0"), w[:64].copy()
+            row: Row = {"dtype": dtype, "shape": w.shape}
+            for work, call in [
+                ("quantize", partial(qa.quantize, w, "q4_0")),
+                ("dequantize", q.dequantize),
+                ("matmul M=64", partial(qa.matmul, x, q.T)),
+            ]:
+                seconds, extra = _measured(call)
+                row |= {f"{work} ns": 1e9 * seconds / w.size, f"{work} MiB": extra}
+            yield row
+
+
+SECTIONS = {
+    "float": float_matmul,
+    "integer": integer_matmul,
+    "pairs": quantized_pairs,
+    "bandwidth": bandwidth,
+    "codec": codec,
+    "search": search,
+    "cb4": cb4_matmul,
+    "latency": latency,
+    "scaling": scaling,
+}
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.2f}" if value < 10 else f"{value:.1f}"
+    return "×".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def print_table(rows: Iterator[Row]) -> list[Row]:
+    """Print Markdown as the rows arrive, and return them."""
+    kept: list[Row] = []
+    for row in rows:
+        if not kept:
+            print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
+        print(f"| {' | '.join(map(_cell, row.values()))} |", flush=True)
+        kept.append(row)
+    return kept
+
+
+def describe_machine() -> str:
+    installed = {
+        dist.name.lower().replace("_", "-"): dist.version for dist in metadata.distributions()
+    }
+    packages = [
+        f"{p} {installed[p]}"
+        for p in ("numpy", "numba", "ggml-python", "onnxruntime")
+        if p in installed
+    ]
+    isa = backends.host().isa.name
+    return f"{processor()}, {isa}, {THREADS} threads; {', '.join(packages)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--shapes", nargs="+", default=["4096x4096", "14336x4096"], metavar="NxK")
+    parser.add_argument("--schemes", nargs="+", metavar="PRESET")
+    parser.add_argument("--rows", nargs="+", type=int, metavar="M")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="also write the tables here")
+    parser.add_argument("--chart", type=Path, help="draw the integer section here")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"unknown section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
+    shapes = [(int(n), int(k)) for n, k in (shape.split("x") for shape in args.shapes)]
+    options, machine, tables = (
+        Options(shapes, args.schemes, args.rows, args.rounds),
+        describe_machine(),
+        {},
+    )
+    print(machine)
+    for name in args.sections or SECTIONS:
+        print(f"\n{SECTIONS[name].__doc__}\n")
+        tables[name] = print_table(SECTIONS[name](options))
+    if args.json:
+        args.json.write_text(json.dumps({"machine": machine, **tables}, indent=1))
+    if args.chart and "integer" in tables:
+        from .chart import draw
+
+        draw(tables["integer"], machine, args.chart)
+
+
+if __name__ == "__main__":
+    main()
