@@ -1,14 +1,19 @@
 """NumPy for quantized tensors."""
 
-from . import plot as plot  # loads matplotlib only when it draws
+import typing as _typing
+from importlib import import_module as _import_module
+
 from ._array import QuantizedArray, dequantize
-from ._compare import compare
 from ._constructors import from_codes, from_words
-from ._files import load, save
 from ._matmul import matmul
 from ._preshuffled import PreshuffledMatrix, preshuffle
 from ._quantize import quantize
 from ._scheme import Scheme, presets
+
+if _typing.TYPE_CHECKING:
+    from . import plot as plot
+    from ._compare import compare
+    from ._files import load, save
 
 __version__ = "0.1.0"
 
@@ -27,3 +32,16 @@ __all__ = [
     "quantize",
     "save",
 ]
+
+_ON_FIRST_USE = {"compare": "._compare", "load": "._files", "save": "._files", "plot": ".plot"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = _import_module(_ON_FIRST_USE[name], __name__)
+    return module if name == "plot" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_ON_FIRST_USE})
