@@ -306,11 +306,6 @@ class QuantizedArray(MultipliesTensors, NDArrayOperatorsMixin):
             raise ValueError("a QuantizedArray cannot be decoded without a copy; drop copy=False")
         return np.asarray(self.dequantize(), dtype)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        from ._numpy_dispatch import array_ufunc
-
-        return array_ufunc(ufunc, method, inputs, options)
-
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         from ._numpy_dispatch import array_function
 

@@ -31,6 +31,8 @@ CODEBOOKS: dict[str, tuple[float, ...]] = {
     ),
     # ggml's non-linear 4-bit table
     "iq4_nl": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+    # Ours, from benchmarks/derive_cb4.py. Files refer to it by name, so it must never change.
+    "cb4": (-30, -24, -19, -15, -11, -8, -5, -2, 0, 3, 6, 9, 12, 16, 21, 31),
 }  # fmt: skip
 
 NAMES = (

@@ -14,7 +14,9 @@ from ._inputs import check_out, check_same_device, output_dtype, real_array
 from ._packing import pack
 from ._panels import PANEL_VALUES, decode, panels
 from ._parts import Parts
-from .backends.protocol import Backend, Shuffled
+from .backends.protocol import Backend, Shortcuts, Shuffled
+
+MOST_SHORTCUTS = 32  # kept with each weight matrix
 
 
 class Oriented(NamedTuple):
@@ -30,6 +32,10 @@ class Oriented(NamedTuple):
     @property
     def dtype(self) -> DType:
         return self.weights.dtype
+
+    @property
+    def shortcuts(self) -> dict[Any, Any] | None:
+        return self.weights.shortcuts if self.transposed else None
 
     def unshuffled(self) -> Parts:
         parts = self.weights.backend.unshuffle(self.weights)
@@ -51,6 +57,13 @@ class Quantized:
 
     def __rmatmul__(self, other: Any) -> Any:
         return matmul(other, self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if ufunc is np.matmul and method == "__call__" and not options:  # `ndarray @ q`
+            return matmul(*inputs)
+        from ._numpy_dispatch import array_ufunc
+
+        return array_ufunc(ufunc, method, inputs, options)
 
 
 def matmul(a: Any, b: Any, *, dtype: Any = None, out: Array | None = None) -> Any:
@@ -77,6 +90,24 @@ def matmul(a: Any, b: Any, *, dtype: Any = None, out: Array | None = None) -> An
     >>> qa.matmul(np.ones(2, np.float32), w.T)
     array([-7.,  6.], dtype=float32)
     """
+    kind: Any = None
+    if dtype is None and out is None and isinstance(b, Quantized):
+        left, right = a._operand if isinstance(a, Quantized) else a, b._operand
+        if type(left) is np.ndarray:
+            kind = (backends.host(), left.shape, left.strides, left.dtype)
+        elif type(left) is Parts and type(left.words) is np.ndarray:
+            kind = (
+                backends.host(),
+                left.shape,
+                left.axis,
+                left.block_shape,
+                left.dtype,
+                left.scheme,
+            )
+        known = right.shortcuts
+        if known and (shortcut := known.get(kind)):
+            return shortcut(left)
+
     left = a._operand if isinstance(a, Quantized) else real_array(a, "a")
     right = b._operand if isinstance(b, Quantized) else real_array(b, "b")
     backend, other = _backend_of(left), _backend_of(right)
@@ -97,12 +128,32 @@ def matmul(a: Any, b: Any, *, dtype: Any = None, out: Array | None = None) -> An
             result.fill(0)
     else:
         _multiply(backend, left, right, result, promoted is FLOAT64 or result.dtype == FLOAT64)
+        if kind and promoted is not FLOAT64:
+            _remember(backend, kind, left, right, promoted)
     if out is None:
         return result if shape else result[()]
     if result is not target:
         with backend.active():
             target[...] = result
     return out
+
+
+def _remember(backend: Backend, kind: Any, left: Any, right: Any, dtype: DType) -> None:
+    """Keep a shortcut with `right` for left operands of this kind, if the back end has one."""
+    if not isinstance(backend, Shortcuts) or len(left.shape) != 2 or len(right.shape) != 2:
+        return
+    owner = right
+    weights: Any = _swapped(right)
+    if isinstance(right, Oriented):
+        if not right.transposed:
+            return
+        owner = weights = right.weights
+    elif _rank_as_weights(left) > _rank_as_weights(weights):
+        return
+    if shortcut := backend.multiplier_for(left, weights, dtype):
+        if owner.shortcuts is None or len(owner.shortcuts) >= MOST_SHORTCUTS:
+            owner.shortcuts = {}
+        owner.shortcuts[kind] = shortcut
 
 
 def _backend_of(operand: Operand) -> Backend:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ._common import Array, DType, Shape, ceil_div
 from ._packing import word_count
@@ -40,6 +41,7 @@ class Parts:
     scale_bits: Array
     affine: Array | None = None
     global_scale: Array | None = None
+    shortcuts: dict[Any, Any] | None = field(default=None, init=False, repr=False)  # for matmul
     _swapped: Parts | None = field(default=None, init=False, repr=False)
 
     @property

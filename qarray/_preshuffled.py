@@ -56,11 +56,6 @@ class PreshuffledMatrix(MultipliesTensors):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError("a PreshuffledMatrix only multiplies; call unshuffle().dequantize()")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        from ._numpy_dispatch import array_ufunc
-
-        return array_ufunc(ufunc, method, inputs, options)
-
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         from ._numpy_dispatch import array_function
 

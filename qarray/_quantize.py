@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,10 +18,20 @@ from ._packing import word_count
 from ._parts import Parts, axis_last
 from ._rules import Method, Rule, auto_method, make_rule
 from ._scheme import Scheme, as_scheme, scheme_name
-from ._supplied import WIDER_SCALE, affine_terms, check_levels, checked_global_scale, stored_bits
-from .backends.protocol import Backend
+from ._supplied import (
+    WIDER_SCALE,
+    affine_terms,
+    check_levels,
+    checked_global_scale,
+    checked_importance,
+    stored_bits,
+)
+from .backends.protocol import Backend, Shortcuts
 
-METHODS = ("auto", "peak", "ceil")
+METHODS = ("auto", "peak", "ceil", "search")
+MOST_SHORTCUTS = 1024
+
+_shortcuts: dict[Any, tuple[Any, Rule]] = {}  # see `Shortcuts`
 
 
 class _Plan(NamedTuple):
@@ -45,7 +56,7 @@ def _plan(scheme: Scheme, shape: Shape, source: DType, axis: int, method: str) -
     words = (*shape[:-1], word_count(shape[-1], scheme._element.bits))
     dtype = next((half for half in (FLOAT16, BFLOAT16) if source.type is half.type), FLOAT32)
     chosen: Any = auto_method(scheme) if method == "auto" else method
-    rule = make_rule(scheme, chosen, dtype, False, False)
+    rule = make_rule(scheme, chosen, dtype, False, False, math.prod(block))
     return _Plan(axis, shape, block, words, grid_shape(shape, block), dtype, rule)
 
 
@@ -55,6 +66,7 @@ def quantize(
     *,
     axis: int = -1,
     method: str = "auto",
+    importance: Any = None,
     scales: Any = None,
     global_scale: Any = None,
     zero_points: Any = None,
@@ -74,8 +86,13 @@ def quantize(
     method
         ``"peak"`` maps each block's peak to the end of the element's range, with the scale
         rounded to nearest. ``"ceil"`` takes the smallest stored scale that clips nothing.
-        ``"auto"`` is ``"ceil"`` for integers of 6 bits or more under e4m3, ue4m3 or bfloat16
-        scales, and ``"peak"`` otherwise.
+        ``"search"`` tries a fixed list of scales and keeps the one of least squared error.
+        ``"auto"`` is ``"search"`` for the `iq4_nl` and `cb4` elements and with `importance`,
+        ``"ceil"`` for integers of 6 bits or more under e4m3, ue4m3 or bfloat16 scales, and
+        ``"peak"`` otherwise.
+    importance
+        Weights for the search's squared errors, not negative and broadcastable to `x`: for a
+        linear layer, the mean square of each input column's activations.
     scales, global_scale, zero_points, offsets
         Use these instead of choosing. Each is a scalar or has the grid's shape. Scales and
         offsets are rounded to the scale type first. `global_scale` may come alone.
@@ -95,9 +112,30 @@ def quantize(
     >>> q.codes(), q.scales
     (array([[ 4, -8,  2,  0]], dtype=int8), array([[0.125]], dtype=float32))
     """
+    kind = None
+    chooses = scales is None and global_scale is None and zero_points is None and offsets is None
+    if chooses and importance is None and type(x) is np.ndarray and type(axis) is int:
+        kind = (backends.host(), scheme, method, axis, x.shape, x.strides, x.dtype)
+        try:
+            shortcut = _shortcuts.get(kind)
+        except TypeError:  # an unhashable argument, which gets its own error below
+            shortcut = None
+        if shortcut:
+            parts, flags = shortcut[0](x)
+            if check_finite and flags != _rules.HELD:
+                _report(flags, x, parts.scheme, shortcut[1])
+            return QuantizedArray(parts)
+
     scheme, x = as_scheme(scheme), real_array(x, "x")
     if not isinstance(method, str) or method not in METHODS:
         raise unknown_name("method", method, METHODS)
+    if importance is not None:
+        if method not in ("auto", "search") or scales is not None:
+            fixed = "scales" if scales is not None else f"method={method!r}"
+            raise ValueError(
+                f"importance only guides a search, but {fixed} rules one out; drop one"
+            )
+        method, importance = "search", checked_importance(importance, x.shape)
     if type(axis) is not int:
         axis = check_axis(axis, x.ndim)
     axis, shape, block_shape, words, grid, dtype, rule = _plan(
@@ -114,21 +152,32 @@ def quantize(
         parts.affine = backend.empty(grid, storage)
     if scheme.two_level:
         parts.global_scale = backend.empty((), FLOAT32)
-    if not (scales is None and global_scale is None and zero_points is None and offsets is None):
+    if not chooses:
         rule = _supply(
             backend, parts, rule.method, x, axis, scales, global_scale, zero_points, offsets
         )
 
     if x.size:
-        lines = x
-        if axis != x.ndim - 1:
-            lines = x.transpose(axis_last(x.ndim, axis)) if x.ndim else x.reshape(1)
-        flags = backend.quantize(lines, parts, rule, check_finite)
+        if importance is not None:
+            importance = backend.from_host(np.ascontiguousarray(_as_lines(importance, axis)))
+            importance = backend.xp.broadcast_to(importance, shape)
+        flags = backend.quantize(_as_lines(x, axis), parts, rule, check_finite, importance)
         if check_finite and flags != _rules.HELD:
             _report(flags, x, scheme, rule)
+        if kind and (x.ndim, axis) == (2, 1) and isinstance(backend, Shortcuts):
+            if len(_shortcuts) >= MOST_SHORTCUTS:
+                _shortcuts.clear()
+            if quantizer := backend.quantizer_for(x, parts, rule):
+                _shortcuts[kind] = quantizer, rule
     elif scheme.two_level and not rule.global_given:
         parts.global_scale = backend.from_host(np.ones((), FLOAT32))
     return QuantizedArray(parts.from_lines(x.ndim, axis))
+
+
+def _as_lines(array: Array, axis: int) -> Array:
+    if axis == array.ndim - 1:
+        return array
+    return array.transpose(axis_last(array.ndim, axis)) if array.ndim else array.reshape(1)
 
 
 def _supply(
@@ -147,7 +196,7 @@ def _supply(
     check_levels(scheme, scales, global_scale, zero_points, offsets)
 
     def lines(array: Array) -> Array:
-        return backend.from_host(np.moveaxis(np.atleast_1d(array), axis, -1).copy(order="C"))
+        return backend.from_host(_as_lines(array, axis).copy(order="C"))
 
     if global_scale is not None:
         checked = checked_global_scale(global_scale, may_be_zero=scales is not None)
@@ -158,7 +207,8 @@ def _supply(
     affine = affine_terms(zero_points, offsets, grid, scheme, exact=False)
     if affine is not None:
         parts.affine = lines(affine)
-    return make_rule(scheme, method, parts.dtype, global_scale is not None, affine is not None)
+    given = (global_scale is not None, affine is not None)
+    return make_rule(scheme, method, parts.dtype, *given, math.prod(parts.block_shape))
 
 
 def _report(flags: int, x: Array, scheme: Scheme, rule: Rule) -> None:

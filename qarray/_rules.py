@@ -10,10 +10,11 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
-from ._common import DType
+from ._candidates import candidates
+from ._common import Array, DType
 from ._scheme import Scheme
 
-Method = Literal["peak", "ceil", "given"]
+Method = Literal["peak", "ceil", "search", "given"]
 
 # What a back end saw while quantizing, as a bit set over all blocks.
 NON_FINITE = 1  # a block held NaN or infinity
@@ -45,9 +46,12 @@ class Rule:
     offset_limit: float  # a wanted offset above this overflows
     offset_cap: float  # the largest stored offset that is finite in the array's dtype
     value_limit: float  # the least magnitude that rounds to infinity in the array's dtype
+    candidates: Array | None  # what a search tries after the peak rule; see `_candidates`
 
 
 def auto_method(scheme: Scheme) -> Method:
+    if scheme.element in ("iq4_nl", "cb4"):  # these tables were fitted with a search in the loop
+        return "search"
     # With fine codes, the clipping from a coarse scale that was rounded down dominates the error.
     element = scheme._element
     fine_codes = element.is_integer and element.bits >= 6
@@ -70,7 +74,12 @@ def rounding_limit(scheme: Scheme) -> float:
 
 @lru_cache(maxsize=1024)
 def make_rule(
-    scheme: Scheme, method: Method, dtype: DType, global_given: bool, affine_given: bool
+    scheme: Scheme,
+    method: Method,
+    dtype: DType,
+    global_given: bool,
+    affine_given: bool,
+    block_size: int = 1,
 ) -> Rule:
     element, scale = scheme._element, scheme._scale_type
     flips = not scheme.affine and scale.signed and element.top != -element.bottom
@@ -104,4 +113,5 @@ def make_rule(
         offset_limit=rounding_limit(scheme),
         offset_cap=float(scale.to_float(cap)),
         value_limit=math.inf if dtype == np.float32 else _halfway_past_largest(dtype),
+        candidates=candidates(scheme, reach, flips, block_size) if method == "search" else None,
     )

@@ -30,7 +30,7 @@ class Scheme:
     element
         ``int2`` to ``int8`` (full range), ``int2s`` to ``int8s`` (symmetric), ``uint2`` to
         ``uint8``, ``e2m1``, ``e2m3``, ``e3m2``, ``e4m3``, ``e5m2``, a named codebook (``nf4``,
-        ``iq4_nl``) or a tuple of 2^bits floats.
+        ``iq4_nl``, ``cb4``) or a tuple of 2^bits floats.
     block
         The values that share a scale. ``None`` is the whole tensor, an integer is that many
         along the packed axis, and a tuple is a right-aligned rectangle. ``-1`` is a whole axis.
@@ -63,6 +63,8 @@ class Scheme:
         def _scale_type(self) -> ScaleType: ...
         @property
         def _key(self) -> tuple[Any, ...]: ...
+        @property
+        def _hash(self) -> int: ...
 
     def __post_init__(self) -> None:
         store = partial(object.__setattr__, self)
@@ -82,6 +84,7 @@ class Scheme:
         # A codebook is compared by its bytes, since 0.0 == -0.0 but they decode differently.
         element = self.element if isinstance(self.element, str) else self._element.table.tobytes()
         store("_key", (element, self.block, self.scale, self.two_level, self.affine))
+        store("_hash", hash(self._key))
 
     def _check_affine(self) -> None:
         if self.affine is not None and self.affine not in AFFINE_KINDS:
@@ -101,7 +104,7 @@ class Scheme:
         return self._key == other._key if isinstance(other, Scheme) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.element, self.block, self.scale, self.two_level, self.affine)
@@ -141,6 +144,7 @@ presets: Mapping[str, Scheme] = MappingProxyType(
         "mxfp4": Scheme("e2m1", block=32, scale="e8m0"),
         "nvfp4": Scheme("e2m1", block=16, scale="ue4m3", two_level=True),
         "nf4": Scheme("nf4", block=64),
+        "cb4": Scheme("cb4", block=16, scale="e4m3", two_level=True),
     }
 )
 _PRESET_NAMES = {scheme: name for name, scheme in presets.items()}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ._candidates import LEAST_IMPORTANCE
 from ._common import FLOAT32, Array, Shape
 from ._inputs import host_array
 from ._rules import rounding_limit
@@ -100,6 +101,26 @@ def affine_terms(
         return None
     element, points = scheme._element, _on_grid(zero_points, grid, "zero_points")
     return integers_within(points, *element.code_range, "zero_points").astype(element.code_dtype)
+
+
+def checked_importance(value: Any, shape: Shape) -> Array:
+    """Float32 weights of `shape`'s rank, not yet broadcast, from `LEAST_IMPORTANCE` to 1."""
+    given = host_array(value, "importance")
+    sizes = zip(given.shape[::-1], shape[::-1], strict=False)
+    if given.ndim > len(shape) or any(size not in (1, extent) for size, extent in sizes):
+        raise ValueError(
+            f"importance has shape {given.shape}, which does not broadcast to x's shape {shape}; "
+            "give one weight per column, per row or per value"
+        )
+    weights = given.astype(np.float64 if given.itemsize > 4 else FLOAT32)
+    wrong = ~(np.isfinite(weights) & (weights >= 0))
+    refuse(wrong, given, "importance", "expected a finite weight that is not negative")
+    with np.errstate(under="ignore"):
+        weights /= weights.max(initial=0) or 1
+    np.maximum(weights, LEAST_IMPORTANCE, out=weights)
+    return weights.astype(FLOAT32, copy=False).reshape(
+        (1,) * (len(shape) - given.ndim) + given.shape
+    )
 
 
 def checked_global_scale(value: Any, may_be_zero: bool) -> Array:

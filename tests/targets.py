@@ -7,6 +7,8 @@ import numpy as np
 import qarray as qa
 from qarray import backends
 from qarray._blocks import spread
+from qarray._rules import auto_method
+from qarray._scheme import as_scheme
 from qarray.backends.reference import ReferenceBackend
 
 from .helpers import assert_same_array, assert_same_bits, quietly
@@ -55,6 +57,9 @@ class Target:
 
     def check_codec(self, x, scheme, **options):
         """Quantize and dequantize as the reference does, bit for bit. Returns the array."""
+        # A search is held to the reference's error, not its bits; see test_search.py.
+        if auto_method(as_scheme(scheme)) == "search" and options.get("method", "auto") == "auto":
+            options["method"] = "peak"
         q = quietly(self.quantize, x, scheme, **options)
         assert_same_array(q, quietly(REFERENCE.quantize, x, scheme, **options))
         assert_same_bits(self.dequantize(q), REFERENCE.dequantize(q))

@@ -13,7 +13,8 @@ BITS_PER_VALUE = {
     "q4_0": 4.5, "q8_0": 8.5, "iq4_nl": 4.5, "int8_b32": 9, "int4_g128": 4.125, "mxfp4": 4.25,
     "mxfp6_e2m3": 6.25, "mxfp6_e3m2": 6.25, "mxfp8": 8.25, "mxfp8_e5m2": 8.25, "nf4": 4.5,
     "int8_row": 8.125, "fp8_row": 8.125, "int8_tensor": 8 + 2**-11, "fp8_tensor": 8 + 2**-11,
-    "fp8_block": 8 + 2**-9, "nvfp4": 4.5 + 2**-11, "int8_two_level": 8.25 + 2**-11,
+    "fp8_block": 8 + 2**-9, "nvfp4": 4.5 + 2**-11, "cb4": 4.5 + 2**-11,
+    "int8_two_level": 8.25 + 2**-11,
     "int4_g128_e4m3": 4.0625 + 2**-11,
 }  # fmt: skip
 

@@ -6,6 +6,8 @@ quantize, dequantize or multiply, and never raises for bad values.
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -21,6 +23,27 @@ class Shuffled:
     shape: Shape
     dtype: DType
     nbytes: int
+    shortcuts: dict[Any, Any] | None = None  # see `Shortcuts`
+
+
+class Shortcuts:
+    """A host back end that can repeat a call, once the front end has validated one like it.
+
+    Matmul flushes the interpreter from the caches, so the Python around a small product can cost
+    as much as the product. A shortcut skips the layers between the public function and the kernel.
+    """
+
+    @abstractmethod
+    def quantizer_for(
+        self, x: Array, like: Parts, rule: Rule
+    ) -> Callable[[Array], tuple[Parts, int]] | None:
+        """Parts such as `like`, and their flags, for any matrix of `x`'s layout and type."""
+
+    @abstractmethod
+    def multiplier_for(
+        self, a: Array | Parts, b: Parts | Shuffled, dtype: DType
+    ) -> Callable[[Any], Array] | None:
+        """A new `a @ b.T` for any `a` of this one's geometry and type. It keeps `b`'s arrays."""
 
 
 class Backend(Protocol):
@@ -55,11 +78,14 @@ class Backend(Protocol):
     def widen(self, bits: Array, parts: Parts) -> Array:
         """Float32 values of an array of bit patterns in `parts`' scale type."""
 
-    def quantize(self, x: Array, out: Parts, rule: Rule, check: bool) -> int:
+    def quantize(
+        self, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
+    ) -> int:
         """Fill `out`, bar what `rule` says it holds already, and return the `_rules` flags.
 
         `x` has `out`'s shape, any strides and any real dtype, and counts as its float32 copy.
         `out` is C-contiguous with the packed axis last. Without `check` the flags are not read.
+        `importance` weights a search. It is float32 of `x`'s shape, often broadcast, in (0, 1].
         """
 
     def dequantize(self, parts: Parts, out: Array) -> None:

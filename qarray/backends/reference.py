@@ -5,12 +5,14 @@ All arithmetic is float32, one rounding per operation, unless a line says otherw
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import _rules
 from .._blocks import spread
+from .._candidates import MARGIN, refits
 from .._common import Array
 from .._elements import SMALL_FLOATS, Element
 from .._packing import pack, unpack
@@ -210,6 +212,50 @@ def _per_value(parts: Parts) -> Scaling:
     return Scaling(*(g if g is None else spread(g, parts.shape, parts.block_shape) for g in grids))
 
 
+def _search_scales(
+    x: Array, importance: Array, least: Array, most: Array, out: Parts, rule: Rule
+) -> None:
+    """Replace the peak rule's scales in `out` wherever a candidate has less weighted error."""
+    scheme, element, stored = out.scheme, out.scheme._element, out.scheme._scale_type
+    outer = ONE if out.global_scale is None else out.global_scale
+    low, high = _bounds(least, most, scheme)
+    span, reach, flip = _demand(low, high, scheme, rule)
+    exact, weights = x.astype(np.float64), importance.astype(np.float64)
+
+    def error_of(parts: Parts) -> Array:
+        scaling = _per_value(parts)
+        decoded = decode(encode(x, element, scaling), element, scaling)
+        finite = np.where(np.abs(decoded) < rule.value_limit, decoded, np.inf)
+        return _per_block(np.add, weights * (exact - finite) ** 2, out)
+
+    scale = stored.to_float(out.scale_bits) * outer
+    # A block whose scale is zero or NaN keeps it, since nothing is less than NaN.
+    best = np.where(np.abs(scale) > 0, error_of(out), np.nan)
+
+    def consider(magnitude: Array, negative: Array, low: Array) -> None:
+        magnitude = np.clip(magnitude, int(stored.name != "e8m0"), stored.largest_bits)
+        bits = (magnitude | np.where(negative, stored.sign_bit, 0)).astype(stored.storage)
+        trial = replace(out, scale_bits=bits)
+        if scheme.affine:
+            trial.affine, _ = _fit_affine(low, high, stored.to_float(bits) * outer, scheme, rule)
+        error = error_of(trial)
+        better = error < best * MARGIN
+        for kept, new in (best, error), (out.scale_bits, bits), (out.affine, trial.affine):
+            if kept is not None and new is not None:
+                np.copyto(kept, new, where=better)
+
+    assert rule.candidates is not None
+    for factor, nudge, negate, inset in rule.candidates:
+        magnitude = _round_scale(span * factor, reach, outer, scheme, rule) + int(nudge)
+        consider(magnitude, flip ^ bool(negate), low + (inset * high - inset * low))
+    if refits(scheme):
+        values = element.table[encode(x, element, _per_value(out))].astype(np.float64)
+        sums = [_per_block(np.add, weights * values * term, out) for term in (exact, values)]
+        fitted = (sums[0] / sums[1]).astype(F32)
+        fitted = np.where(np.isfinite(fitted), fitted, ZERO)
+        consider(_round_scale(np.abs(fitted), ONE, outer, scheme, rule), fitted < 0, low)
+
+
 class Unshuffled(Shuffled):
     """The reference has no layout of its own."""
 
@@ -219,7 +265,9 @@ class Unshuffled(Shuffled):
 
 
 class ReferenceBackend(HostArrays):
-    def quantize(self, x: Array, out: Parts, rule: Rule, check: bool) -> int:
+    def quantize(
+        self, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
+    ) -> int:
         element = out.scheme._element
         with np.errstate(all="ignore"):
             x = x.astype(F32)
@@ -229,6 +277,8 @@ class ReferenceBackend(HostArrays):
                 out.global_scale[...] = global_scale_for(low, high, out.scheme, rule)
             least, most = _per_block(np.minimum, x, out), _per_block(np.maximum, x, out)
             flags = _choose_scales(least, most, out, rule)
+            if rule.method == "search":
+                _search_scales(x, ONE if importance is None else importance, least, most, out, rule)
             out.words[...] = pack(encode(x, element, _per_value(out)), element.bits)
         return flags
 

@@ -156,14 +156,15 @@ def test_matmul_edges(target, preset, rows):
 
 
 @both_layouts
-@pytest.mark.parametrize("preset", ["q4_0", "q8_0", "iq4_nl", "mxfp4"])
+@pytest.mark.parametrize("preset", ["q4_0", "q8_0", "iq4_nl", "mxfp4", "cb4"])
 @pytest.mark.parametrize("rows", [1, 20])
 def test_integer_sums_do_not_saturate(target, preset, rows, preshuffle):
     element, depth = qa.presets[preset]._element, 16384
     ends = np.array([element.table.argmin(), element.table.argmax()], np.uint8)
+    outer = 1.0 if qa.presets[preset].two_level else None
     if element.kind == "int":
         ends = element.table[ends].astype(np.int8)
-    w = qa.from_codes(np.repeat(ends[:, None], depth, 1), 1.0, preset)
+    w = qa.from_codes(np.repeat(ends[:, None], depth, 1), 1.0, preset, global_scale=outer)
     for code in 127, -127, -128:
         x = qa.from_codes(np.full((rows, depth), code), 1.0, "int8_b32")
         got = target.matmul(x, w.T, preshuffle=preshuffle)

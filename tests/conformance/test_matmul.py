@@ -49,6 +49,7 @@ INTEGER_WEIGHTS = [
     "iq4_nl",
     "mxfp4",
     "nvfp4",
+    "cb4",
     "int4_g128_e4m3",
     "int8_row",
     qa.Scheme("uint4", block=64, scale="float16", affine="zero_point"),
@@ -60,7 +61,12 @@ INTEGER_WEIGHTS = [
 @pytest.mark.parametrize("weights", INTEGER_WEIGHTS, ids=str)
 @pytest.mark.parametrize(
     ("activations", "rows", "preshuffle"),
-    [("int8_b32", 1, True), ("int8_b32", 19, False), ("int8_row", 19, True)],
+    [
+        ("int8_b32", 1, True),
+        ("int8_b32", 1, False),
+        ("int8_b32", 19, False),
+        ("int8_row", 19, True),
+    ],
 )
 def test_int8_activations(target, weights, activations, rows, preshuffle):
     for depth in 1024, 603:

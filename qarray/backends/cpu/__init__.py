@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..._common import Array, DType, Shape
 from ..._parts import Parts
 from ..._rules import Rule
 from ..host_arrays import HostArrays
-from ..protocol import Shuffled
-from . import codec, matmul, memory, threads
+from ..protocol import Shortcuts, Shuffled
+from . import dequantize, matmul, memory, quantize, threads
 from .isa import Isa, supported
 from .panel_layout import Panels
 
 
-class CpuBackend(HostArrays):
+class CpuBackend(HostArrays, Shortcuts):
     def __init__(self, isa: Isa | None = None) -> None:
         self.isa = isa or supported()[0]
 
@@ -22,18 +24,22 @@ class CpuBackend(HostArrays):
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return memory.empty(shape, dtype)
 
-    def quantize(self, x: Array, out: Parts, rule: Rule, check: bool) -> int:
-        return codec.quantize(self.isa, x, out, rule)
+    def quantize(
+        self, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
+    ) -> int:
+        return quantize.quantize(self.isa, x, out, rule, importance)
 
     def dequantize(self, parts: Parts, out: Array) -> None:
-        codec.dequantize(self.isa, parts, out)
+        dequantize.dequantize(self.isa, parts, out)
 
     def matmul(self, a: Array | Parts, b: Parts | Shuffled, out: Array) -> None:
-        if isinstance(b, Parts):
-            matmul.matmul(self.isa, a, b, out)
-        else:
-            assert isinstance(b, Panels)
-            matmul.matmul(b.isa, a, b, out)
+        matmul.matmul(self.isa, a, b, out)
+
+    def quantizer_for(self, x: Array, like: Parts, rule: Rule) -> Any:
+        return quantize.quantizer_for(self.isa, x, like, rule)
+
+    def multiplier_for(self, a: Array | Parts, b: Any, dtype: DType) -> Any:
+        return matmul.multiplier_for(self.isa, a, b, dtype)
 
     def preshuffle(self, parts: Parts) -> Shuffled:
         return Panels(self, self.isa, parts)

@@ -15,8 +15,8 @@ from ..._scheme import Scheme
 from . import floats
 from .decode import Elements, Scaling, widen_affine, widen_scale
 from .emitter import Emitter
-from .encode import ROUNDER, Encoder, quotient
-from .formats import Format
+from .encode import Encoder, quotient
+from .formats import ROUNDER, Format
 from .vectors import F32, F64, I8, I32, Pointer, Value, Variable
 
 
@@ -47,6 +47,20 @@ class Choice(NamedTuple):
     rounds_up: bool
     scales_given: bool
     affine_given: bool
+    searches: bool
+    weighted: bool
+    flat: bool  # a searched block is one grain of one row
+    peak_only: bool  # a block's signed peak decides everything, so its other end is not measured
+
+
+def choice_of(scheme: Scheme, rule: Rule, weighted: bool, flat: bool) -> Choice:
+    element, given, searches = scheme._element, rule.method == "given", rule.method == "search"
+    mirrored = element.kind != "codebook" and element.top == -element.bottom
+    long_end = element.kind == "int" and rule.flips and rule.method == "peak"
+    peak_only = (mirrored or long_end) and not (scheme.affine or searches)
+    return Choice(
+        rule.rounds_up, given, rule.affine_given, searches, weighted, flat and searches, peak_only
+    )
 
 
 class Chooser:
@@ -60,12 +74,12 @@ class Chooser:
         self.encoder = Encoder(g, format, table, self.rule.bottom, self.rule.top)
         self.elements = Elements(g, format, table)
 
-    def _bounds(self, least: Value, most: Value) -> tuple[Value, Value]:
+    def bounds(self, least: Value, most: Value) -> tuple[Value, Value]:
         if self._format.affine == "offset":
             return least + 0.0, most + 0.0
         return least.min(0.0), most.max(0.0)
 
-    def _demand(self, low: Value, high: Value) -> tuple[Value, Value, Value]:
+    def demand(self, low: Value, high: Value) -> tuple[Value, Value, Value]:
         rule = self.rule
         if self._format.affine:
             fits = high - low <= FLOAT32_MAX
@@ -81,7 +95,7 @@ class Chooser:
 
     def global_scale(self, least: Value, most: Value) -> Value:
         """For a tensor's finite range, which is NaN if it has no finite value."""
-        span, reach, _ = self._demand(*self._bounds(least, most))
+        span, reach, _ = self.demand(*self.bounds(least, most))
         wanted = span / (reach * self.rule.global_top)
         return (span > 0).select(wanted.max(_rules.SMALLEST_GLOBAL_SCALE).min(FLOAT32_MAX), 1.0)
 
@@ -90,7 +104,7 @@ class Chooser:
         format = self._format
         return widen_scale(self._g, bits.to(format.scale_item), format, outer)
 
-    def _round_scale(self, span: Value, reach: Value, outer: Value) -> Value:
+    def round_scale(self, span: Value, reach: Value, outer: Value) -> Value:
         stored, rounds_up = self._stored, self._choice.rounds_up
         wanted = (span / reach / outer).min(stored.largest)
         if stored.name != "e8m0":
@@ -146,12 +160,12 @@ class Chooser:
         non_finite = ~((least >= -FLOAT32_MAX) & (most <= FLOAT32_MAX))
         negative = (least < 0) & ~non_finite & (format.kind == "uint" and not format.affine)
         refused = non_finite | negative
-        low, high = self._bounds(refused.select(0.0, least), refused.select(0.0, most))
-        span, reach, flip = self._demand(low, high)
+        low, high = self.bounds(refused.select(0.0, least), refused.select(0.0, most))
+        span, reach, flip = self.demand(low, high)
 
         given = choice.scales_given
         magnitude = Variable(
-            g.load_first(scales, count).to(I32) if given else self._round_scale(span, reach, outer)
+            g.load_first(scales, count).to(I32) if given else self.round_scale(span, reach, outer)
         )
         bits, overflow = Variable(magnitude.value), Variable(flip & 0)
         terms = Variable(g.vector(0, format.affine_item))

@@ -13,10 +13,8 @@ import ctypes
 import hashlib
 import inspect
 import os
-import struct
 import threading
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +46,19 @@ if hasattr(os, "register_at_fork"):
 binding.initialize_native_asmparser()  # inline assembly aborts the process without it
 
 
-@cache
 def _source_hash() -> str:
     """Numba's cache sees only this file, so the key covers all that the emitters read."""
     here = Path(__file__).parent
-    constants = [here.parents[1] / f"_{name}.py" for name in ("elements", "rules", "scale_types")]
-    sources = [*sorted(here.rglob("*.py")), *filter(Path.exists, constants)]
+    constants = [
+        here.parents[1] / f"_{name}.py"
+        for name in ("candidates", "elements", "rules", "scale_types")
+    ]
+    sources = [*sorted(here.rglob("*.py")), *constants]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+# Taken at import: after an edit or an upgrade, the code in memory must not be cached as the new.
+_SOURCE_HASH = _source_hash()
 
 
 def _argument_kinds(emit: Emit) -> list[str]:
@@ -95,7 +99,7 @@ class Kernel:
     """One compiled specialization."""
 
     def __init__(self, emit: Emit, isa: Isa, options: dict[str, Any]) -> None:
-        recipe = repr((emit.__module__, emit.__name__, isa.name, options, _source_hash()))
+        recipe = repr((emit.__module__, emit.__name__, isa.name, options, _SOURCE_HASH))
         key = f"{emit.__name__}_{hashlib.sha256(recipe.encode()).hexdigest()[:20]}"
         _recipes[key] = emit, isa, options
 
@@ -112,7 +116,7 @@ class Kernel:
             self._compiled = numba.cfunc(signature, error_model="numpy")(entry)
         self.address: int = self._compiled.address
         self.call = _NATIVE(self.address)
-        self.pack = struct.Struct(f"{len(_argument_kinds(emit))}q").pack
+        self.arguments = len(_argument_kinds(emit))
 
 
 def compiled(emit: Emit, isa: Isa, **options: Any) -> Kernel:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from . import floats
 from .emitter import Emitter, Matrix, PaddedSource
-from .formats import GRAINS, SEGMENT, STEP, VALUE_BYTES, VALUES, Format
+from .formats import GRAINS, SEGMENT, STEP, VALUE_BYTES, VALUES, WIDEST_READ, Format
 from .vectors import F32, I8, I16, I32, Index, Pointer, Type, Value, Variable, interleave
 
 PREFETCH_BYTES = 2048
@@ -211,7 +211,7 @@ class LineScales:
             with grain_blocks(g, grain, self._grids.block_columns, start, grains) as (at, block):
                 (source + at).store(row[block])
         # Padding gets finite terms too, since matmul multiplies it by zero.
-        with g.loop(0, count.ceil_div(GRAINS[0]) * (GRAINS[0] // grain), g.lanes) as at:
+        with g.loop(0, count.ceil_div(WIDEST_READ) * (WIDEST_READ // grain), g.lanes) as at:
             (self._terms[term] + at).store(widen(g.load_first(source + at, grains - at)))
 
     def at(self, offset: Value, extra: int = 0, spacing: int = 1) -> Scaling:

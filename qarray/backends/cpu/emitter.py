@@ -87,8 +87,6 @@ class Emitter:
 
     def load_first(self, source: Pointer, count: Value) -> Value:
         """A vector of up to `count` items, then zeros."""
-        if self.isa.masks_cheaply:
-            return source.load_masked(self.lanes, count)
         loaded = Variable(self.vector(0, source.item))
         with self.branch(count >= self.lanes) as (whole, ragged):
             with whole:
@@ -98,14 +96,16 @@ class Emitter:
         return loaded.value
 
     def store_first(self, target: Pointer, value: Value, count: Value) -> None:
-        if self.isa.masks_cheaply:
-            target.store_masked(value, count)
-            return
         with self.branch(count >= value.lanes) as (whole, ragged):
             with whole:
                 target.store(value)
             with ragged:
                 target.store_masked(value, count)
+
+    def prefetch(self, items: Pointer, count: int, ahead: Index) -> None:
+        """Fetch `count` items' worth of memory, `ahead` bytes on, into the second cache."""
+        for offset in range(0, count * width_of(items.item) // 8, CACHE_LINE):
+            (items.view(I8) + ahead + offset).prefetch(level=2)
 
     def call_kernel(
         self, kernel: Value, block: Value, first: Value, last: Value, scratch: Pointer

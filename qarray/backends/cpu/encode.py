@@ -5,15 +5,52 @@ from __future__ import annotations
 from . import floats
 from .decode import Scaling
 from .emitter import Emitter
-from .formats import SORTED_CODES, STEP, THRESHOLDS, Format
+from .formats import (
+    CELL_COUNT,
+    CELLS,
+    ROUNDER,
+    SORTED_CODES,
+    STEP,
+    THRESHOLDS,
+    Format,
+    search_levels,
+)
+from .isa import Lookup
 from .vectors import F32, I8, I16, I32, I64, Pointer, Value, join
-
-ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
 
 
 def quotient(values: Value, scale: Value) -> Value:
     """Zero under a zero or NaN scale."""
     return (abs(scale) > 0).select(values / scale, 0)
+
+
+def _rank_by_tree(g: Emitter, table: Pointer, bits: int) -> Lookup:
+    (_, fan), *deeper = search_levels(bits)
+    root = [table[THRESHOLDS + branch] for branch in range(1, fan)]
+    levels = [
+        [g.isa.lookup(table + THRESHOLDS + branch * nodes, nodes) for branch in range(1, fan)]
+        for nodes, fan in deeper
+    ]
+
+    def rank_of(values: Value) -> Value:
+        rank = sum(((values > threshold).to(I32) for threshold in root), g.vector(0, I32))
+        for level in levels:
+            passed = [(values > thresholds(rank)).to(I32) for thresholds in level]
+            rank = sum(passed, rank * (len(level) + 1))
+        return rank
+
+    return rank_of
+
+
+def _rank_by_cell(g: Emitter, table: Pointer) -> Lookup:
+    thresholds, ranks = (g.isa.lookup(table + CELLS + at, CELL_COUNT) for at in (0, CELL_COUNT))
+    stretch, shift, first, last = (table[CELLS + 2 * CELL_COUNT + i] for i in range(4))
+
+    def rank_of(values: Value) -> Value:
+        cell = (values.max(first).min(last) * stretch + shift).view(I32)
+        return ranks(cell).view(I32) + (values > thresholds(cell)).to(I32)
+
+    return rank_of
 
 
 class Encoder:
@@ -24,11 +61,11 @@ class Encoder:
     ) -> None:
         self._format, self._bottom, self._top = format, bottom, top
         if format.kind == "codebook":
-            table, lookup = table.view(F32), g.isa.lookup
-            self._middle = table[THRESHOLDS + 1]
-            sizes = [2**level for level in range(1, format.bits)]
-            self._levels = [lookup(table + THRESHOLDS + size, size) for size in sizes]
-            self._code_of_rank = lookup(table + SORTED_CODES, 2**format.bits)
+            table, by_cell = table.view(F32), format.celled and g.isa.permute_size >= CELL_COUNT
+            self._rank = (
+                _rank_by_cell(g, table) if by_cell else _rank_by_tree(g, table, format.bits)
+            )
+            self._code_of_rank = g.isa.lookup(table + SORTED_CODES, 2**format.bits)
 
     def fields(self, values: Value, scaling: Scaling) -> Value:
         """Codes in the low bits of int32 lanes, with junk above them."""
@@ -46,9 +83,7 @@ class Encoder:
             return (quotients.max(self._bottom).min(self._top) + ROUNDER).view(I32)
         if kind != "codebook":
             return floats.encode_saturating(quotients, kind)
-        rank = (quotients > self._middle).to(I32)
-        for thresholds in self._levels:
-            rank = rank + rank + (quotients > thresholds(rank)).to(I32)
+        rank = self._rank(quotients)
         return rank if self._format.ordered else self._code_of_rank(rank).view(I32)
 
 

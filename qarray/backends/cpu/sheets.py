@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
 from ..._parts import Parts
-from .formats import SEGMENT, table_of
+from .formats import GRAINS, SEGMENT
 
 STAGED_VALUES = 1 << 19  # the most that is converted or gathered at once; it stays in cache
 DTYPE_NAMES: dict[DType, str] = {dtype: dtype.name for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
 ABSENT = np.zeros((1, 2), np.int32)  # stands in for an array that a kernel will not read
-_ONE = np.ones((), np.float32)
+ONE = np.ones((), np.float32)
 
 
-def stored_arrays(parts: Parts) -> tuple[Array, ...]:
-    """Words, scales, affine terms, the global scale and the table, as kernels take them."""
+def stored_arrays(parts: Parts) -> tuple[Array, Array, Array, Array]:
+    """Words, scales, affine terms and the global scale, as kernels take them."""
+    affine, outer = parts.affine, parts.global_scale
     return (
         parts.words,
         parts.scale_bits,
-        ABSENT if parts.affine is None else parts.affine,
-        _ONE if parts.global_scale is None else parts.global_scale,
-        table_of(parts.scheme._element),
+        ABSENT if affine is None else affine,
+        ONE if outer is None else outer,
     )
 
 
@@ -43,15 +43,21 @@ def in_place(dense: Array) -> bool:
 
 
 class Sheet(NamedTuple):
-    """Parts, and the dense values that they stand for."""
+    """Parts, the dense values that they stand for, and perhaps those values' importance."""
 
     parts: Parts
     dense: Array
+    importance: Array | None = None
+
+    def viewed(self, parts: Parts, view: Callable[[Array], Array]) -> Sheet:
+        return Sheet(
+            parts, view(self.dense), None if self.importance is None else view(self.importance)
+        )
 
 
 def _merged(sheet: Sheet, axis: int) -> Sheet | None:
     """Views with `axis` and the next as one, if blocks stay rectangles and nothing is copied."""
-    parts, dense = sheet
+    parts = sheet.parts
     (outer, inner), (tall, wide) = parts.shape[axis : axis + 2], parts.block_shape[axis : axis + 2]
     if axis + 1 == parts.axis and inner * parts.scheme._element.bits % 32:
         return None
@@ -61,8 +67,7 @@ def _merged(sheet: Sheet, axis: int) -> Sheet | None:
         edge = min(tall, outer) * inner
     else:
         return None
-    arrays = [dense, parts.words, parts.scale_bits, parts.affine]
-    for array in arrays:
+    for array in sheet.dense, sheet.importance, parts.words, parts.scale_bits, parts.affine:
         if array is not None and not array.flags.c_contiguous and array.shape[axis] > 1:
             steps, extent = array.strides[axis : axis + 2], array.shape[axis + 1]
             if steps[0] != steps[1] * extent and (extent > 1 or axis + 1 == parts.axis):
@@ -71,54 +76,54 @@ def _merged(sheet: Sheet, axis: int) -> Sheet | None:
     def merge(array: Array) -> Array:
         return array.reshape(*array.shape[:axis], -1, *array.shape[axis + 2 :])
 
-    dense, block = merge(dense), (*parts.block_shape[:axis], edge, *parts.block_shape[axis + 2 :])
-    return Sheet(
-        parts.rearranged(dense.shape, parts.axis - 1, block, merge(parts.words), merge), dense
+    shape = (*parts.shape[:axis], outer * inner, *parts.shape[axis + 2 :])
+    block = (*parts.block_shape[:axis], edge, *parts.block_shape[axis + 2 :])
+    return sheet.viewed(
+        parts.rearranged(shape, parts.axis - 1, block, merge(parts.words), merge), merge
     )
 
 
 def _as_row(sheet: Sheet) -> Sheet:
-    return Sheet(sheet.parts.insert_axis(0), sheet.dense[None])
+    return sheet.viewed(sheet.parts.insert_axis(0), lambda array: array[None])
 
 
-def _joined_rows(sheet: Sheet) -> Sheet:
-    """Short rows as one long line where they can be, so that no vector runs part empty."""
-    (rows, columns), (height, width) = sheet.parts.shape, sheet.parts.block_shape
-    short = rows > 1 and columns < SEGMENT and columns != width
-    if short and height == 1 and columns % width == 0 and (line := _merged(sheet, 0)):
-        return _as_row(line)
-    return sheet
+def joins_rows(shape: Shape, block_shape: Shape, bits: int) -> bool:
+    """Whether a matrix's rows are so short that they are best seen, and can be, as one line."""
+    (rows, columns), (height, width) = shape, block_shape
+    whole = height == 1 and columns % width == 0 and columns * bits % 32 == 0
+    return rows > 1 and whole and columns < (SEGMENT if width < columns else 2 * GRAINS[0])
 
 
-def stacks(parts: Parts, dense: Array) -> Iterator[list[Sheet]]:
+def stacks(sheet: Sheet) -> Iterator[list[Sheet]]:
     """Cover an array with matrices, in lists that each share one matrix of scales.
 
     A list is longer than one only if blocks span two axes besides the packed one.
     """
-    sheet = Sheet(parts, dense)
-    if len(parts.shape) == 1:
+    if sheet.parts.ndim == 1:
         sheet = _as_row(sheet)
-    for axis in reversed(range(len(parts.shape) - 2)):
+    for axis in reversed(range(sheet.parts.ndim - 2)):
         sheet = _merged(sheet, axis) or sheet
-    parts, dense = sheet
-    if len(parts.shape) == 2:
-        yield [_joined_rows(sheet)]
+    parts = sheet.parts
+    if parts.ndim == 2:
+        joins = joins_rows(parts.shape, parts.block_shape, parts.scheme._element.bits)
+        yield [_as_row(line) if joins and (line := _merged(sheet, 0)) else sheet]
         return
     # Kernels take the rows of one axis. Give them one that blocks span, and a long one.
     lead = range(parts.ndim - 1)
     rows = max(lead, key=lambda i: (min(parts.block_shape[i], parts.shape[i]) > 1, parts.shape[i]))
     order = [*(axis for axis in lead if axis != rows), rows, parts.ndim - 1]
-    parts, dense = parts.transpose(order), dense.transpose(order)
-    outer = list(zip(parts.shape[:-2], parts.block_shape[:-2], strict=True))
+    sheet = sheet.viewed(parts.transpose(order), lambda array: array.transpose(order))
+    outer = list(zip(sheet.parts.shape[:-2], sheet.parts.block_shape[:-2], strict=True))
     for corner in itertools.product(*(range(0, extent, edge) for extent, edge in outer)):
         spans = (range(at, min(at + edge, n)) for at, (n, edge) in zip(corner, outer, strict=True))
-        yield [_select(parts, dense, index) for index in itertools.product(*spans)]
+        yield [_select(sheet, index) for index in itertools.product(*spans)]
 
 
-def _select(parts: Parts, dense: Array, index: tuple[int, ...]) -> Sheet:
+def _select(sheet: Sheet, index: tuple[int, ...]) -> Sheet:
+    parts = sheet.parts
     for position in index:
         parts = parts.select(0, position)
-    return Sheet(parts, dense[index])
+    return sheet.viewed(parts, lambda array: array[index])
 
 
 def tiles(dense: Array, height: int, width: int) -> Iterator[tuple[int, int, Array]]:

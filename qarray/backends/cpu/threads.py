@@ -10,13 +10,15 @@ from __future__ import annotations
 
 import os
 import platform
+import struct
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.np.ufunc import parallel
 
 from ..._common import Array
 from .compiler import Kernel, compiled
@@ -95,6 +97,14 @@ _scratch = _Scratch()
 _BYTES_FIELD = bytes.__basicsize__ - 1  # where a bytes object's content starts
 
 
+@cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}q").pack
+
+
+_pack_job = _packer(6)
+
+
 class _Pool:
     def __init__(self) -> None:
         self.busy = threading.Lock()
@@ -103,7 +113,7 @@ class _Pool:
         self._driver: Kernel | None = None
 
     def _serve(self, driver: Kernel, rank: int, bell: threading.Lock) -> None:
-        arguments = driver.pack(id(self._state), rank, 0, 0, 0, 0)
+        arguments = _pack_job(id(self._state), rank, 0, 0, 0, 0)
         while bell.acquire():
             driver.call(arguments, 0, 0, _scratch.address)
 
@@ -124,7 +134,7 @@ class _Pool:
         for bell in self._bells[: threads - 1]:
             if bell.locked():
                 bell.release()
-        job = driver.pack(
+        job = _pack_job(
             id(self._state), 0, kernel.address, id(block) + _BYTES_FIELD, units, threads
         )
         return driver.call(job, 0, 0, _scratch.address)
@@ -143,21 +153,40 @@ if hasattr(os, "register_at_fork"):
 
 
 def thread_count() -> int:
-    try:
-        numba.threading_layer()
-    except ValueError:  # nobody has set a number, and asking would start Numba's own pool
-        return numba.config.NUMBA_NUM_THREADS
-    return numba.get_num_threads()
+    # Until someone sets a number, asking for it would start Numba's own pool for nothing.
+    if getattr(parallel, "_is_initialized", True):
+        return numba.get_num_threads()
+    return numba.config.NUMBA_NUM_THREADS
 
 
-def launch(kernel: Kernel, units: int, work: int, arrays: Sequence[Array], *integers: Any) -> int:
-    """Run units 0 to `units`, and return their flags. `work` says whether threads would pay."""
-    block = kernel.pack(*map(id, arrays), *integers)
-    if work >= PARALLEL_WORK and (threads := min(thread_count(), units)) > 1:
-        pool = _pool
-        if pool.busy.acquire(blocking=False):  # else another Python thread has the workers
-            try:
-                return pool.run(kernel, block, units, threads)
-            finally:
-                pool.busy.release()
-    return kernel.call(block, 0, units, _scratch.address)
+class Launch:
+    """A kernel with its units and its last arguments fixed. A call supplies the first arrays.
+
+    `work` says whether threads would pay. A call returns the flags of all units.
+    """
+
+    __slots__ = ("_fixed", "_kept", "_kernel", "_pack", "_parallel", "_units")
+
+    def __init__(
+        self, kernel: Kernel, units: int, work: int, arrays: Sequence[Array] = (), *integers: int
+    ) -> None:
+        self._kernel, self._units, self._kept = kernel, units, arrays
+        self._parallel = work >= PARALLEL_WORK and units > 1
+        fixed = len(arrays) + len(integers)
+        self._fixed = _packer(fixed)(*map(id, arrays), *integers)
+        self._pack = _packer(kernel.arguments - fixed)
+
+    def __call__(self, *arrays: Array) -> int:
+        block = self._pack(*map(id, arrays)) + self._fixed
+        if self._parallel and (threads := min(thread_count(), self._units)) > 1:
+            pool = _pool
+            if pool.busy.acquire(False):  # else another Python thread has the workers
+                try:
+                    return pool.run(self._kernel, block, self._units, threads)
+                finally:
+                    pool.busy.release()
+        return self._kernel.call(block, 0, self._units, _scratch.address)
+
+
+def launch(kernel: Kernel, units: int, work: int, arrays: Sequence[Array], *integers: int) -> int:
+    return Launch(kernel, units, work, arrays, *integers)()

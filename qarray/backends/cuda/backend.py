@@ -49,7 +49,9 @@ class CudaBackend:
         with self.active():
             return codec.widen(self.gpu, bits, parts.scheme._scale_type)
 
-    def quantize(self, x: Array, out: Parts, rule: Rule, check: bool) -> int:
+    def quantize(
+        self, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
+    ) -> int:
         with self.active():
             return codec.quantize(self.gpu, x, out, rule, check)
 

@@ -15,8 +15,8 @@ from ..decode import Grids, Scaling
 from ..emitter import CACHE_LINE, Emitter, Matrix
 from ..formats import Format
 from ..vectors import F32, I8, I32, I64, Pointer, Value
-from .activations import INTEGER_CHUNK, Records
 from .panels import Blocking, Panel, Tile, spans
+from .records import CORRECTION, INTEGER_CHUNK, SCALE, SUM, Records
 
 NIBBLES = 0x0F0F0F0F
 
@@ -58,6 +58,12 @@ class Planes:
             )
 
         return Run(quad, lambda: panel.scalings(offset))
+
+
+def exact_sum(g: Emitter, sums: list[Value]) -> Value:
+    """The planes' sums as one float32, which holds a run's sum exactly."""
+    totals = [g.isa.total(plane, 16**index) for index, plane in enumerate(sums)]
+    return sum(totals[1:], totals[0]).to(F32)
 
 
 class DecodedChunk:
@@ -140,17 +146,16 @@ def _multiply_run(
                     if quad:
                         start = sums[row, v, plane]
                     elif plane == planes - 1 and isa.unsigned_weights:
-                        start = records.correction(record).load().splat(lanes)
+                        start = records.field(record, CORRECTION).load().splat(lanes)
                     sums[row, v, plane] = isa.pin(isa.dot(start, bytes_, values))
 
     scalings = run.scalings()
     for row, record in enumerate(rows):
-        x_scale = records.scale(record).load().splat(lanes)
+        x_scale = records.field(record, SCALE).view(F32).load().splat(lanes)
         for v, (scale, affine) in enumerate(scalings):
-            totals = [isa.total(sums[row, v, plane], 16**plane) for plane in range(planes)]
-            exact = sum(totals[1:], totals[0]).to(F32)
+            exact = exact_sum(g, [sums[row, v, plane] for plane in range(planes)])
             if affine is not None:
-                x_sum = records.sum(record).load().splat(lanes)
+                x_sum = records.field(record, SUM).view(F32).load().splat(lanes)
                 if format.affine == "zero_point":
                     exact = exact - affine * x_sum  # still exact: all are integers below 2^24
                 else:
@@ -186,7 +191,7 @@ def gemm_integer(
             chunk = DecodedChunk(g, format, decoder, records.run)
             chunk.fill(panel)
         with g.loop(0, unit.rows, records.rows) as row:
-            x = records.tile(packed, blocking.padded_rows, unit.first_row + row, panel.start)
+            x = records.at(packed, blocking.padded_rows, unit.first_row + row, panel.start)
             sums = panel_sums + row * isa.panel_width
             tile = Tile(g, records.rows) if in_registers else _TileInMemory(g, sums)
             with g.loop(0, panel.count.ceil_div(records.run)) as index:

@@ -1,23 +1,26 @@
-"""Float matmul for a few rows, on the plain layout, with weights decoded in registers."""
+"""Matmul for a few rows, on the plain layout, with weights decoded in registers."""
 
 from __future__ import annotations
 
 import itertools
+from abc import abstractmethod
 
-from ..decode import Elements, Grids, Lines, LineScales
+from ..decode import Elements, Grids, Lines, LineScales, Scaling
 from ..emitter import Emitter, Matrix, PaddedSource
 from ..formats import SEGMENT, Format
-from ..vectors import F32, I8, I32, Pointer, Value, Variable
+from ..vectors import F32, I32, Pointer, Value, Variable
 from .activations import CHUNK, float_address
+from .gemm_integer import Planes, exact_sum
+from .records import CORRECTION, SCALE, LaneRecords
 from .results import clear, write_results
 
 UNIT_LINES = 16
 SUM_RUN = 256  # rows summed apart before they join the total, which keeps long sums accurate
 
 
-def by_field(format: Format) -> bool:
-    """Whether `gemv` wants the activations in the order that fields come out of words."""
-    return format.bits == 4 and format.grain > 1
+def fields_of(format: Format) -> int:
+    """How many consecutive float activations `gemv` wants in each lane."""
+    return 32 // format.bits if format.bits in (4, 8) and format.grain > 1 else 1
 
 
 def gemv(
@@ -36,12 +39,16 @@ def gemv(
     *,
     format: Format,
     rows: int,
+    planes: int,
 ) -> None:
-    """For weights packed along K. A unit is `UNIT_LINES` of their lines."""
+    """For weights packed along K. A unit is `UNIT_LINES` lines. `planes` is 0 for floats."""
     grids = Grids(scales, affine, global_scale.view(F32).load(), block_rows, block_columns)
-    product = (_FieldProducts if by_field(format) else _LineProducts)(
-        g, format, words, grids, table, rows
-    )
+    product: _LineProducts | _WordProducts
+    if planes:
+        product = _IntegerProducts(g, format, words, grids, table, rows, planes)
+    else:
+        kind = _FieldProducts if fields_of(format) > 1 else _LineProducts
+        product = kind(g, format, words, grids, table, rows)
     results = g.buffer(F32, rows * UNIT_LINES)
     with g.units() as unit:
         first = unit * UNIT_LINES
@@ -79,54 +86,116 @@ class _LineProducts:
         }
 
 
-class _FieldProducts:
-    """4-bit formats: each lane keeps its own word, and the activations are permuted to match.
+class _WordProducts:
+    """Each lane keeps its own words, and the activations are permuted to match.
 
-    A word lies inside one block, so its eight products share one multiplication by the scale.
+    A lane's words lie inside one block, so their products share one multiplication by the scale.
     """
 
-    def __init__(
-        self, g: Emitter, format: Format, words: Matrix, grids: Grids, table: Pointer, rows: int
-    ) -> None:
+    lane_words = 1
+
+    def __init__(self, g: Emitter, format: Format, words: Matrix, grids: Grids, rows: int) -> None:
         self._g, self._format, self._words, self._grids, self._rows = g, format, words, grids, rows
         # Several lines share each load of the activations, which may not fit the first cache.
         self.lines = (4 if rows == 1 else 2) * g.isa.registers // 32
-        self._elements = Elements(g, format, table)
         self._scales = [LineScales(g, format, grids) for _ in range(self.lines)]
 
     def sums(self, packed: Pointer, first: Value, depth: Value) -> dict[tuple[int, int], Value]:
-        g, lanes, rows = self._g, self._g.lanes, range(self._rows)
-        sums = {(i, row): Variable(g.vector(0)) for i in range(self.lines) for row in rows}
+        g, step, per_word = self._g, self.lane_words * self._g.lanes, 32 // self._format.bits
+        cells = itertools.product(range(self.lines), range(self._rows))
+        sums = {cell: Variable(g.vector(0)) for cell in cells}
         with g.pieces(0, depth, SEGMENT) as (start, count):
             lines, sources = [], []
             for i, scales in enumerate(self._scales):
                 line = (first + i).min(self._words.rows - 1)
                 scales.load(line // self._grids.block_rows, start, count)
-                lines.append(self._words.row(line, I32) + start // 8)
-                sources.append(PaddedSource(g, lines[-1], count.ceil_div(8), lanes))
-            with g.loop(0, count.ceil_div(8), lanes) as word:
-                x = float_address(packed, self._rows, 0, start + word * 8)
+                lines.append(self._words.row(line, I32) + start // per_word)
+                sources.append(PaddedSource(g, lines[-1], count.ceil_div(per_word), step))
+            with g.loop(0, count.ceil_div(per_word), step) as word:
                 for i, scales in enumerate(self._scales):
-                    ((lines[i] + word).view(I8) + self._words.row_stride * self.lines).prefetch(2)
-                    products = self._of_words(sources[i].at(word).load(lanes), x, scales, word * 8)
-                    for row, (product, scale) in enumerate(products):
-                        sums[i, row].value = product.multiply_add(scale, sums[i, row].value)
-        return {key: variable.value for key, variable in sums.items()}
+                    g.prefetch(lines[i] + word, step, self._words.row_stride * self.lines)
+                    scaling = scales.at(word * per_word, spacing=self.lane_words * per_word)
+                    words = sources[i].at(word).load(step)
+                    products = self.of_words(words, packed, start + word * per_word, scaling)
+                    for row, (product, factor) in enumerate(products):
+                        sums[i, row].value = product.multiply_add(factor, sums[i, row].value)
+        return {cell: variable.value for cell, variable in sums.items()}
 
-    def _of_words(
-        self, words: Value, x: Pointer, scales: LineScales, offset: Value
+    @abstractmethod
+    def of_words(
+        self, words: Value, packed: Pointer, position: Value, scaling: Scaling
     ) -> list[tuple[Value, Value | float]]:
-        """For each row, the sum of each word's products and the factor that it still lacks."""
-        lanes, format, scaling = self._g.lanes, self._format, scales.at(offset, spacing=8)
-        partial: dict[int, Value] = {}
-        for field, weights in enumerate(self._elements.down(lambda _: words, 8)):
+        """For each row, the sum of each lane's products and the factor that it still lacks."""
+
+
+class _FieldProducts(_WordProducts):
+    """4-bit and 8-bit weights by floats."""
+
+    def __init__(
+        self, g: Emitter, format: Format, words: Matrix, grids: Grids, table: Pointer, rows: int
+    ) -> None:
+        super().__init__(g, format, words, grids, rows)
+        self._elements = Elements(g, format, table)
+
+    def of_words(
+        self, words: Value, packed: Pointer, position: Value, scaling: Scaling
+    ) -> list[tuple[Value, Value | float]]:
+        lanes, format = self._g.lanes, self._format
+        x = float_address(packed, self._rows, 0, position)
+        totals: list[Value] = []
+        for field, weights in enumerate(self._elements.down(lambda _: words, fields_of(format))):
             weights = scaling.apply(weights, format) if format.affine else weights
-            for row in range(self._rows):
-                values = (x + row * CHUNK + field * lanes).load(lanes)
-                partial[row] = (
-                    weights.multiply_add(values, partial[row]) if field else weights * values
-                )
-        return [(total, 1.0 if format.affine else scaling.scale) for total in partial.values()]
+            values = [(x + row * CHUNK + field * lanes).load(lanes) for row in range(self._rows)]
+            totals = (
+                [weights.multiply_add(*terms) for terms in zip(values, totals, strict=True)]
+                if field
+                else [weights * v for v in values]
+            )
+        return [(total, 1.0 if format.affine else scaling.scale) for total in totals]
+
+
+class _IntegerProducts(_WordProducts):
+    """Integer weights by int8 activations. See `gemm_integer.py`."""
+
+    lane_words = 2
+
+    def __init__(
+        self,
+        g: Emitter,
+        format: Format,
+        words: Matrix,
+        grids: Grids,
+        tables: Pointer,
+        rows: int,
+        planes: int,
+    ) -> None:
+        super().__init__(g, format, words, grids, rows)
+        self._planes = Planes(g, format, planes, tables)
+        self._records = LaneRecords.of(g.isa, format, rows)
+
+    def of_words(
+        self, words: Value, packed: Pointer, position: Value, scaling: Scaling
+    ) -> list[tuple[Value, Value | float]]:
+        g, records, isa = self._g, self._records, self._g.isa
+        quads = [
+            self._planes.of_quad(words.shuffle(range(word, words.lanes, 2)), odd)
+            for word in range(2)
+            for odd in range(8 // self._format.bits)
+        ]
+        found: list[tuple[Value, Value | float]] = []
+        for row in range(self._rows):
+            x, sums = (
+                records.step_at(packed, row, position),
+                [g.vector(0, I32)] * self._planes.count,
+            )
+            if isa.unsigned_weights:
+                sums[-1] = records.field(x, CORRECTION).load(g.lanes)
+            for index, planes in enumerate(quads):
+                values = records.quad(x, index).load(g.lanes)
+                sums = [isa.dot(s, plane, values) for s, plane in zip(sums, planes, strict=True)]
+            x_scale = records.field(x, SCALE).view(F32).load(g.lanes)
+            found.append((exact_sum(g, sums) * x_scale, scaling.scale))
+        return found
 
 
 def gemv_across(

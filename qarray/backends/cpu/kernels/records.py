@@ -1,0 +1,169 @@
+"""Packing the left operand for the integer kernels. A unit is a row.
+
+A row is cut into runs that share both operands' scales. Each run becomes a record: its int8
+values, the correction for the weights' bias, its scale, and for affine weights its sum.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...._common import ceil_div
+from ..decode import Grids, LineScales
+from ..emitter import Emitter, Matrix, PaddedSource, aligned
+from ..formats import SEGMENT, STEP, Format
+from ..isa import Isa
+from ..vectors import F32, I8, I16, I32, Index, Pointer, Value, join
+
+INTEGER_CHUNK = 512
+CORRECTION, SCALE, SUM = range(3)  # a record's 32-bit fields after its values
+
+
+class Records(NamedTuple):
+    """For panels, which broadcast each field: `[chunks][tiles][runs][tile rows][fields]`."""
+
+    run: int  # values in a record
+    rows: int  # in a tile
+    with_sum: bool
+
+    @property
+    def size(self) -> int:
+        return self.run + (12 if self.with_sum else 8)
+
+    @property
+    def tile_size(self) -> int:
+        """The bytes of one tile's chunk."""
+        return INTEGER_CHUNK // self.run * self.rows * self.size
+
+    def nbytes(self, padded_rows: int, depth: int) -> int:
+        return ceil_div(depth, INTEGER_CHUNK) * padded_rows // self.rows * self.tile_size
+
+    def at(self, packed: Pointer, padded_rows: Value, row: Value, position: Value) -> Pointer:
+        tile = position // INTEGER_CHUNK * (padded_rows // self.rows) + row // self.rows
+        index = position % INTEGER_CHUNK // self.run * self.rows + row % self.rows
+        return aligned(packed) + tile * self.tile_size + index * self.size
+
+    def field(self, record: Pointer, index: int) -> Pointer:
+        return record.view(I32) + (self.run // 4 + index)
+
+    def store_values(self, record: Pointer, values: Value) -> None:
+        record.store(values)
+
+
+class LaneRecords(NamedTuple):
+    """For plain lines, where a lane has two words: `[steps][rows][fields][lanes]`."""
+
+    run: int
+    rows: int
+    lanes: int
+    with_sum: bool = False
+
+    @classmethod
+    def of(cls, isa: Isa, weights: Format, rows: int) -> LaneRecords:
+        return cls(64 // weights.bits, rows, isa.lanes)
+
+    @property
+    def step(self) -> int:
+        return self.run * self.lanes
+
+    @property
+    def row_size(self) -> int:
+        """The bytes of one row's step."""
+        return (self.run + 8) * self.lanes
+
+    def nbytes(self, padded_rows: int, depth: int) -> int:
+        return ceil_div(depth, self.step) * self.rows * self.row_size
+
+    def step_at(self, packed: Pointer, row: Index, position: Value) -> Pointer:
+        return aligned(packed) + (position // self.step * self.rows + row) * self.row_size
+
+    def at(self, packed: Pointer, padded_rows: Value, row: Value, position: Value) -> Pointer:
+        return self.step_at(packed, row, position) + position % self.step // self.run * 4
+
+    def quad(self, record: Pointer, index: int) -> Pointer:
+        return record.view(I32) + index * self.lanes
+
+    def field(self, record: Pointer, index: int) -> Pointer:
+        return self.quad(record, self.run // 4 + index)
+
+    def store_values(self, record: Pointer, values: Value) -> None:
+        for index in range(self.run // 4):
+            self.quad(record, index).store(values.view(I32).lane(index))
+
+    def clear_step(self, g: Emitter, packed: Pointer, row: Value, position: Value) -> None:
+        for index in range(self.run // 4 + 2):
+            self.quad(self.step_at(packed, row, position), index).store(g.vector(0, I32))
+
+
+def _int8_step(g: Emitter, words: Pointer, bits: int, table: Pointer) -> Value:
+    if bits == 8:
+        return words.view(I8).load(STEP)
+    pairs = words.view(I8).load(STEP // 2).to(I16)
+    codes = ((pairs | pairs << 4) & 0x0F0F).view(I8)
+    size = 4 * g.lanes
+    vectors = codes.split(size) if size <= STEP else [join([codes] * (size // STEP))]
+    return join([g.isa.lookup_bytes(table.load(16), v) for v in vectors]).shuffle(range(STEP))
+
+
+def _store_record(
+    g: Emitter,
+    records: Records | LaneRecords,
+    record: Pointer,
+    values: Value,
+    scale: Value,
+    bias: Value,
+) -> None:
+    records.store_values(record, values)
+    pairs = values.view(I16)
+    halves = (pairs << 8).shift_signed(8) + pairs.shift_signed(8)
+    while halves.lanes > 2:  # what each 16-bit half of a lane will have summed
+        low, high = halves.split(halves.lanes // 2)
+        halves = low + high
+    total = (halves.lane(0) + halves.lane(1)).to(I32, signed=True)
+    sums = halves if g.isa.narrow_sums else total
+    records.field(record, CORRECTION).store(sums * (0 - bias).to(sums.item))
+    records.field(record, SCALE).store(scale)
+    if records.with_sum:
+        records.field(record, SUM).store(total.to(F32))
+
+
+def pack_integers(
+    g: Emitter,
+    packed: Pointer,
+    words: Matrix,
+    scales: Matrix,
+    affine: Matrix,
+    global_scale: Pointer,
+    table: Pointer,
+    block_rows: Value,
+    block_columns: Value,
+    depth: Value,
+    padded_rows: Value,
+    bias: Value,
+    *,
+    format: Format,
+    records: Records | LaneRecords,
+    weight_bits: int,
+    unit: float,
+) -> None:
+    """`table` holds a 4-bit element's int8 values. `unit` is folded into the scales."""
+    grids = Grids(scales, affine, global_scale.view(F32).load(), block_rows, block_columns)
+    line_scales, bits = LineScales(g, format, grids), format.bits
+    # A word of 4-bit weights gives its even values, then its odd ones.
+    order = [at + i for at in range(0, STEP, 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
+    with g.units() as row, g.pieces(0, depth, SEGMENT) as (start, count):
+        if isinstance(records, LaneRecords):
+            records.clear_step(g, packed, row, start + count - 1)
+        source_row = row.min(words.rows - 1)  # padding rows are computed, and never written out
+        line_scales.load(source_row // block_rows, start, count)
+        line = words.row(source_row, I32) + start // STEP * bits
+        source = PaddedSource(g, line, (count * bits).ceil_div(32), bits)
+        with g.pieces(0, count, STEP) as (at, present):
+            values = _int8_step(g, source.at(at // STEP * bits), bits, table)
+            values = (values.like(range(STEP)) < present.to(I8)).select(values, 0)
+            if weight_bits == 4:
+                values = values.shuffle(order)
+            for i, run in enumerate(values.split(records.run)):
+                record = records.at(packed, padded_rows, row, start + at + i * records.run)
+                scale = line_scales.at(at, i * records.run).scale.lane(0) * unit
+                _store_record(g, records, record, run, scale, bias)
