@@ -32,6 +32,8 @@ def specializations():
     for name in "block_ranges", "encode_runs", "quantize_blocks", "dequantize":
         yield Kernel(name, traits_of(ODD, FLOAT64, False, 1 if name == "encode_runs" else 8))
         yield Kernel(name, traits_of(qa.presets["fp8_tensor"], FLOAT32, True))
+    for scheme in qa.presets["cb4"], qa.presets["q4_0"], AFFINE:
+        yield Kernel("search_scales", traits_of(scheme, BFLOAT16))
     yield Kernel("matvec", traits_of(AFFINE, FLOAT32), 2)
     for i, scheme in enumerate(qa.presets.values()):
         edge = scheme.block if scheme.block in (16, 32, 64) else 128

@@ -25,6 +25,13 @@ def three_passes(cuda):
     cuda.check_codec(varied(9, 72).astype(BFLOAT16), qa.Scheme("int7", block=None))
 
 
+def search(cuda):
+    x, importance = varied(3, 300), varied(300, seed=1) ** 2
+    for scheme in "mxfp4", qa.Scheme("int4", block=(2, -1)):
+        q = cuda.quantize(x, scheme, importance=importance)
+        assert_same_array(q, REFERENCE.quantize(x, scheme, scales=q.scales))
+
+
 def few_rows(cuda):
     cuda.check_matmul(normal(3, 2100), REFERENCE.quantize(varied(5, 2100), "nvfp4").T)
     cuda.check_matmul(normal(3, 96), REFERENCE.quantize(varied(5, 96), "q8_0").T)
@@ -49,6 +56,9 @@ FAULTS = {
     "chunk barrier": (
         "thread", few_rows, "matvec.cu", "__syncthreads();  // and may", "//", "data race",
     ),
+    "sum barrier": (
+        "thread", search, "search_scales.cu", "__syncthreads();  // before", "//", "data race",
+    ),
     "lax wait": (
         None, tensor_cores, "tensor_matmul.cu", "<STAGES - 2>", "<STAGES - 1>", "self-check",
     ),
@@ -71,7 +81,7 @@ FAULTS = {
 
 
 def main(mode, fault=None):
-    workloads, edits = [one_pass, three_passes, few_rows, tensor_cores], None
+    workloads, edits = [one_pass, three_passes, search, few_rows, tensor_cores], None
     if fault:
         _, workload, file, old, new, _ = FAULTS[fault]
         workloads, edits = [workload], {file: (old, new)}

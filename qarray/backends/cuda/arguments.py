@@ -22,7 +22,7 @@ DENSE_TYPES: dict[DType, int] = {
     **{dtype: TYPES.index(dtype.name) for dtype in (FLOAT32, FLOAT16, BFLOAT16, FLOAT64)},
     **dict.fromkeys((np.dtype(np.int8), np.dtype(np.uint8)), TYPES.index("byte")),
 }
-MAX_AXES = 16
+MAX_AXES, MAX_CANDIDATES = 16, 40
 FLAG_WORDS = 64 * 8
 
 
@@ -97,6 +97,28 @@ class Quantize(Structure):
         (c_int, "finite_only team"),
         (Divisor, "line_runs team_runs line_teams stack_bands"),
         (Layout, "layout"),
+    )
+
+
+class Candidate(Structure):
+    _fields_ = _fields((c_float, "factor nudge negate inset"))
+
+
+class SearchAxis(Structure):
+    _fields_ = _fields((Divisor, "cells edge"), (c_int64, "extent x_stride importance_stride"))
+
+
+class Search(Structure):
+    _fields_ = _fields(
+        (c_void_p, "x importance"),
+        (Stored, "out"),
+        (Rule, "rule"),
+        (c_void_p, "ranges"),
+        (c_int64, "cells block_rows"),
+        (c_int, "team rank candidate_count refits"),
+        (c_float, "margin"),
+        (Candidate * MAX_CANDIDATES, "candidates"),
+        (SearchAxis * (MAX_AXES + 1), "axes"),
     )
 
 

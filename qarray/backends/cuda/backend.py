@@ -53,7 +53,7 @@ class CudaBackend:
         self, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
     ) -> int:
         with self.active():
-            return codec.quantize(self.gpu, x, out, rule, check)
+            return codec.quantize(self.gpu, x, out, rule, check, importance)
 
     def dequantize(self, parts: Parts, out: Array) -> None:
         with self.active():

@@ -15,6 +15,7 @@ from .arguments import DENSE_TYPES, FLAG_WORDS, TYPES, UNIT, divisor, traits_of
 from .compiler import Kernel, Traits
 from .gpu import Gpu, item_strides
 from .plan import QUANTIZE_THREADS, RUN, VECTOR_BYTES, Geometry
+from .search import search_scales
 
 CONVERT_THREADS = 256
 
@@ -95,7 +96,9 @@ def _rule_argument(rule: Rule, scale: ScaleType) -> arguments.Rule:
     return arguments.Rule(**{**terms, "given": rule.method == "given"})
 
 
-def quantize(gpu: Gpu, x: Array, out: Parts, rule: Rule, check: bool) -> int:
+def quantize(
+    gpu: Gpu, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
+) -> int:
     x = as_floats(x)
     job = arguments.Quantize(
         gpu.address(x), stored(gpu, out), _rule_argument(rule, out.scheme._scale_type)
@@ -105,11 +108,11 @@ def quantize(gpu: Gpu, x: Array, out: Parts, rule: Rule, check: bool) -> int:
     flags = gpu.zeros((FLAG_WORDS,), UINT32) if check else None
     job.flags = gpu.address(flags)
     where = _geometry(out, x)
-    teams = None if rule.method == "given" else plan.quantize_teams(where)
+    teams = None if rule.method in ("given", "search") else plan.quantize_teams(where)
     if teams:
         _quantize_in_one_pass(gpu, job, x, out, where, teams)
     else:
-        _quantize_in_three_passes(gpu, job, x, out, where)
+        _quantize_in_passes(gpu, job, x, out, where, rule, importance)
     return int(np.bitwise_or.reduce(gpu.download(flags))) if check else 0
 
 
@@ -155,13 +158,21 @@ def _quantize_in_one_pass(
     gpu.launch(kernel, job, teams.blocks, teams.threads, shared_bytes)
 
 
-def _quantize_in_three_passes(
-    gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts, where: Geometry
+def _quantize_in_passes(
+    gpu: Gpu,
+    job: arguments.Quantize,
+    x: Array,
+    out: Parts,
+    where: Geometry,
+    rule: Rule,
+    importance: Array | None,
 ) -> None:
     cells, threads = out.scale_bits.size, QUANTIZE_THREADS
     _ranges = _find_ranges(gpu, job, x, where, cells)
     kernel = Kernel("choose_scales", traits_of(out.scheme, FLOAT32))
     gpu.launch(kernel, job, ceil_div(cells, threads), threads)
+    if rule.method == "search":
+        search_scales(gpu, job, x, importance, out, rule)
     vector, shared_bytes, runs = _reading(job, where, x.dtype)
     traits = traits_of(out.scheme, x.dtype, vector, RUN if where.edges_divide_by(RUN) else 1)
     gpu.launch(Kernel("encode_runs", traits), job, ceil_div(runs, threads), threads, shared_bytes)

@@ -2,8 +2,7 @@
 //
 // A team of threads holds one block, a run each: `team_runs` runs side by side, in as many rows as
 // the block is high. A block shorter than a run (GROUP is 8 or 16) has a thread to itself and its
-// neighbours. The values stay in registers from the load until they are encoded, so a rule that
-// scores candidate scales against them belongs between `choose_scale` and `store_choice`.
+// neighbours. The values stay in registers from the load until they are encoded.
 #include "runs.cuh"
 
 constexpr int MAX_THREADS = 512;
