@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._text import printable
-from . import compare, doctor
+from . import compare, doctor, evaluate
 
-COMMANDS = {"compare": compare, "doctor": doctor}
+COMMANDS = {"compare": compare, "doctor": doctor, "evaluate": evaluate}
 
 
 def _parser() -> argparse.ArgumentParser:

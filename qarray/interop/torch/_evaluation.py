@@ -1,0 +1,170 @@
+"""Scoring a causal language model against its float self."""
+
+from __future__ import annotations
+
+import copy
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from ..._text import optional_module
+from ._linear import QuantizedLinear
+
+PROMPT_TOKENS = 16
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version and model
+_ROWS = 16  # of log-probabilities at a time, which keeps the temporaries in cache
+
+
+class Score(NamedTuple):
+    perplexity: float
+    kl: float
+    agreement: float
+
+
+def load_language_model(source: str) -> tuple[torch.nn.Module, Any]:
+    """The model in float32, and its tokenizer. No code from `source` is run."""
+    transformers = optional_module("transformers", "torch", "evaluating a model")
+    transformers.logging.disable_progress_bar()
+    try:
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # these have no common base, and run to paragraphs
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise ValueError(
+            f"{source}: transformers cannot load it as a causal language model: {reason}"
+        ) from error
+    if missing := sorted(loading["missing_keys"]):  # transformers makes up random ones
+        raise ValueError(
+            f"{source} lacks {len(missing)} weights, such as {missing[0]!r}; "
+            "pass the float checkpoint of a causal language model"
+        )
+    return model.eval(), tokenizer
+
+
+def windows(tokens: Sequence[int], context: int, start: int | None) -> list[torch.Tensor]:
+    """Windows that between them predict each of `tokens` but the first, once.
+
+    Each opens with a token that is only read: `start` if the model has one, else the one before.
+    """
+    return [
+        torch.tensor([tokens[at - 1] if start is None else start, *tokens[at : at + context]])
+        for at in range(1, len(tokens), context)
+    ]
+
+
+def start_token(tokenizer: Any) -> int | None:
+    """The token that this tokenizer puts before every text, if any."""
+    first = tokenizer("a")["input_ids"][:1]
+    return tokenizer.bos_token_id if first == [tokenizer.bos_token_id] else None
+
+
+def sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy whose layers can be replaced, and which takes no memory until they are."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def quantized_bytes(model: torch.nn.Module) -> tuple[int, int]:
+    """The bytes and the number of the quantized weights, counting tied ones once."""
+    layers = (each for each in model.modules() if isinstance(each, QuantizedLinear))
+    weights = {id(layer._transposed): layer.weight for layer in layers}.values()
+    return sum(w.unshuffle().nbytes for w in weights), sum(math.prod(w.shape) for w in weights)
+
+
+def float_bytes(model: torch.nn.Module) -> int:
+    """The bytes of the parameters that are not quantized."""
+    layers = (each for each in model.modules() if isinstance(each, QuantizedLinear))
+    biases = [layer.bias for layer in layers if layer.bias is not None]
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *biases))
+
+
+class Scorer:
+    """Scores models on `windows`. The first is the reference for itself and all the others.
+
+    Its log-probabilities wait in a temporary file, since they can outweigh the model.
+    """
+
+    def __init__(self, windows: Sequence[torch.Tensor]) -> None:
+        self._windows, self._has_reference = windows, False
+
+    def __enter__(self) -> Self:
+        self._file = tempfile.TemporaryFile()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def score(self, model: torch.nn.Module, starting: Callable[[], None]) -> Score:
+        self._file.seek(0)
+        surprise = kl = agreed = count = 0.0
+        with torch.inference_mode():
+            for window in self._windows:
+                starting()
+                logits = model(window[None, :-1], use_cache=False).logits[0]
+                for rows, targets in zip(logits.split(_ROWS), window[1:].split(_ROWS), strict=True):
+                    own = rows.float().log_softmax(-1)
+                    reference = self._reference(own)
+                    surprise -= own.gather(1, targets[:, None]).sum().item()
+                    # A token that the reference rules out adds nothing, where 0 * inf is NaN.
+                    terms = reference.exp() * (reference - own)
+                    kl += terms.masked_fill_(reference.isneginf(), 0).sum().item()
+                    agreed += (own.argmax(-1) == reference.argmax(-1)).sum().item()
+                    count += len(targets)
+        self._has_reference = True
+        perplexity = torch.tensor(surprise / count, dtype=torch.float64).exp().item()
+        return Score(perplexity, kl / count, agreed / count)
+
+    def _reference(self, own: torch.Tensor) -> torch.Tensor:
+        if not self._has_reference:
+            self._file.write(own.numpy().data)
+            return own
+        stored = np.empty(own.shape, np.float32)
+        self._file.readinto(stored.data)
+        return torch.from_numpy(stored)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def token_times(model: torch.nn.Module, prompt: torch.Tensor, count: int) -> Iterator[float]:
+    """Generate greedily with a key-value cache, and yield the seconds of `count` steps.
+
+    The prompt and the first step, which may compile, are not among them.
+    """
+    tokens, cache = prompt[None], dict[str, Any]()
+    for step in range(-2, count):
+        start = time.perf_counter()
+        with torch.inference_mode():
+            output = model(tokens, use_cache=True, **cache)
+            tokens = output.logits[:, -1:].argmax(-1)
+        cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
+        if not cache:
+            raise ValueError("the model has no key-value cache to time; pass --generate 0")
+        if step >= 0:
+            yield time.perf_counter() - start
+
+
+def tokens_per_second(model: torch.nn.Module, prompt: torch.Tensor, count: int) -> float:
+    """At the median step, with torch on its threads or on one, whichever is faster.
+
+    torch's idle threads spin on the cores that qarray's need, so one is often faster.
+    """
+    medians = []
+    for threads in {torch.get_num_threads(), 1}:
+        with torch_threads(threads):
+            medians.append(float(np.median(list(token_times(model, prompt, count)))))
+    return 1 / min(medians)

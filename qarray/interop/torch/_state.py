@@ -1,0 +1,77 @@
+"""A quantized matrix as plain tensors, for a `state_dict`. Saved models depend on this layout."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._array import QuantizedArray
+from ..._common import Array
+from ..._constructors import from_words
+from ..._scheme import Scheme
+
+VERSION = 1
+FORMAT = "weight_format"
+
+
+def keys_for(scheme: Scheme) -> list[str]:
+    keys = [FORMAT, "weight_words", "weight_scale_bits"]
+    if scheme.two_level:
+        keys.append("weight_global_scale")
+    if scheme.affine:
+        keys.append(f"weight_{scheme.affine}s")
+    return keys
+
+
+def _tensor(array: Array) -> torch.Tensor:
+    array = np.array(array, order="C")
+    if array.dtype.kind == "u" and array.itemsize > 1:  # torch barely supports these types
+        array = array.view(f"i{array.itemsize}")
+    return torch.from_numpy(array)
+
+
+def to_tensors(q: QuantizedArray) -> dict[str, torch.Tensor]:
+    record = {
+        "version": VERSION,
+        "scheme": dataclasses.asdict(q.scheme),
+        "shape": q.shape,
+        "axis": q.axis,
+        "dtype": q.dtype.name,
+    }
+    tensors = {FORMAT: _tensor(np.frombuffer(json.dumps(record).encode(), np.uint8))}
+    for key in keys_for(q.scheme)[1:]:
+        tensors[key] = _tensor(getattr(q, key.removeprefix("weight_")))
+    return tensors
+
+
+def from_tensors(tensors: Mapping[str, torch.Tensor]) -> QuantizedArray:
+    """The inverse of `to_tensors`. Anything amiss is a `ValueError` or a `TypeError`."""
+
+    def array(key: str) -> Array:
+        if not isinstance(tensors.get(key), torch.Tensor):
+            raise ValueError(f"{key} is missing, or is not a tensor")
+        return tensors[key].numpy(force=True)
+
+    scheme, layout = _parse(array(FORMAT).tobytes())
+    bits, stored = array("weight_scale_bits"), scheme._scale_type
+    if bits.dtype.kind not in "iu" or bits.itemsize != stored.storage.itemsize:
+        raise ValueError(f"weight_scale_bits is {bits.dtype}, not the bits of {stored.name}")
+    terms = {key.removeprefix("weight_"): array(key) for key in keys_for(scheme)[3:]}
+    scales = stored.to_float(bits.view(stored.storage))
+    return from_words(array("weight_words"), scales, scheme, **layout, **terms)
+
+
+def _parse(text: bytes) -> tuple[Scheme, dict[str, Any]]:
+    try:
+        record = json.loads(text)
+        if (version := record["version"]) == VERSION:
+            layout = {name: record[name] for name in ("shape", "axis", "dtype")}
+            return Scheme(**record["scheme"]), layout
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{FORMAT} is corrupt ({error})") from None
+    raise ValueError(f"{FORMAT} is version {version!r}, but this reads {VERSION}; upgrade qarray")
