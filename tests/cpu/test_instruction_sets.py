@@ -49,8 +49,7 @@ def test_32_bit_sums_with_biased_weights(weights):
 def test_vnni_kernels_compile_to_the_dot_instruction(tmp_path, processor, features, name):
     source = """
         import numpy as np, qarray as qa
-        import qarray as qa
-from qarray.backends.cpu import CpuBackend, plans
+        from qarray.backends.cpu import CpuBackend, plans
 
         isa, schemes = CpuBackend().isa, qa.presets
         x, shape = (schemes["int8_b32"], (1, 32)), (64, 64)

@@ -36,8 +36,8 @@ def fenced(shape, dtype, at_end):
 @pytest.mark.parametrize("name", CPU_TARGETS)
 @pytest.mark.parametrize("scheme", ["q4_0", "nvfp4", "q8_0", "mxfp6_e2m3", "fp8_block", "int8_row"])
 def test_ragged_shapes_stay_between_guard_pages(monkeypatch, name, scheme):
-    target = CPU_TARGETS[name]()
     for at_end in True, False:
+        target = CPU_TARGETS[name]()  # a new back end, whose shortcuts cannot skip the fences
 
         def empty(shape, dtype, at_end=at_end):
             return fenced(shape, dtype, at_end)
@@ -49,7 +49,7 @@ def test_ragged_shapes_stay_between_guard_pages(monkeypatch, name, scheme):
 
         for owner in target.backend, panel_layout:
             monkeypatch.setattr(owner, "empty", empty)
-        monkeypatch.setattr(matmul, "np", SimpleNamespace(empty=empty))
+        monkeypatch.setattr(matmul, "np", SimpleNamespace(empty=empty, uint8=np.uint8))
         for rows, columns, depth in (1, 1, 1), (1, 33, 75), (21, 7, 529), (21, 45, 2049):
             w = target.check_codec(copy(varied(columns, depth)), scheme)
             x = copy(normal(rows, depth))

@@ -24,6 +24,7 @@ class Portable:
     shuffles_bytes = False  # whether `lookup_bytes` is one instruction
     permute_size = 0  # the largest table for which `lookup` is one instruction
     masks_cheaply = False  # whether masked loads and stores are as fast as plain ones
+    ternary_logic = False  # whether an AND and an XOR are one instruction
     unsigned_weights = True  # `dot` takes unsigned weights, so signed ones carry a bias
     narrow_sums = True  # `dot` sums in 16-bit halves, so weights must be small
 
@@ -117,6 +118,7 @@ class Avx512(Avx2):
     registers = 32
     permute_size = 32
     masks_cheaply = True
+    ternary_logic = True
     _shuffle_bytes = "llvm.x86.avx512.pshuf.b.512"
     _multiply_bytes = "llvm.x86.avx512.pmaddubs.w.512"
     _multiply_halves = "llvm.x86.avx512.pmaddw.d.512"

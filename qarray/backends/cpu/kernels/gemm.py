@@ -95,8 +95,9 @@ def _multiply_in_registers(
         vectors = [_values(g, elements, panel, at, run, v) for v in range(g.isa.panel_vectors)]
         partial: dict[tuple[int, int, int], Value] = {}
         for i, weights in enumerate(zip(*vectors, strict=True)):
+            values = [x[row * CHUNK + i] for row in range(rows)]
             for row, v in tile.cells:
-                key, value = (row, v, i % chains), x[row * CHUNK + i]
+                key, value = (row, v, i % chains), values[row]
                 product = (
                     weights[v] * value
                     if i < chains

@@ -9,6 +9,7 @@ true sum fits.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from ..decode import Grids, Scaling
@@ -18,7 +19,9 @@ from ..vectors import F32, I8, I32, I64, Pointer, Value
 from .panels import Blocking, Panel, Tile, spans
 from .records import CORRECTION, INTEGER_CHUNK, SCALE, SUM, Records
 
-NIBBLES = 0x0F0F0F0F
+
+def _nibbles(words: Value) -> list[Value]:
+    return [words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F]
 
 
 class Run(NamedTuple):
@@ -35,27 +38,33 @@ class Planes:
         self._g, self._format, self.count = g, format, count
         self._tables = [(tables + 16 * plane).load(16) for plane in range(count)]
 
-    def of_quad(self, words: Value, odd: int) -> list[Value]:
-        """The planes of a word of 8-bit codes, or of the even or odd codes of a 4-bit word."""
+    def of_word(self, words: Value) -> list[list[Value]]:
+        """The planes of each quad: a word's 8-bit codes, or its even and its odd 4-bit ones."""
         isa, kind = self._g.isa, self._format.kind
         if self._format.bits == 8:
             biased = words ^ 0x80808080 if isa.unsigned_weights else words
-            return [biased] if self.count == 1 else [biased & NIBBLES, (biased >> 4) & NIBBLES]
-        codes = (words >> 4 * odd) & NIBBLES
+            return [[biased] if self.count == 1 else _nibbles(biased)]
         if kind == "uint":
-            return [codes]
+            return [[codes] for codes in _nibbles(words)]
         if kind == "int" and isa.unsigned_weights:
-            return [codes ^ 0x08080808]
-        return [isa.lookup_bytes(table, codes.view(I8)).view(I32) for table in self._tables]
+            if isa.ternary_logic:
+                return [[codes ^ 0x08080808] for codes in _nibbles(words)]
+            return [[codes] for codes in _nibbles(isa.pin(words ^ 0x88888888))]
+        return [
+            [isa.lookup_bytes(table, codes.view(I8)).view(I32) for table in self._tables]
+            for codes in _nibbles(words)
+        ]
 
     def run_of(self, panel: Panel, offset: Value) -> Run:
-        g, words, per_word = self._g, panel.words(offset), 8 // self._format.bits
+        g, words = self._g, panel.words(offset)
+
+        @cache
+        def quads(word: int, vector: int) -> list[list[Value]]:
+            return self.of_word((words + word * g.isa.panel_width + vector * g.lanes).load(g.lanes))
 
         def quad(index: int, vector: int) -> list[Value]:
-            word, odd = divmod(index, per_word)
-            return self.of_quad(
-                (words + word * g.isa.panel_width + vector * g.lanes).load(g.lanes), odd
-            )
+            word, odd = divmod(index, 8 // self._format.bits)
+            return quads(word, vector)[odd]
 
         return Run(quad, lambda: panel.scalings(offset))
 

@@ -177,11 +177,8 @@ class _IntegerProducts(_WordProducts):
         self, words: Value, packed: Pointer, position: Value, scaling: Scaling
     ) -> list[tuple[Value, Value | float]]:
         g, records, isa = self._g, self._records, self._g.isa
-        quads = [
-            self._planes.of_quad(words.shuffle(range(word, words.lanes, 2)), odd)
-            for word in range(2)
-            for odd in range(8 // self._format.bits)
-        ]
+        pair = [words.shuffle(range(word, words.lanes, 2)) for word in range(2)]
+        quads = [quad for word in pair for quad in self._planes.of_word(word)]
         found: list[tuple[Value, Value | float]] = []
         for row in range(self._rows):
             x, sums = (
