@@ -24,15 +24,15 @@ SMALL = ("--tokens", 40, "--context", 24, "--generate", 0)
 
 
 def words(tokens):
-    return " ".join(f"w{token}" for token in tokens.tolist())
+    return " ".join(f"w{token:02}" for token in tokens.tolist())
 
 
 def word_tokenizer(template="$A"):
-    vocabulary = {f"w{token}": token for token in range(VOCABULARY)}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
+    vocabulary = {f"w{token:02}": token for token in range(VOCABULARY)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w00"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    core.post_processor = tokenizers.processors.TemplateProcessing(template, None, [("w1", 1)])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="w1")
+    core.post_processor = tokenizers.processors.TemplateProcessing(template, None, [("w01", 1)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="w01")
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +118,7 @@ def test_the_table_is_ranked_and_timed_with_progress(evaluate, monkeypatch):
 
 def test_windows_open_with_the_start_token_only_if_the_tokenizer_adds_one():
     assert start_token(word_tokenizer()) is None
-    start = start_token(word_tokenizer("w1 $A"))
+    start = start_token(word_tokenizer("w01 $A"))
     assert [w.tolist() for w in windows([5, 6, 7, 8], 2, start)] == [[1, 6, 7], [1, 8]]
 
 

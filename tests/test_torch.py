@@ -111,8 +111,20 @@ def test_a_state_dict_round_trips_into_a_layer_of_any_scheme(scheme):
 
 
 def version_1_state(**changes):
-    scheme = dict(element="int4", block=32, scale="float16", two_level=False, affine=None)
-    record = dict(version=1, scheme=scheme, shape=[1, 3], axis=1, dtype="float32") | changes
+    scheme = {
+        "element": "int4",
+        "block": 32,
+        "scale": "float16",
+        "two_level": False,
+        "affine": None,
+    }
+    record = {
+        "version": 1,
+        "scheme": scheme,
+        "shape": [1, 3],
+        "axis": 1,
+        "dtype": "float32",
+    } | changes
     return {
         "weight_format": torch.tensor(list(json.dumps(record).encode()), dtype=torch.uint8),
         "weight_words": torch.tensor([[0x0F21]], dtype=torch.int32),
@@ -155,7 +167,7 @@ def test_on_the_kernels_a_model_acts_as_with_rounded_weights(build, count, axis)
         lines = qa.quantize(weight.movedim(axis, 1).contiguous(), "q4_0").dequantize()
         weight.copy_(torch.from_numpy(lines).movedim(1, axis))
     assert_close(model(tokens).logits, rounded(tokens).logits)
-    options = dict(attention_mask=torch.ones_like(tokens), max_new_tokens=4, pad_token_id=0)
+    options = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": 4, "pad_token_id": 0}
     assert torch.equal(model.generate(tokens, **options), rounded.generate(tokens, **options))
 
     other = quantize_model(build(seed=1), "q4_0")
