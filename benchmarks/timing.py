@@ -21,6 +21,7 @@ Array = Any
 Call = Callable[[], Any]
 
 THREADS: int = numba.config.NUMBA_NUM_THREADS
+SLOW_SECONDS = 1.5
 COLD_BYTES = 256 << 20  # keep this at several times the last-level cache
 
 
@@ -50,11 +51,14 @@ def race(callables: Mapping[str, Call], rounds: int = 5, block: float = 0.06) ->
     Every round visits every callable, in alternating order. A visit waits for the previous
     pool to stop spinning, warms up for half a block, then times back-to-back calls for `block`
     seconds. A call longer than four blocks is its own warm-up, so use at least two rounds.
+    One longer than `SLOW_SECONDS` is timed once.
     """
     best = dict.fromkeys(callables, math.inf)
     order = list(callables)
     for _ in range(rounds):
         for name in order:
+            if SLOW_SECONDS < best[name] < math.inf:
+                continue
             settle()
             times = _sample(callables[name], block / 2)
             if times[-1] < 4 * block:
