@@ -10,9 +10,15 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._text import printable
-from . import compare, doctor, evaluate
+from . import compare, convert, doctor, evaluate, inspect
 
-COMMANDS = {"compare": compare, "doctor": doctor, "evaluate": evaluate}
+COMMANDS = {
+    "compare": compare,
+    "convert": convert,
+    "doctor": doctor,
+    "evaluate": evaluate,
+    "inspect": inspect,
+}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -12,6 +12,8 @@ from .._text import optional_module
 
 _MODEL_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {".npy", ".npz", ".safetensors", ".gguf", ".bin", ".pt", ".pth", ".onnx", ".json"}
+# The config says how weights are quantized, and a converted model needs its tokenizer.
+_SETTINGS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*"]
 
 
 def locate(source: str) -> Path:
@@ -23,7 +25,7 @@ def locate(source: str) -> Path:
     local = path.suffix in _FILE_SUFFIXES or path.parent.is_dir()
     if local or not _MODEL_NAME.fullmatch(source):
         raise ValueError(
-            f"{source!r}: no such file or folder; pass a .npy or .safetensors file, "
+            f"{source!r}: no such file or folder; pass a .npy, .safetensors or .gguf file, "
             "a model folder, or a Hugging Face model as OWNER/NAME"
         )
     return _download(source)
@@ -36,7 +38,7 @@ def _download(name: str) -> Path:
     try:
         # A repository may hold the same weights twice, so try the usual names first.
         for patterns in [INDEX, "model.safetensors", "model-*.safetensors"], ["*.safetensors"]:
-            folder = Path(hub.snapshot_download(name, allow_patterns=patterns))
+            folder = Path(hub.snapshot_download(name, allow_patterns=patterns + _SETTINGS))
             if any(folder.glob("*.safetensors")):
                 return folder
     except Exception as error:  # the hub's errors have no common base, and run to paragraphs

@@ -1,49 +1,70 @@
 """`load` and `save`, which choose a reader or a writer.
 
 A reader is a function from an open file to its `Entry` records, plus a row in `_READERS`.
+A quantized format inside safetensors files is a row in `foreign` instead.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from .._text import optional_module
-from . import folders, native, npy, safetensors
+from . import folders, foreign, gguf, native, npy, safetensors, targets
 from .atomic import replacing
 from .raw import RawFile
 from .tensors import Entry, Tensors
 
+Found = tuple[dict[str, Entry], bool]  # and whether they may be pieces of another tool's weights
 
-def _safetensors_entries(file: RawFile) -> dict[str, Entry]:
+
+def _safetensors_entries(file: RawFile) -> Found:
     stored, metadata = safetensors.read_header(file)
-    return native.assemble(file, stored, metadata[native.KEY]) if native.KEY in metadata else stored
+    if native.KEY in metadata:
+        return native.assemble(file, stored, metadata[native.KEY]), False
+    return stored, True
 
 
-_READERS = ((npy.recognizes, npy.entries), (safetensors.recognizes, _safetensors_entries))
+_READERS: tuple[tuple[Callable[[bytes], bool], Callable[[RawFile], Found]], ...] = (
+    (npy.recognizes, lambda file: (npy.entries(file), False)),
+    (gguf.recognizes, lambda file: (gguf.entries(file), False)),
+    (safetensors.recognizes, _safetensors_entries),
+)
 
 
-def _entries(file: RawFile) -> dict[str, Entry]:
+def _entries(file: RawFile) -> Found:
     start = file.bytes_at(0, 64)
     for recognizes, read in _READERS:
         if recognizes(start):
             return read(file)
-    if start.startswith(b"version https://git-lfs"):
-        raise file.error("it is a Git LFS pointer, not the weights; run `git lfs pull`")
-    raise file.error(f"it is not a safetensors or .npy file: it starts with {start[:12]!r}")
+    file.refuse_pointer(start)
+    if len(start) <= 8:
+        raise file.error(f"it has only {len(start)} bytes, so it is cut; copy or download it again")
+    raise file.error(
+        f"it is not a safetensors or .npy file, nor GGUF: it starts with {start[:12]!r}"
+    )
 
 
-def _as_path(path: Any) -> Path:
+def _files(source: Path) -> list[Path]:
+    if source.is_dir():
+        return folders.shards(source)
+    with closing(RawFile(source, mapped=False)) as file:
+        return gguf.splits(source) if gguf.recognizes(file.bytes_at(0, 4)) else [source]
+
+
+def _as_path(path: Any, argument: str = "path") -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
+        raise TypeError(f"{argument} must be a string or a Path, not {type(path).__name__}")
     return Path(path)
 
 
 def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Tensors:
-    """Open a safetensors file, a .npy file or a model folder as a lazy mapping by name.
+    """Open a safetensors, GGUF or .npy file, or a model folder, as a lazy mapping by name.
+
+    Weights that another tool quantized come as QuantizedArrays under their logical names.
 
     Headers and sizes are checked at once, and a tensor is read each time it is asked for. The
     mapping has `close()` and is a context manager; arrays already read outlive it.
@@ -62,20 +83,46 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Tensors:
     """
     source = _as_path(path)
     entries: dict[str, Entry] = {}
+    pieces: dict[str, Entry] = {}  # of all shards, since a weight and its scales may be apart
     with ExitStack() as resources:
-        for shard in folders.shards(source) if source.is_dir() else [source]:
+        for shard in _files(source):
             file = resources.enter_context(closing(RawFile(shard, mmap)))
-            for name, entry in _entries(file).items():
-                if entries.setdefault(name, entry) is not entry:
+            found, are_pieces = _entries(file)
+            for name in found:
+                if name in entries or name in pieces:
                     raise file.error("another file in the folder has it too; pass one file", name)
+            (pieces if are_pieces else entries).update(found)
+        for name, entry in foreign.assemble(source, pieces).items():
+            if entries.setdefault(name, entry) is not entry:
+                raise ValueError(f"{source}: two files hold the tensor {name!r}; pass one file")
         return Tensors(str(source), entries, resources.pop_all())
 
 
-def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
-    """Write quantized and plain arrays, by name, to one safetensors file.
+def save(
+    path: str | os.PathLike[str],
+    arrays: Mapping[str, Any],
+    *,
+    format: str | None = None,
+    like: str | os.PathLike[str] | None = None,
+) -> None:
+    """Write quantized and plain arrays by name. Codes are repacked, never quantized again.
 
     An existing file is replaced only once the new one is whole and on disk, so it survives a
-    failure, and arrays that map it keep their values. This needs the ``files`` extra.
+    failure, and arrays that map it keep their values.
+
+    Parameters
+    ----------
+    format
+        ``"qarray"`` is one safetensors file that holds any scheme, and needs the ``files`` extra.
+        ``"gguf"`` needs the ``gguf`` extra. ``"compressed-tensors"`` is a model folder. The
+        default is ``"gguf"`` for a path that ends in .gguf, else ``"qarray"``.
+    like
+        The model to take the rest from: a GGUF file's metadata, or a folder's config and tokenizer.
+
+    Raises
+    ------
+    ValueError
+        For an array that the format cannot hold, before anything is written.
     """
     target = _as_path(path)
     if not isinstance(arrays, Mapping):
@@ -83,9 +130,25 @@ def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
             f"arrays must map names to arrays, but is a {type(arrays).__name__}; "
             "pass {'name': array}"
         )
+    if format is None:
+        format = "gguf" if target.suffix.lower() == ".gguf" else "qarray"
+    model = None if like is None else _as_path(like, "like")
+    format = targets.check_format(format)
+    if model is not None and not targets.has_metadata(format, model):
+        raise ValueError(
+            f"like={str(model)!r} has nothing that format={format!r} can keep; pass a GGUF file "
+            "for 'gguf', or a folder with a config.json for 'compressed-tensors'"
+        )
+    if format == "qarray":
+        _save_native(target, native.entries_of(arrays))
+    else:
+        targets.write(target, format, native.entries_of(arrays), model, folder=format != "gguf")
+
+
+def _save_native(target: Path, entries: dict[str, Entry]) -> None:
     library = optional_module("safetensors", "files", "qarray.save")
     writer = optional_module("safetensors.numpy", "files", "qarray.save")
-    tensors, metadata = native.flatten(arrays)
+    tensors, metadata = native.flatten(entries)
     with replacing(target) as draft:
         try:
             writer.save_file(tensors, draft, metadata)

@@ -1,4 +1,4 @@
-"""Replacing a file all at once, or not at all."""
+"""Replacing a file or a folder all at once, or not at all."""
 
 from __future__ import annotations
 
@@ -37,6 +37,36 @@ def replacing(path: Path) -> Iterator[Path]:
         with suppress(OSError):  # not every system can sync a folder
             _sync(target.parent, os.O_RDONLY)
     finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `path` if the block ends without an error."""
+    target = path.resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
+    if target.exists() and not target.is_dir():
+        raise ValueError(f"{path} exists and is not a folder; pass a folder's path")
+    if Path.cwd().is_relative_to(target):
+        raise ValueError(f"{path} is the current folder, which cannot be replaced; name a new one")
+    folder = Path(tempfile.mkdtemp(prefix=".qarray-partial-", dir=target.parent))
+    draft, old = folder / "draft", folder / "old"
+    try:
+        draft.mkdir()
+        yield draft
+        for file in draft.rglob("*"):
+            if file.is_file():
+                _sync(file, os.O_RDWR)
+        if target.exists():
+            shutil.copymode(target, draft)
+            target.rename(old)
+        draft.rename(target)
+        with suppress(OSError):
+            _sync(target.parent, os.O_RDONLY)
+    finally:
+        if old.exists() and draft.exists():  # stopped between the two renames
+            old.rename(target)
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -39,4 +39,5 @@ def entries(file: RawFile) -> dict[str, Entry]:
             return file.array_at(start, shape[::-1], dtype, name).T
         return file.array_at(start, shape, dtype, name)
 
-    return {name: Entry(shape, dtype, read)}
+    size = math.prod(shape) * dtype.itemsize
+    return {name: Entry(shape, dtype, read, stored_as=dtype.name, stored_bytes=size)}

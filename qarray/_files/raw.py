@@ -48,6 +48,10 @@ class RawFile:
         where = "" if tensor is None else f"tensor {tensor!r}: "
         return ValueError(f"{self.path}: {where}{problem}")
 
+    def refuse_pointer(self, start: bytes) -> None:
+        if start.startswith(b"version https://git-lfs"):
+            raise self.error("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
     def bytes_at(self, start: int, count: int) -> bytes:
         """Up to `count` bytes."""
         with self._lock:

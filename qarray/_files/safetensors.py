@@ -1,6 +1,7 @@
 """A safetensors reader that checks every size and offset before it reads any tensor.
 
-The safetensors library's NumPy reader neither maps a file nor loads float8.
+The safetensors library's NumPy reader neither maps a file nor loads float8, and its writer needs
+every tensor in memory at once, so a streaming writer is here too.
 """
 
 from __future__ import annotations
@@ -8,15 +9,17 @@ from __future__ import annotations
 import json
 import math
 import reprlib
+from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from .._common import DType
+from .._common import Array, DType
+from ..interop._entries import Entry, Pieces, unreadable
 from .raw import RawFile, is_shape
-from .tensors import Entry
 
 HEADER_LIMIT = 100_000_000  # bytes; the format's own limit
 
@@ -31,6 +34,7 @@ DTYPES: dict[str, DType] = {
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 _DAMAGED = "the file is cut or corrupt; copy or download it again"
 
 
@@ -92,12 +96,48 @@ def _entry(file: RawFile, base: int, name: str, record: Any) -> Entry:
         case _:
             raise file.error(f"its record {reprlib.repr(record)} is not valid; {_DAMAGED}", name)
     if dtype is None:
-
-        def refuse() -> None:
-            raise file.error(f"its type {code!r} is not one of {', '.join(DTYPES)}", name)
-
-        return Entry(shape, None, refuse)
+        problem = f"its type {code!r} is not one of {', '.join(DTYPES)}"
+        return unreadable(
+            file.path, name, problem, Entry(shape, None, bytes, None, code, stop - start)
+        )
     if (expected := math.prod(shape) * dtype.itemsize) != stop - start:
         problem = f"has {stop - start} bytes, but {code} of shape {shape} needs {expected}"
         raise file.error(f"{problem}; {_DAMAGED}", name)
-    return Entry(shape, dtype, partial(file.array_at, base + start, shape, dtype, name))
+    read = partial(file.array_at, base + start, shape, dtype, name)
+    return Entry(shape, dtype, read, stored_as=dtype.name, stored_bytes=stop - start)
+
+
+def stored_type(dtype: DType) -> DType:
+    little = dtype.newbyteorder("<") if dtype.byteorder == ">" else dtype
+    if little not in _CODES:
+        raise ValueError(f"safetensors cannot hold {dtype}; save it as float32")
+    return little
+
+
+def write(
+    path: Path,
+    pieces: Pieces,
+    metadata: dict[str, str],
+    makers: Iterable[Callable[[], dict[str, Array]]],
+) -> None:
+    """Write `pieces`, whose bytes each of `makers` supplies a few of."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    reached = 0
+    # The format allows no gaps, so wider types go first to keep every tensor aligned.
+    for key, (shape, dtype) in sorted(pieces.items(), key=lambda item: -item[1][1].itemsize):
+        span = [reached, reached := reached + math.prod(shape) * dtype.itemsize]
+        header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+
+        def place(arrays: dict[str, Array]) -> None:
+            for key, array in arrays.items():
+                start, stop = header[key]["data_offsets"]
+                assert array.nbytes == stop - start, key
+                file.seek(8 + len(text) + start)
+                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+        file.write(len(text).to_bytes(8, "little") + text)
+        for make in makers:
+            place(make())

@@ -1,20 +1,12 @@
-"""What every reader produces, and the lazy mapping that `load` makes of it."""
+"""The lazy mapping that `load` makes of a reader's entries."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from .._common import DType, Shape
-
-
-class Entry(NamedTuple):
-    """A tensor that has been found but not read."""
-
-    shape: Shape
-    dtype: DType | None  # None if NumPy has no such type, in which case `read` raises
-    read: Callable[[], Any]
+from ..interop._entries import Entry as Entry
 
 
 class Tensors(Mapping[str, Any]):

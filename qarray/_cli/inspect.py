@@ -1,0 +1,97 @@
+"""List a checkpoint's tensors, their schemes and their true bits per value."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from typing import Any
+
+from .._files import load
+from .._scheme import Scheme, presets
+from .._text import byte_size, printable, text_table
+from ..interop._entries import Entry
+from . import sources
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a .safetensors, .gguf or .npy file, a model folder or a Hugging Face OWNER/NAME",
+    )
+    sources.add_tensor_filter(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    wanted = sources.tensor_filter(options.tensors)
+    with load(sources.locate(options.source)) as tensors:
+        rows = {k: _describe(entry) for k, entry in tensors._entries.items() if wanted.search(k)}
+        if tensors and not rows:
+            raise ValueError(
+                f"{options.source}: no tensor matches --tensors {wanted.pattern!r}; "
+                f"its names are like {next(iter(tensors))!r}"
+            )
+    readable = [row for row in rows.values() if not row["problem"]]
+    total = _sizes(*(sum(row[key] for row in readable) for key in ("size", "file_bytes", "nbytes")))
+    if options.json:
+        print(json.dumps({"source": options.source, **total, "tensors": rows}, indent=2))
+        return 0
+    table = [["tensor", "shape", "stored as", "scheme", "file bits", "loaded bits"]]
+    for name, row in rows.items():
+        shape = " x ".join(map(str, row["shape"])) or "scalar"
+        scheme = "unreadable" if row["problem"] else row["scheme"] or "-"
+        table.append([name, shape, row["stored_as"], scheme, *_bits(row)])
+    table.append(["total", f"{total['size']:,}", "", "", *_bits(total)])
+    print(f"{printable(options.source)}\n{text_table(table)}")
+    print(
+        f"{len(readable)} tensors: {byte_size(total['file_bytes'])} in the file, "
+        f"{byte_size(total['nbytes'])} loaded"
+    )
+    for name, row in rows.items():
+        if row["problem"]:
+            print(printable(f"cannot read {name}: {row['problem']}"))
+    return 0
+
+
+def _sizes(size: int, file_bytes: int, nbytes: int) -> dict[str, Any]:
+    return {
+        "size": size,
+        "file_bytes": file_bytes,
+        "nbytes": nbytes,
+        "file_bits_per_value": 8 * file_bytes / size if size and file_bytes else None,
+        "bits_per_value": 8 * nbytes / size if size and nbytes else None,
+    }
+
+
+def _bits(row: dict[str, Any]) -> list[str]:
+    both = row["file_bits_per_value"], row["bits_per_value"]
+    return ["-" if bits is None else f"{bits:.2f}" for bits in both]
+
+
+def _describe(entry: Entry) -> dict[str, Any]:
+    size, layout = math.prod(entry.shape), entry.layout
+    nbytes = 0 if entry.dtype is None else layout.nbytes if layout else entry.stored_bytes
+    # The shape of a weight that could not be put together is only that of its words.
+    known = entry.dtype is not None or entry.ggml_blocks is not None
+    return {
+        "shape": entry.shape,
+        "dtype": None if entry.dtype is None else entry.dtype.name,
+        "stored_as": entry.stored_as,
+        "scheme": layout and _short_name(layout.scheme),
+        **_sizes(size if known else 0, entry.stored_bytes, nbytes),
+        "problem": entry.problem or None,
+    }
+
+
+def _short_name(scheme: Scheme) -> str:
+    """The preset's name, or the fields as in `uint4/128 float16 zero_point`."""
+    for name, preset in presets.items():
+        if scheme == preset:
+            return name
+    block = scheme.block
+    size = "x".join(map(str, block)) if isinstance(block, tuple) else block
+    extent = {None: "tensor", -1: "row"}.get(size, size)  # type: ignore[arg-type]
+    words = [scheme.scale, "two_level" if scheme.two_level else None, scheme.affine]
+    return " ".join([f"{scheme._element.name}/{extent}", *filter(None, words)])
