@@ -44,6 +44,7 @@ def folder(tmp_path_factory):
     (folder / "text").write_text(words(TOKENS))
     (folder / "shifted").write_text(words(TOKENS[3:]))
     (folder / "other").write_text(words(random_tokens(11, seed=1)))
+    (folder / "overlapping").write_text(words(TOKENS[20:]))
     (folder / "empty").write_text("")
     (folder / "binary").write_bytes(b"\xff\xfe\x00")
     return folder
@@ -116,6 +117,12 @@ def test_the_table_is_ranked_and_timed_with_progress(evaluate, monkeypatch):
     assert "calibrating" in err and "scoring q8_0" in err
 
 
+@pytest.mark.filterwarnings("default:.*repeats the scored part")
+def test_calibration_that_partly_repeats_the_scored_text_gets_a_warning(evaluate):
+    status, _, err = evaluate("--schemes", "q4_0:importance", "--calibration", "overlapping")
+    assert status == 0 and "warning: 23% of the calibration text" in err
+
+
 def test_windows_open_with_the_start_token_only_if_the_tokenizer_adds_one():
     assert start_token(word_tokenizer()) is None
     start = start_token(word_tokenizer("w01 $A"))
@@ -165,7 +172,9 @@ def test_what_is_not_a_whole_language_model_is_refused(evaluate, model, message)
 @pytest.mark.slow
 def test_cb4_with_importance_keeps_a_real_model_far_closer_than_q4_0(tmp_path, capsys):
     (text := tmp_path / "text").write_text(" ".join(topics.values()), encoding="utf-8")
-    options = ["--text", str(text), "--schemes", "q4_0,cb4:importance", "--generate", "0", "--json"]
+    (other := tmp_path / "other").write_text(topics["types"], encoding="utf-8")
+    options = ["--text", str(text), "--calibration", str(other), "--generate", "0", "--json"]
+    options += ["--schemes", "q4_0,cb4:importance"]
     assert main(["evaluate", "HuggingFaceTB/SmolLM2-135M-Instruct", *options]) == 0
     _, q4_0, cb4 = json.loads(capsys.readouterr().out)["schemes"]
     assert cb4["kl"] <= 0.3 * q4_0["kl"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -198,27 +199,29 @@ def _split(
         )
     if not calibrates:
         return tokens[:length], []
-    if other is None:
-        return tokens[:length], tokens[length:needed]
-    calibration = encode(other)[:length]
+    calibration = tokens[length:needed] if other is None else encode(other)[:length]
     if len(calibration) < 2:
         raise ValueError(f"--calibration {options.calibration} has under 2 tokens; pass more text")
-    if _mostly_within(calibration, tokens[:length]):
-        raise ValueError(
-            f"--calibration {options.calibration} repeats the scored part of --text, which would "
-            "flatter importance; pass other text, or leave it out"
-        )
+    repeated = _share_within(calibration, tokens[:length])
+    complaint = (
+        f"{repeated:.0%} of the calibration text repeats the scored part of --text, which "
+        "flatters importance; pass different text as --calibration"
+    )
+    if repeated > 0.5:
+        raise ValueError(complaint)
+    if repeated > 0.02:  # any two texts share a few stock phrases
+        warnings.warn(complaint, RuntimeWarning, stacklevel=1)
     return tokens[:length], calibration
 
 
-def _mostly_within(tokens: list[int], others: list[int]) -> bool:
-    """Whether over half of the runs of 16 tokens also occur in `others`."""
+def _share_within(tokens: list[int], others: list[int]) -> float:
+    """The share of the runs of 16 tokens that also occur in `others`."""
     length = min(16, len(tokens))
     ours, theirs = (
         {tuple(each[at : at + length]) for at in range(len(each) - length + 1)}
         for each in (tokens, others)
     )
-    return 2 * len(ours & theirs) > len(ours)
+    return len(ours & theirs) / len(ours)
 
 
 def _calibrate(
