@@ -103,6 +103,31 @@ def test_transformers_loads_a_saved_folder(model, schemes, monkeypatch):
         assert_same_bits(ours[name].words, arrays[name].words)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_gpt_oss_experts_decode_as_in_transformers(tmp_path):
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors, _, _ = files.gpt_oss()
+    want = convert_moe_packed_tensors(*map(torch.tensor, tensors.values())).float().numpy()
+    got = qa.load(write_folder(tmp_path, tensors))["m.weight"].dequantize()
+    assert_same_bits(got.astype(np.float32), want)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_converted_model_runs_in_transformers_as_its_decoded_weights_do(model, run):
+    import torch
+    import transformers
+
+    run("convert", model, "out", "--scheme", "nvfp4", "--method", "search")
+    decoded = {name: np.asarray(value) for name, value in qa.load("out").items()}
+    ours, theirs = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.arange(8)[None]).logits
+        for folder in (write_folder(model, decoded), "out")
+    )
+    assert ours.abs().max() > 0 and torch.equal(ours, theirs)
+
+
 def test_what_compressed_tensors_cannot_hold_is_refused_unwritten(model):
     before, x = tree(model.parent), normal(4, 96)
     for arrays, options, message in [

@@ -121,11 +121,28 @@ def test_gptq_without_g_idx_takes_a_ragged_group_size_from_the_config(tmp_path):
     )
 
 
+def test_a_group_that_does_not_exist_is_refused(tmp_path):
+    tensors, config, _ = files.gptq()
+    tensors["m.g_idx"][-1] = 3
+    with pytest.raises(ValueError, match="outside 0 to 2"):
+        qa.load(write_folder(tmp_path, tensors, config))["m.weight"]
+
+
 def test_a_gptq_zero_point_that_wraps_is_reported(tmp_path):
     tensors, config, _ = files.gptq()
     tensors["m.qzeros"][0, 0] |= 15
     with pytest.warns(UserWarning, match="either 0 or 16"):
         assert qa.load(write_folder(tmp_path, tensors, config))["m.weight"].zero_points[0, 0] == 0
+
+
+@pytest.mark.parametrize("grid", [(), (4,), (4, 1), (4, 2)])
+def test_int8_under_each_kind_of_grid(tmp_path, grid):
+    codes, scales = files.codes(8, 4, 6).view(np.int8), files.scales(np.float32, *grid)
+    others = {"ids": codes, "ids_scale": scales}  # not a weight, so not ours to join
+    model = qa.load(write_folder(tmp_path, {"m.weight": codes, "m.weight_scale": scales, **others}))
+    wide = np.reshape(scales, (4 if grid else 1, -1))
+    assert_same_bits(model["m.weight"].dequantize(), codes * wide.repeat(6 // wide.shape[1], 1))
+    assert_same_bits(model["ids"], codes)
 
 
 def test_float8_with_no_sign_of_quantization_stays_plain(tmp_path):
@@ -245,7 +262,7 @@ def test_tensors_that_the_tools_packed(tmp_path, name):
     assert_same_bits(got, want)
 
 
-def test_a_divisor_moves_a_float32_value_by_at_most_three_ulp(tmp_path):
+def test_a_divisor_moves_a_float32_value_by_at_most_two_ulp(tmp_path):
     tensors, _, _ = files.nvfp4(True, (126, 16))
     inner = tensors["m.weight_scale"] = np.arange(1, 127, dtype=np.uint8).view(E4M3)[:, None]
     tensors["m.weight_packed"] = files.stream(np.tile(np.arange(16), (126, 1)), 4, np.uint8)
@@ -254,4 +271,4 @@ def test_a_divisor_moves_a_float32_value_by_at_most_three_ulp(tmp_path):
             "m.weight"
         ]
         want = files.E2M1 * (inner.astype(np.float32) / divisor)
-        np.testing.assert_array_max_ulp(q.dequantize(dtype=np.float32), want, 3)
+        np.testing.assert_array_max_ulp(q.dequantize(dtype=np.float32), want, 2)

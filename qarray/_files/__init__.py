@@ -41,10 +41,9 @@ def _entries(file: RawFile) -> Found:
         if recognizes(start):
             return read(file)
     file.refuse_pointer(start)
-    if len(start) <= 8:
-        raise file.error(f"it has only {len(start)} bytes, so it is cut; copy or download it again")
+    cut = f"; at {len(start)} bytes it may be cut" if len(start) <= 8 else ""
     raise file.error(
-        f"it is not a safetensors or .npy file, nor GGUF: it starts with {start[:12]!r}"
+        f"it is not a safetensors or .npy file, nor GGUF: it starts with {start[:12]!r}{cut}"
     )
 
 

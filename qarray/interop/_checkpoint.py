@@ -89,6 +89,18 @@ def block_edge(extent: int, count: int, declared: Iterable[Any]) -> int:
     )
 
 
+def _gathered(grid: Array, groups: Array) -> Array:
+    from ._loops import gather_columns
+
+    bits = np.array(grid, order="C").view(f"u{grid.itemsize}")
+    if bits.size and bits.min() == bits.max():  # as a symmetric model's zero points are
+        return np.full((*grid.shape[:-1], len(groups)), bits.flat[0])
+    rows = bits.reshape(-1, bits.shape[-1])
+    gathered = np.empty((len(rows), len(groups)), bits.dtype)
+    gather_columns(rows, groups.astype(np.uint32), gathered)
+    return gathered
+
+
 def grouped(
     weight: Weight,
     stored_as: str,
@@ -113,7 +125,7 @@ def grouped(
             "to shrink it, quantize its dequantize() again"
         )
         return {
-            field: piece if field == "words" else piece.take(groups, axis=-1, mode="clip")
+            field: piece if field == "words" else _gathered(piece, groups)
             for field, piece in pieces().items()
         }
 

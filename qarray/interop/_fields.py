@@ -17,19 +17,23 @@ def joined(codes: Array, bits: int) -> Array:
     lanes, size, width = codes.reshape(-1), 1, bits
     while width % 8:  # close the gap between neighbours until each lane is whole bytes
         pairs = lanes.view(f"<u{2 * size}")
-        gaps = pairs >> 8 * size
-        gaps *= (1 << 8 * size) - (1 << width)
-        lanes, width = np.subtract(pairs, gaps, out=gaps), 2 * width
-        if width <= 8 * size:
+        if 2 * width <= 8 * size:  # a product puts both in the upper half, with no carry
+            lanes = pairs * ((1 << 8 * size) + (1 << width))
+            lanes >>= 8 * size
             lanes = lanes.astype(f"<u{size}")
         else:
-            size *= 2
+            gaps = pairs >> 8 * size
+            gaps *= (1 << 8 * size) - (1 << width)
+            lanes, size = np.subtract(pairs, gaps, out=gaps), 2 * size
+        width *= 2
     if width == 8 * size:
         return lanes.view(np.uint8)
-    stream = np.empty((len(lanes), width // 8), np.uint8)
-    for byte in range(width // 8):
-        stream[:, byte] = lanes.view(np.uint8)[byte::size]
-    return stream.reshape(-1)
+    # NumPy copies slowly in sizes that are not powers of two, so 5 bytes go as 4 and 1.
+    used = [(f"part{n}", f"<u{n}") for n in (4, 2, 1) if width // 8 & n]
+    wide, stream = lanes.view([*used, ("gap", f"V{size - width // 8}")]), np.empty(len(lanes), used)
+    for part, _ in used:
+        stream[part] = wide[part]
+    return stream.view(np.uint8)
 
 
 def planes(stored: Array, run: int, bits: int) -> Array:

@@ -28,9 +28,10 @@ _USUAL_TILE = [128, 128]
 
 
 def weight_name(key: str, stored: Stored) -> str | None:
-    dtype = stored[key].dtype
-    tiled = f"{key}_scale_inv" in stored and dtype != INT8  # int8 under that name is packed FP4
-    return key if dtype in _ELEMENTS and (tiled or f"{key}_scale" in stored) else None
+    dtype, scaled = stored[key].dtype, f"{key}_scale" in stored
+    if dtype == INT8:  # under `_scale_inv` it is packed FP4, and under other names anything
+        return key if scaled and key.endswith("weight") else None
+    return key if dtype in _ELEMENTS and (scaled or f"{key}_scale_inv" in stored) else None
 
 
 def entry(weight: Weight) -> Entry:

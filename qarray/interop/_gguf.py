@@ -43,11 +43,12 @@ def _nibbles(blocks: Array, run: int = 16) -> Array:
     return joined(planes(blocks["low"], run, 4), 4)
 
 
-def _five_bits(blocks: Array) -> Array:
-    return (
-        planes(blocks["low"], 16, 4)
-        | np.unpackbits(_bytes(blocks["high"]), None, None, "little") * 16
-    )
+def _five_bits(blocks: Array, signed: bool) -> Array:
+    high = _bytes(blocks["high"]).reshape(-1)
+    codes = np.unpackbits(~high if signed else high, bitorder="little").view("<u8")
+    codes <<= 4
+    codes |= planes(blocks["low"], 16, 4).view("<u8")
+    return joined(codes.view(np.uint8), 5)
 
 
 def _fp4(blocks: Array, run: int) -> Array:
@@ -65,15 +66,26 @@ def _iq4_xs(blocks: Array) -> Fields:
     return _nibbles(blocks), _times(blocks["scale"], small.view(np.int8) - 32)
 
 
+def _k_codes(blocks: Array, run: int, low_bits: int, high_bits: int, signed: bool) -> Array:
+    """The packed codes of a K-quant, whose low and high bits are stored apart."""
+    from ._loops import code_merger
+
+    low = _bytes(blocks["low"]).view("<u8")
+    high = _bytes(blocks["high"]).view("<u8") if high_bits else low
+    packed = np.empty((len(blocks), 4 * (low_bits + high_bits)), np.uint64)
+    code_merger(run, low_bits, high_bits, signed)(low, high, packed)
+    return packed
+
+
 def _q2_k(blocks: Array) -> Fields:
-    small, codes = _bytes(blocks["small"]), joined(planes(blocks["low"], 32, 2), 2)
+    small, codes = _bytes(blocks["small"]), _k_codes(blocks, 32, 2, 0, signed=False)
     return codes, _times(blocks["scale"], small & 15), _times(-blocks["least"], small >> 4)
 
 
 def _q3_k(blocks: Array) -> Fields:
-    codes = planes(blocks["low"], 32, 2) | planes(~_bytes(blocks["high"]), 32, 1) * 4
     small = planes(blocks["small_low"], 8, 4) | planes(blocks["small_high"], 4, 2) * 16
-    return joined(codes, 3), _times(blocks["scale"], small.view(np.int8) - 32)
+    scales = _times(blocks["scale"], small.view(np.int8) - 32)
+    return _k_codes(blocks, 32, 2, 1, signed=True), scales
 
 
 def _six_bit_terms(blocks: Array) -> Fields:
@@ -87,13 +99,12 @@ def _six_bit_terms(blocks: Array) -> Fields:
 
 
 def _q5_k(blocks: Array) -> Fields:
-    codes = planes(blocks["low"], 32, 4) | planes(blocks["high"], 32, 1) * 16
-    return joined(codes, 5), *_six_bit_terms(blocks)
+    return _k_codes(blocks, 32, 4, 1, signed=False), *_six_bit_terms(blocks)
 
 
 def _q6_k(blocks: Array) -> Fields:
-    codes = planes(blocks["low"], 64, 4) | planes(blocks["high"], 32, 2) * 16
-    return joined(codes ^ 32, 6), _times(blocks["scale"], _bytes(blocks["small"]).view(np.int8))
+    scales = _times(blocks["scale"], _bytes(blocks["small"]).view(np.int8))
+    return _k_codes(blocks, 64, 4, 2, signed=True), scales
 
 
 _HALF = "<f2"
@@ -112,12 +123,12 @@ BLOCK_TYPES = {
     "Q5_0": BlockType(
         Scheme("int5", block=32, scale="float16"),
         _record(scale=_HALF, high=4, low=16),
-        lambda b: (joined(_five_bits(b) ^ 16, 5), b["scale"]),
+        lambda b: (_five_bits(b, signed=True), b["scale"]),
     ),
     "Q5_1": BlockType(
         Scheme("uint5", block=32, scale="float16", affine="offset"),
         _record(scale=_HALF, least=_HALF, high=4, low=16),
-        lambda b: (joined(_five_bits(b), 5), b["scale"], b["least"]),
+        lambda b: (_five_bits(b, signed=False), b["scale"], b["least"]),
     ),
     "Q8_0": BlockType(
         presets["q8_0"], _record(scale=_HALF, low=32), lambda b: (b["low"], b["scale"])
