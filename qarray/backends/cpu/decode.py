@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -214,17 +214,17 @@ class LineScales:
         with g.loop(0, count.ceil_div(WIDEST_READ) * (WIDEST_READ // grain), g.lanes) as at:
             (self._terms[term] + at).store(widen(g.load_first(source + at, grains - at)))
 
-    def at(self, offset: Value, extra: int = 0, spacing: int = 1) -> Scaling:
-        """For lanes `spacing` values apart, from `offset + extra` in the segment.
+    def at(self, offset: Value, extra: int = 0, starts: Sequence[int] = ()) -> Scaling:
+        """For the values from `offset + extra` in the segment, or those `starts` values on.
 
         `offset` is a multiple of the step, and of the values that the lanes span.
         """
         lanes, grain = self._g.lanes, self._format.grain
         terms = self._uniform
         if not terms:
-            picks = [lane * spacing // grain for lane in range(lanes)]
+            picks = [start // grain for start in starts or range(lanes)]
             index = offset // grain + extra // grain
-            terms = [(term + index).load(picks[-1] + 1).shuffle(picks) for term in self._terms]
+            terms = [(term + index).load(max(picks) + 1).shuffle(picks) for term in self._terms]
         return Scaling(terms[0], terms[1] if self._format.affine else None)
 
 

@@ -87,9 +87,11 @@ class Avx2(Portable):
         parts = [(table + at).load(8) for at in range(0, size, 8)]
         if size < 8:
             parts = [parts[0].shuffle(i % size for i in range(8))]
+        # Staying inside 128 bits is several times cheaper on Zen.
+        name = "llvm.x86.avx.vpermilvar.ps.256" if size <= 4 else "llvm.x86.avx2.permps"
 
         def read(indices: Value) -> Value:
-            found = [call(p.builder, "llvm.x86.avx2.permps", p.ir.type, p, indices) for p in parts]
+            found = [call(p.builder, name, p.ir.type, p, indices) for p in parts]
             return found[0] if size <= 8 else (indices << 28 < 0).select(found[1], found[0])
 
         return read

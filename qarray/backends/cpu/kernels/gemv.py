@@ -97,7 +97,8 @@ class _WordProducts:
     def __init__(self, g: Emitter, format: Format, words: Matrix, grids: Grids, rows: int) -> None:
         self._g, self._format, self._words, self._grids, self._rows = g, format, words, grids, rows
         # Several lines share each load of the activations, which may not fit the first cache.
-        self.lines = (4 if rows == 1 else 2) * g.isa.registers // 32
+        self.lines = 1 if g.isa.registers < 32 else 4 if rows == 1 else 2
+        self.runs = list(range(g.lanes))  # where each lane's words lie, among a step's
         self._scales = [LineScales(g, format, grids) for _ in range(self.lines)]
 
     def sums(self, packed: Pointer, first: Value, depth: Value) -> dict[tuple[int, int], Value]:
@@ -114,7 +115,8 @@ class _WordProducts:
             with g.loop(0, count.ceil_div(per_word), step) as word:
                 for i, scales in enumerate(self._scales):
                     g.prefetch(lines[i] + word, step, self._words.row_stride * self.lines)
-                    scaling = scales.at(word * per_word, spacing=self.lane_words * per_word)
+                    starts = [run * self.lane_words * per_word for run in self.runs]
+                    scaling = scales.at(word * per_word, starts=starts)
                     words = sources[i].at(word).load(step)
                     products = self.of_words(words, packed, start + word * per_word, scaling)
                     for row, (product, factor) in enumerate(products):
@@ -142,16 +144,20 @@ class _FieldProducts(_WordProducts):
     ) -> list[tuple[Value, Value | float]]:
         lanes, format = self._g.lanes, self._format
         x = float_address(packed, self._rows, 0, position)
-        totals: list[Value] = []
+        chains = 2 if self.lines * self._rows == 1 else 1  # a lone sum would wait for itself
+        sums: dict[tuple[int, int], Value] = {}
         for field, weights in enumerate(self._elements.down(lambda _: words, fields_of(format))):
             weights = scaling.apply(weights, format) if format.affine else weights
-            values = [(x + row * CHUNK + field * lanes).load(lanes) for row in range(self._rows)]
-            totals = (
-                [weights.multiply_add(*terms) for terms in zip(values, totals, strict=True)]
-                if field
-                else [weights * v for v in values]
-            )
-        return [(total, 1.0 if format.affine else scaling.scale) for total in totals]
+            for row in range(self._rows):
+                key, values = (row, field % chains), (x + row * CHUNK + field * lanes).load(lanes)
+                sums[key] = (
+                    weights.multiply_add(values, sums[key]) if key in sums else weights * values
+                )
+        factor = 1.0 if format.affine else scaling.scale
+        return [
+            (sum((sums[row, chain] for chain in range(1, chains)), sums[row, 0]), factor)
+            for row in range(self._rows)
+        ]
 
 
 class _IntegerProducts(_WordProducts):
@@ -172,12 +178,13 @@ class _IntegerProducts(_WordProducts):
         super().__init__(g, format, words, grids, rows)
         self._planes = Planes(g, format, planes, tables)
         self._records = LaneRecords.of(g.isa, format, rows)
+        self.runs.sort(key=self._records.lane_of)
 
     def of_words(
         self, words: Value, packed: Pointer, position: Value, scaling: Scaling
     ) -> list[tuple[Value, Value | float]]:
         g, records, isa = self._g, self._records, self._g.isa
-        pair = [words.shuffle(range(word, words.lanes, 2)) for word in range(2)]
+        pair = [words.shuffle(2 * run + word for run in self.runs) for word in range(2)]
         quads = [quad for word in pair for quad in self._planes.of_word(word)]
         found: list[tuple[Value, Value | float]] = []
         for row in range(self._rows):

@@ -6,7 +6,7 @@ values, the correction for the weights' bias, its scale, and for affine weights 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...._common import ceil_div
 from ..decode import Grids, LineScales
@@ -78,7 +78,13 @@ class LaneRecords(NamedTuple):
         return aligned(packed) + (position // self.step * self.rows + row) * self.row_size
 
     def at(self, packed: Pointer, padded_rows: Value, row: Value, position: Value) -> Pointer:
-        return self.step_at(packed, row, position) + position % self.step // self.run * 4
+        lane = self.lane_of(position % self.step // self.run)
+        return self.step_at(packed, row, position) + lane * 4
+
+    def lane_of(self, run: Any) -> Any:
+        """Where a step's run goes, so that no word need leave its 128 bits to get there."""
+        half = self.lanes // 2
+        return run % half // 2 * 4 + run // half * 2 + run % 2
 
     def quad(self, record: Pointer, index: int) -> Pointer:
         return record.view(I32) + index * self.lanes
