@@ -47,13 +47,16 @@ def _decode(fields: Value, name: str) -> Value:
 
 
 def _encode_magnitude(magnitude: Value, name: str) -> Value:
-    """Round to nearest even, by adding a number so large that the excess bits fall off."""
+    """Round to nearest even, by adding a number so large that the excess bits fall off.
+
+    That number's low bits hold the code's exponent field, so the sum's hold the whole code.
+    """
     _, mantissa, least_exponent, _ = Layout.of(name)
     floor = (127 + least_exponent) << 23
     exponent = (magnitude.view(I32) & EXPONENT_MASK).max(floor)
-    magic = exponent + ((23 - mantissa) << 23)
-    steps = (magnitude + magic.view(F32)).view(I32) - magic
-    return steps + ((exponent - floor) >> (23 - mantissa))
+    excess = 23 - mantissa
+    magic = exponent + (exponent >> excess) + ((excess << 23) - (floor >> excess))
+    return (magnitude + magic.view(F32)).view(I32)
 
 
 def _sign(values: Value, bits: int) -> Value:
@@ -61,7 +64,7 @@ def _sign(values: Value, bits: int) -> Value:
 
 
 def encode_saturating(values: Value, name: str) -> Value:
-    """The codes of a small float, in int32 lanes."""
+    """The codes of a small float, in the low 16 bits of int32 lanes."""
     layout = Layout.of(name)
     return _encode_magnitude(abs(values).min(layout.largest), name) | _sign(values, layout.bits)
 
