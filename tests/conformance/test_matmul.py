@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qarray as qa
+from qarray._elements import SMALL_FLOATS
 
 from ..helpers import BFLOAT16, assert_same_array, every_preset, normal, quietly, sqnr, varied
 from ..strategies import schemes, seeds, values_for
@@ -183,6 +184,18 @@ def test_nan_reaches_only_the_outputs_that_it_feeds(target, rows, preshuffle):
     for x in normal(rows, 70), quantized((rows, 70), "int8_b32"):
         got = target.matmul(x, wq.T, preshuffle=preshuffle)
         assert (np.isnan(got) == (np.arange(40) == 33)).all()
+
+
+@both_layouts
+@pytest.mark.parametrize("rows", [1, 21])
+@pytest.mark.parametrize("element", ["e4m3", "e5m2"])
+def test_every_float8_code_multiplies_as_it_decodes(target, element, rows, preshuffle):
+    codes = np.zeros((256, 64), np.uint8)
+    codes[range(256), np.arange(256) % 61] = range(256)
+    w = qa.from_codes(codes, 1.0, qa.Scheme(element, block=-1))
+    want = np.arange(256, dtype=np.uint8).view(SMALL_FLOATS[element]).astype(np.float32)
+    got = target.matmul(np.ones((rows, 64), np.float32), w.T, preshuffle=preshuffle)
+    np.testing.assert_array_equal(got, np.tile(want, (rows, 1)))
 
 
 def test_an_outlier_does_not_swamp_its_neighbours(target):

@@ -47,8 +47,8 @@ class Elements:
         self._lookup = None
         if format.kind == "codebook" or 2**format.bits <= g.isa.permute_size:
             self._lookup = g.isa.lookup(self._table + VALUES, 2**format.bits)
-        self._planes = []
-        if format.bits == 4 and g.isa.shuffles_bytes and g.isa.permute_size < 16:
+        self._planes, self._by_bytes = [], g.isa.shuffles_bytes and g.isa.permute_size < 16
+        if format.bits == 4 and self._by_bytes:
             planes = (self._table + VALUE_BYTES).view(I8)
             self._planes = [(planes + 16 * i).load(16) for i in range(2 * format.short, 4)]
 
@@ -107,6 +107,9 @@ class Elements:
         format, lanes = self._format, self._g.lanes
         if self._planes:
             yield from self._of_nibbles(words)
+        elif format.kind == "e4m3" and self._by_bytes:
+            halves = floats.e4m3_as_bfloat16(self._g.isa, _placed_in_pairs(words))
+            yield from (_zipped_bfloat16(*halves, byte) for byte in range(4))
         elif format.kind in ("e4m3", "e5m2") and self._g.isa.converts_half:
             by_byte = _transposed_bytes(words).view(I32)
             gathered = by_byte.shuffle(4 * i + byte for byte in range(4) for i in range(lanes // 4))
@@ -121,23 +124,32 @@ class Elements:
         The codes are first put where zipping will bring them back to their own lanes.
         """
         isa, short = self._g.isa, self._format.short
-        order = [4 * lane + 2 * pair + i for pair in (0, 1) for lane in range(4) for i in (0, 1)]
-        placed = (_permuted_bytes(words, order) if short else _transposed_bytes(words)).view(I32)
+        placed = (_placed_in_pairs(words) if short else _transposed_bytes(words)).view(I32)
         nibbles = [((placed >> shift) & 0x0F0F0F0F).view(I8) for shift in (0, 4)]
         planes = [[isa.lookup_bytes(plane, codes) for plane in self._planes] for codes in nibbles]
         for byte in range(4):
             upper, odd = divmod(byte, 2)
             for found in planes:
-                top = interleave(found[-2], found[-1], upper)
                 if short:
-                    yield (top.view(I32) & 0xFFFF0000 if odd else top.view(I32) << 16).view(F32)
+                    yield _zipped_bfloat16(found[0], found[1], byte)
                 else:
-                    bottom = interleave(found[0], found[1], upper)
+                    bottom, top = (interleave(found[i], found[i + 1], upper) for i in (0, 2))
                     yield interleave(bottom.view(I16), top.view(I16), odd).view(F32)
+
+
+def _zipped_bfloat16(low: Value, high: Value, byte: int) -> Value:
+    """Each word's floats for one of its bytes, from planes that were `_placed_in_pairs`."""
+    pairs = interleave(low, high, byte // 2).view(I32)
+    return (pairs & 0xFFFF0000 if byte % 2 else pairs << 16).view(F32)
 
 
 def _permuted_bytes(words: Value, order: list[int]) -> Value:
     return words.view(I8).shuffle(at + i for at in range(0, 4 * words.lanes, 16) for i in order)
+
+
+def _placed_in_pairs(words: Value) -> Value:
+    order = [4 * lane + 2 * pair + i for pair in (0, 1) for lane in range(4) for i in (0, 1)]
+    return _permuted_bytes(words, order)
 
 
 def _transposed_bytes(words: Value) -> Value:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from ..._common import Array
 from ..._elements import SMALL_FLOATS
 from .isa import Isa
-from .vectors import F32, I8, I16, I32, Type, Value
+from .vectors import F32, I8, I16, I32, Type, Value, constant
 
 EXPONENT_MASK = 0x7F800000
 STORAGE: dict[str, Type] = {
@@ -90,6 +91,24 @@ def widen(isa: Isa, bits: Value, name: str) -> Value:
     # the magnitude flips that copy only for NaN, so the XOR clears the bit, or sets it for NaN.
     half = bits.to(I8).to(I16, signed=True) << 7
     return isa.from_half(half ^ ((half + 0x80) & 0x4000)) * 256.0
+
+
+def e4m3_as_bfloat16(isa: Isa, codes: Value) -> tuple[Value, Value]:
+    """The low and the high byte of each code's bfloat16, with no conversion instruction.
+
+    A normal code's nibbles give a byte each. A table of differences mends the eight others.
+    """
+
+    def lookup(table: Array, indices: Value) -> Value:
+        return isa.lookup_bytes(constant(codes.builder, I8, table.tolist()), indices)
+
+    values = np.arange(256, dtype=np.uint8).view(SMALL_FLOATS["e4m3"]).astype(ml_dtypes.bfloat16)
+    lows, highs = values.view(np.int8).reshape(256, 2).T
+    magnitudes = codes & 0x7F
+    small = magnitudes.min(8)
+    low = (codes << 4) ^ lookup(lows[:16] ^ (np.arange(16, dtype=np.int8) << 4), small)
+    high = lookup(highs[8::16], codes >> 4) ^ lookup(highs[:16] ^ highs[8], small)
+    return low, magnitudes.equals(0x7F).select(-1, high)
 
 
 def narrow(isa: Isa, values: Value, name: str) -> Value:
