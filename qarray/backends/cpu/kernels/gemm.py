@@ -87,7 +87,7 @@ def _multiply_in_registers(
     sums: Pointer,
     rows: int,
 ) -> None:
-    """Sum each run's products with the table's values, then scale them once."""
+    """Sum each run's products with the table's values, then scale them once, unless affine."""
     tile, run, chains = Tile(g, rows), min(format.grain, STEP), 2 if rows == 1 else 1
     with g.loop(0, panel.count, run) as at:
         panel.prefetch(at, run)
@@ -96,6 +96,8 @@ def _multiply_in_registers(
         partial: dict[tuple[int, int, int], Value] = {}
         for i, weights in enumerate(zip(*vectors, strict=True)):
             values = [x[row * CHUNK + i] for row in range(rows)]
+            if format.affine:
+                weights = tuple(s.apply(w, format) for s, w in zip(scalings, weights, strict=True))
             for row, v in tile.cells:
                 key, value = (row, v, i % chains), values[row]
                 product = (
@@ -106,12 +108,12 @@ def _multiply_in_registers(
                 partial[key] = g.isa.pin(product)
         for row, v in tile.cells:
             total = sum((partial[row, v, chain] for chain in range(1, chains)), partial[row, v, 0])
-            tile.add_product((row, v), total, scalings[v].scale)
+            tile.add_product((row, v), total, g.vector(1) if format.affine else scalings[v].scale)
     tile.add_to(sums)
 
 
 def decodes_in_registers(format: Format, rows: int) -> bool:
-    return rows <= FEW_ROWS and format.grain >= _period(format) and not format.affine
+    return rows <= FEW_ROWS and format.grain >= _period(format)
 
 
 def gemm(
