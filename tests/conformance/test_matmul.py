@@ -39,6 +39,16 @@ def test_every_tile_height(target, rows, activations, preshuffle):
     target.check_matmul(x, quantized((310, 2200), "q4_0").T, preshuffle=preshuffle)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 3, 4])
+def test_few_rows_by_preshuffled_weights_that_are_affine_or_need_many_registers(target, rows):
+    x = quantized((rows, 300), "int8_b32", seed=2)
+    for affine in "zero_point", "offset":
+        w = quantized((70, 300), qa.Scheme("uint4", block=32, affine=affine))
+        target.check_matmul(normal(rows, 300), w.T, preshuffle=True)
+    for scheme in "nf4", "q8_0":
+        target.check_matmul(x, quantized((70, 300), scheme).T, preshuffle=True)
+
+
 @pytest.mark.parametrize("rows", [1, 3, 20])
 def test_long_lines_across_the_summed_axis(target, rows):
     target.check_matmul(normal(rows, 300), quantized((300, 4500), "q4_0"))

@@ -185,15 +185,10 @@ def _plan_integer(
         records, padded_rows = LaneRecords.of(isa, format, rows), rows
         multiply = _plan_lines(isa, rows, w, right.tables, out_type, right.planes)
     else:
-        tallest = max(isa.registers // 2 // (isa.panel_vectors * right.planes), 1)
-        single_tile = rows <= tallest
-        height = (
-            min(tallest, INTEGER_TILE_ROWS)
-            if not single_tile
-            else rows
-            if rows <= 4
-            else round_up(rows, 2)
-        )
+        tallest = isa.registers // 2 // (isa.panel_vectors * right.planes)
+        single_tile, height = rows <= max(tallest, INTEGER_TILE_ROWS), min(rows, INTEGER_TILE_ROWS)
+        if single_tile and rows > height:
+            height = round_up(rows, 2)
         records = Records(_run(x, w), height, format.affine is not None)
         span = SEGMENT if single_tile else INTEGER_CHUNK
         padded_rows, units, blocking = _blocking(

@@ -7,6 +7,7 @@ BLAS it brings no second pool of threads.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -89,24 +90,29 @@ def _multiply_in_registers(
 ) -> None:
     """Sum each run's products with the table's values, then scale them once, unless affine."""
     tile, run, chains = Tile(g, rows), min(format.grain, STEP), 2 if rows == 1 else 1
+    direct = format.affine and chains == 1  # a run's own sums would only take up registers
     with g.loop(0, panel.count, run) as at:
         panel.prefetch(at, run)
         x, scalings = float_address(packed, rows, 0, panel.start + at), panel.scalings(at)
         vectors = [_values(g, elements, panel, at, run, v) for v in range(g.isa.panel_vectors)]
         partial: dict[tuple[int, int, int], Value] = {}
-        for i, weights in enumerate(zip(*vectors, strict=True)):
-            values = [x[row * CHUNK + i] for row in range(rows)]
-            if format.affine:
-                weights = tuple(s.apply(w, format) for s, w in zip(scalings, weights, strict=True))
-            for row, v in tile.cells:
-                key, value = (row, v, i % chains), values[row]
-                product = (
-                    weights[v] * value
-                    if i < chains
-                    else weights[v].multiply_add(value, partial[key])
-                )
-                partial[key] = g.isa.pin(product)
-        for row, v in tile.cells:
+        order = list(itertools.product(range(run), range(len(vectors))))
+        if (
+            rows == 1 and elements.is_bulky
+        ):  # finish one vector's word before starting on the next one's
+            order.sort(key=lambda step: (step[0] // _period(format), step[1]))
+        for i, v in order:
+            weights = next(vectors[v])
+            weights = scalings[v].apply(weights, format) if format.affine else weights
+            for row in range(rows):
+                key, value = (row, v, i % chains), x[row * CHUNK + i]
+                if direct:
+                    tile.add_product((row, v), weights, value)
+                elif key in partial:
+                    partial[key] = g.isa.pin(weights.multiply_add(value, partial[key]))
+                else:
+                    partial[key] = g.isa.pin(weights * value)
+        for row, v in () if direct else tile.cells:
             total = sum((partial[row, v, chain] for chain in range(1, chains)), partial[row, v, 0])
             tile.add_product((row, v), total, g.vector(1) if format.affine else scalings[v].scale)
     tile.add_to(sums)

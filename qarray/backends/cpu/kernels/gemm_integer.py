@@ -141,12 +141,13 @@ def _multiply_run(
     x: Pointer,
     run: Run,
     tile: Tile | _TileInMemory,
+    across: range,
 ) -> None:
-    isa, lanes, across = g.isa, g.lanes, range(g.isa.panel_vectors)
+    isa, lanes = g.isa, g.lanes
     rows = [x + row * records.size for row in range(records.rows)]
     sums: dict[tuple[int, int, int], Value] = {}
     for quad in range(records.run // 4):
-        weights = [run.quad(quad, v) for v in across]
+        weights = {v: run.quad(quad, v) for v in across}
         for row, record in enumerate(rows):
             values = record.view(I32)[quad].splat(lanes)
             for v in across:
@@ -161,7 +162,8 @@ def _multiply_run(
     scalings = run.scalings()
     for row, record in enumerate(rows):
         x_scale = records.field(record, SCALE).view(F32).load().splat(lanes)
-        for v, (scale, affine) in enumerate(scalings):
+        for v in across:
+            scale, affine = scalings[v]
             exact = exact_sum(g, [sums[row, v, plane] for plane in range(planes)])
             if affine is not None:
                 x_sum = records.field(record, SUM).view(F32).load().splat(lanes)
@@ -194,6 +196,9 @@ def gemm_integer(
     grids = Grids(scales, affine, outer, blocking.block_rows, blocking.block_columns)
     decoder, stride = Planes(g, format, planes, tables), records.rows * records.size
     in_registers = isa.panel_vectors * (records.rows * (planes + 1) + planes) + 4 <= isa.registers
+    # Integer sums take at most half of the registers, so a tile may cross its panel in steps.
+    vectors = range(isa.panel_vectors)
+    step = len(vectors) if len(vectors) * records.rows * planes <= isa.registers // 2 else 1
 
     with spans(g, out, format, words, grids, blocking) as (unit, panel, panel_sums):
         if not single_tile:
@@ -211,5 +216,6 @@ def gemm_integer(
                     for offset in range(0, stride, CACHE_LINE):
                         (record + records.tile_size + offset).prefetch()
                 run = decoder.run_of(panel, at) if single_tile else chunk.run_at(at)
-                _multiply_run(g, format, records, planes, record, run, tile)
+                for v in vectors[::step]:
+                    _multiply_run(g, format, records, planes, record, run, tile, vectors[v:][:step])
             tile.add_to(sums)
