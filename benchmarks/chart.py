@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+TOP = 4  # a taller bar is cut off and labelled, or it would flatten the others
+
 
 def draw(rows: list[dict[str, Any]], machine: str, path: Path) -> None:
     shapes, schemes, heights = (
@@ -20,7 +22,9 @@ def draw(rows: list[dict[str, Any]], machine: str, path: Path) -> None:
     for plot, shape in zip(plots, shapes, strict=True):
         for i, scheme in enumerate(schemes):
             bars = [ratios[shape, scheme, height] for height in heights]
-            plot.bar(centres - 0.4 + (i + 0.5) * width, bars, width, label=scheme)
+            lefts = centres - 0.4 + (i + 0.5) * width
+            drawn = plot.bar(lefts, np.minimum(bars, TOP), width, label=scheme)
+            plot.bar_label(drawn, [f"{bar:.0f}×" if bar > TOP else "" for bar in bars], fontsize=8)
         plot.axhline(1, color="black", linewidth=1)
         plot.set_xticks(centres, map(str, heights))
         plot.set(title=f"{shape[0]}×{shape[1]} weights", xlabel="rows of activations, M")

@@ -157,6 +157,24 @@ def integer_matmul(options: Options) -> Iterator[Row]:
                 yield {"weights": name, "shape": shape, "M": rows, **row}
 
 
+def layouts(options: Options) -> Iterator[Row]:
+    """Preshuffled weights beside plain ones, with float32 activations."""
+    w = normal(*options.shapes[0])
+    affine = qa.Scheme("uint4", block=128, scale="float16", affine="zero_point")
+    names = options.chosen(["q4_0", "nvfp4", "nf4", "q8_0", "fp8_row", "mxfp6_e2m3"])
+    for name, scheme in [*zip(names, names, strict=True), ("uint4, zero points", affine)]:
+        q = qa.quantize(w, scheme)
+        p, row = qa.preshuffle(q), Row(weights=name)
+        for rows in options.rows or (1, 4, 16):
+            x = normal(rows, w.shape[1], seed=1)
+            check(name, x @ p.T, x @ q.dequantize().T, 1e-5)
+            calls = {"plain": partial(qa.matmul, x, q.T), "panels": partial(qa.matmul, x, p.T)}
+            seconds = race(calls, options.rounds)
+            row |= {f"M={rows} ms": 1e3 * seconds["panels"]}
+            row |= {f"M={rows} ratio": seconds["plain"] / seconds["panels"]}
+        yield row
+
+
 def quantized_pairs(options: Options) -> Iterator[Row]:
     """Both operands quantized and the weights preshuffled, beside float32 activations."""
     pairs = [
@@ -361,6 +379,7 @@ def scaling(options: Options) -> Iterator[Row]:
 SECTIONS = {
     "float": float_matmul,
     "integer": integer_matmul,
+    "layouts": layouts,
     "pairs": quantized_pairs,
     "bandwidth": bandwidth,
     "codec": codec,
