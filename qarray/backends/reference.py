@@ -90,7 +90,7 @@ def _demand(low: Array, high: Array, scheme: Scheme, rule: Rule) -> tuple[Array,
     top, depth = F32(element.top), F32(-element.bottom)
     if top <= 0 or depth <= 0:
         return (up, top, flip) if top > 0 else (down, depth, flip)
-    upward = up / top >= down / depth
+    upward = up.astype(np.float64) * depth >= down.astype(np.float64) * top  # exact
     return np.where(upward, up, down), np.where(upward, top, depth), flip
 
 

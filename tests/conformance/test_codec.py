@@ -124,6 +124,18 @@ def test_scale_types_mean_what_ml_dtypes_says(target, scale, dtype):
     )
 
 
+@pytest.mark.parametrize("element", ["int8s", "int4", "e2m1"])
+def test_ceil_clips_nothing_where_both_ends_want_nearly_one_scale(target, element):
+    scheme = qa.Scheme(element, block=2)
+    bottom, top = scheme._element.bottom, scheme._element.top
+    ends = np.random.default_rng(0).uniform(1, 2, (500, 1)) * [top, bottom]
+    tiny = [[0, -1e-45], [1e-45, 0], [1e-45, -3e-45]]  # their quotients underflow
+    x = np.concatenate([ends, tiny]).astype(np.float32)
+    steps = x / target.check_codec(x, scheme, method="ceil").scales.astype(np.float64)
+    assert (bottom <= steps).all()
+    assert (steps <= top).all()
+
+
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
 @pytest.mark.parametrize("preset", ["q4_0", "nvfp4"])
 def test_half_precision_input_and_output(target, preset, dtype):

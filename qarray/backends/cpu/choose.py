@@ -19,6 +19,8 @@ from .encode import Encoder, quotient
 from .formats import ROUNDER, Format
 from .vectors import F32, F64, I8, I32, Pointer, Value, Variable
 
+_FAR = 2.0**100  # well inside float32's range
+
 
 class Constants(NamedTuple):
     """A rule's numbers. They are read at run time, so that schemes can share a kernel."""
@@ -90,7 +92,8 @@ class Chooser:
         if not self._choice.rounds_up:
             return high.max(0.0 - low), rule.reach, flip
         up, down = flip.select(0.0 - low, high), flip.select(high, 0.0 - low)
-        upward = (rule.top > 0) & ((depth <= 0) | (up / rule.top >= down / depth))
+        needier = up.to(F64) * depth.to(F64) >= down.to(F64) * rule.top.to(F64)
+        upward = (rule.top > 0) & ((depth <= 0) | needier)
         return upward.select(up, down), upward.select(rule.top, depth), flip
 
     def global_scale(self, least: Value, most: Value) -> Value:
@@ -155,6 +158,35 @@ class Chooser:
         count: Value,
     ) -> Value:
         """Store the first `count` blocks' terms, and return each block's flags."""
+        g, format, rule = self._g, self._format, self.rule
+        if format.affine or self._choice.scales_given:
+            return self._choose_carefully(least, most, outer, scales, affine, count)
+        # Nearly always no block is near an end of any range, and rounding the scale is all.
+        span, reach, flip = self.demand(*self.bounds(least, most))
+        ideal, floor = span / reach, 0.0 if format.kind == "uint" else -FLOAT32_MAX
+        usual = (least >= floor) & (most <= FLOAT32_MAX) & (ideal >= 1 / _FAR) & (ideal <= _FAR)
+        usual &= ideal * (abs(rule.top) + abs(rule.bottom)) * 8.0 < rule.value_limit
+        wanted = ideal / outer
+        usual &= (wanted >= max(self._stored.smallest, 1 / _FAR)) & (wanted <= rule.scale_limit)
+        flags = Variable(g.vector(_rules.HELD, I32))
+        with g.branch((~usual).any()) as (carefully, simply):
+            with carefully:
+                flags.value = self._choose_carefully(least, most, outer, scales, affine, count)
+            with simply:
+                magnitude = self.round_scale(span, reach, outer)
+                bits = flip.select(magnitude | self._stored.sign_bit, magnitude)
+                g.store_first(scales, bits.to(format.scale_item), count)
+        return flags.value
+
+    def _choose_carefully(
+        self,
+        least: Value,
+        most: Value,
+        outer: Value,
+        scales: Pointer,
+        affine: Pointer,
+        count: Value,
+    ) -> Value:
         g, format, stored, choice = self._g, self._format, self._stored, self._choice
         present = g.vector(range(g.lanes), I32) < count.min(g.lanes).to(I32)
         non_finite = ~((least >= -FLOAT32_MAX) & (most <= FLOAT32_MAX))

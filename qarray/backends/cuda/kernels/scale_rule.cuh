@@ -77,7 +77,8 @@ DEVICE Demand demand_of(Range bounds, float bottom, float top, const Rule& rule)
   const bool flip = rule.flips && (-low >= high) != (depth > top);
   if (!rule.rounds_up) return {fmaxf(high, 0.0f - low), rule.reach, flip};
   const float up = flip ? 0.0f - low : high, down = flip ? high : 0.0f - low;
-  const bool upward = top <= 0 || depth <= 0 ? top > 0 : up / top >= down / depth;
+  const bool needier = (double)up * depth >= (double)down * top;  // exact
+  const bool upward = top <= 0 || depth <= 0 ? top > 0 : needier;
   return {upward ? up : down, upward ? top : depth, flip};
 }
 
