@@ -108,10 +108,10 @@ def test_temporaries_stay_under_32_mib(dtype):
 def test_more_than_two_to_the_31_values(scheme, shape):
     assert isinstance(backends.host(), CpuBackend)
     x = np.zeros(shape, np.float16)
-    x.flat[-1] = 1.5
+    x.flat[-1] = -1.5  # a positive peak would make its block's zeros negative in q4_0
     q = qa.quantize(x, scheme)
     y = q.dequantize()
-    assert y.flat[-1] == 1.5
+    assert y.flat[-1] == -1.5
     assert np.count_nonzero(y.view(np.uint16)) == 1
     if len(shape) == 2:
-        assert (np.ones(shape[1], np.float16) @ q.T)[-1] == 1.5
+        assert (np.ones(shape[1], np.float16) @ q.T)[-1] == -1.5
