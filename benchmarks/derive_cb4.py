@@ -4,11 +4,12 @@
 
 Lloyd's iteration with the scale search in the loop finds real-valued levels. They are stretched
 and rounded to integers, and then each run of them is moved by one for as long as that helps.
-Gaussian data counts seven times as much as Student-t(4) data, in decibels. The frozen table is
+Gaussian data counts five times as much as Student-t(4) data, in decibels. The frozen table is
 part of the file format.
 
 The levels stay from -31 to 32. Then a block's products with int8 activations fit the 16-bit sums
-of x86 without VNNI, where a table that fills int8 takes twice the multiplications.
+of x86 without VNNI, where a table that fills int8 takes twice the multiplications. One level is
+0, so that a pruned weight stays zero.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ import qarray as qa
 
 from .timing import Array
 
-SHARES = np.array([7, 1]) / 8
+SHARES = np.array([5, 1]) / 6
 LEAST, MOST = -31, 32
 
 
@@ -55,6 +56,10 @@ def lloyd_step(data: list[Array], levels: Array) -> Array:
     return fitted * (1 / fitted[-1])
 
 
+def allowed(levels: Array) -> bool:
+    return LEAST <= levels[0] < levels[-1] <= MOST and 0 in levels
+
+
 def polish(data: list[Array], levels: Array) -> Array:
     best, improved = sqnr(data, levels) @ SHARES, True
     while improved:
@@ -62,10 +67,7 @@ def polish(data: list[Array], levels: Array) -> Array:
         for (start, stop), move in itertools.product(itertools.combinations(range(17), 2), (1, -1)):
             trial = levels.copy()
             trial[start:stop] += move
-            if (
-                LEAST <= trial[0] < trial[-1] <= MOST
-                and (score := sqnr(data, trial) @ SHARES) > best + 1e-4
-            ):
+            if allowed(trial) and (score := sqnr(data, trial) @ SHARES) > best + 1e-4:
                 best, levels, improved = score, trial, True
     return levels
 
@@ -85,7 +87,7 @@ def derive(data: list[Array]) -> Array:
         for s in stretches
         for shift in (-0.25, 0, 0.25)
     }
-    best = sorted(map(np.array, sorted(rounded)), key=score)[-6:]
+    best = sorted(filter(allowed, map(np.array, sorted(rounded))), key=score)[-6:]
     return max((polish(data, table) for table in best), key=score)
 
 
