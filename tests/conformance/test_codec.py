@@ -84,8 +84,8 @@ def test_small_floats_mean_what_ml_dtypes_says(target, element):
     decoded = target.dequantize(qa.from_codes(codes, 1.0, scheme))
     assert_same_bits(decoded, codes.view(dtype).astype(np.float32))
 
-    x = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
-    x = x[np.isfinite(x)]
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    x = x[np.isfinite(x)].astype(np.float32)
     want = x.clip(-float(info.max), float(info.max)).astype(dtype).view(np.uint8)
     assert_same_bits(target.quantize(x, scheme, scales=1.0).codes(), want)
 
@@ -102,7 +102,8 @@ def test_small_floats_mean_what_ml_dtypes_says(target, element):
 )
 def test_scale_types_mean_what_ml_dtypes_says(target, scale, dtype):
     bits = np.arange(256 ** np.dtype(dtype).itemsize).astype(f"u{np.dtype(dtype).itemsize}")
-    values = bits.view(dtype).astype(np.float32)
+    with np.errstate(invalid="ignore"):  # Arm reports signalling NaNs
+        values = bits.view(dtype).astype(np.float32)
     valid = np.isfinite(values) & ~(np.signbit(values) & (scale == "ue4m3"))
     bits, values = bits[valid], values[valid]
     scheme = qa.Scheme("int2s", block=1, scale=scale)
