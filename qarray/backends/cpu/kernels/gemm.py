@@ -97,9 +97,7 @@ def _multiply_in_registers(
         vectors = [_values(g, elements, panel, at, run, v) for v in range(g.isa.panel_vectors)]
         partial: dict[tuple[int, int, int], Value] = {}
         order = list(itertools.product(range(run), range(len(vectors))))
-        if (
-            rows == 1 and elements.is_bulky
-        ):  # finish one vector's word before starting on the next one's
+        if rows == 1 and elements.is_bulky:  # finish one vector's word before the next one's
             order.sort(key=lambda step: (step[0] // _period(format), step[1]))
         for i, v in order:
             weights = next(vectors[v])
