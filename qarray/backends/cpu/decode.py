@@ -51,7 +51,6 @@ class Elements:
         if format.bits == 4 and self._by_bytes:
             planes = (self._table + VALUE_BYTES).view(I8)
             self._planes = [(planes + 16 * i).load(16) for i in range(2 * format.short, 4)]
-        self.is_bulky = len(self._planes) == 4  # decoding a word takes most of 16 registers
 
     def of_fields(self, fields: Value) -> Value:
         """For codes in the low bits of int32 lanes, whatever lies above them."""

@@ -93,11 +93,12 @@ def _multiply_in_registers(
     direct = format.affine and chains == 1  # a run's own sums would only take up registers
     with g.loop(0, panel.count, run) as at:
         panel.prefetch(at, run)
-        x, scalings = float_address(packed, rows, 0, panel.start + at), panel.scalings(at)
+        x = float_address(packed, rows, 0, panel.start + at)
+        scalings = panel.scalings(at) if format.affine else []
         vectors = [_values(g, elements, panel, at, run, v) for v in range(g.isa.panel_vectors)]
         partial: dict[tuple[int, int, int], Value] = {}
         order = list(itertools.product(range(run), range(len(vectors))))
-        if rows == 1 and elements.is_bulky:  # finish one vector's word before the next one's
+        if rows == 1:  # decoding one word at a time leaves nothing to spill
             order.sort(key=lambda step: (step[0] // _period(format), step[1]))
         for i, v in order:
             weights = next(vectors[v])
@@ -110,9 +111,10 @@ def _multiply_in_registers(
                     partial[key] = g.isa.pin(weights.multiply_add(value, partial[key]))
                 else:
                     partial[key] = g.isa.pin(weights * value)
+        factors = [g.vector(1) for _ in scalings] or [s.scale for s in panel.scalings(at)]
         for row, v in () if direct else tile.cells:
             total = sum((partial[row, v, chain] for chain in range(1, chains)), partial[row, v, 0])
-            tile.add_product((row, v), total, g.vector(1) if format.affine else scalings[v].scale)
+            tile.add_product((row, v), total, factors[v])
     tile.add_to(sums)
 
 
