@@ -29,8 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "source",
         nargs="?",
         metavar="SOURCE",
-        help="a .npy or .safetensors file, a model folder or a Hugging Face model's OWNER/NAME "
-        "(default: a built-in matrix)",
+        help=f"{sources.HELP} (default: a built-in matrix)",
     )
     parser.add_argument(
         "--schemes",

@@ -27,11 +27,7 @@ _TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt")  # their layers are Conv
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source",
-        metavar="SOURCE",
-        help="a .safetensors, .gguf or .npy file, a model folder or a Hugging Face OWNER/NAME",
-    )
+    parser.add_argument("source", metavar="SOURCE", help=sources.HELP)
     parser.add_argument(
         "target", metavar="TARGET", help="a .gguf or .safetensors file, or a folder"
     )

@@ -15,11 +15,7 @@ from . import sources
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source",
-        metavar="SOURCE",
-        help="a .safetensors, .gguf or .npy file, a model folder or a Hugging Face OWNER/NAME",
-    )
+    parser.add_argument("source", metavar="SOURCE", help=sources.HELP)
     sources.add_tensor_filter(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 

@@ -10,6 +10,7 @@ from .._files.folders import INDEX
 from .._scheme import as_scheme, presets
 from .._text import optional_module
 
+HELP = "a .safetensors, .gguf or .npy file, a model folder or a Hugging Face OWNER/NAME"
 _MODEL_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {".npy", ".npz", ".safetensors", ".gguf", ".bin", ".pt", ".pth", ".onnx", ".json"}
 # The config says how weights are quantized, and a converted model needs its tokenizer.
