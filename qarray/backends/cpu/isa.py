@@ -87,7 +87,7 @@ class Avx2(Portable):
         parts = [(table + at).load(8) for at in range(0, size, 8)]
         if size < 8:
             parts = [parts[0].shuffle(i % size for i in range(8))]
-        # Staying inside 128 bits is several times cheaper on Zen.
+        # Staying inside 128 bits is cheaper on Zen.
         name = "llvm.x86.avx.vpermilvar.ps.256" if size <= 4 else "llvm.x86.avx2.permps"
 
         def read(indices: Value) -> Value:

@@ -111,10 +111,13 @@ def _multiply_in_registers(
                     partial[key] = g.isa.pin(weights.multiply_add(value, partial[key]))
                 else:
                     partial[key] = g.isa.pin(weights * value)
-        factors = [g.vector(1) for _ in scalings] or [s.scale for s in panel.scalings(at)]
-        for row, v in () if direct else tile.cells:
-            total = sum((partial[row, v, chain] for chain in range(1, chains)), partial[row, v, 0])
-            tile.add_product((row, v), total, factors[v])
+        if not format.affine:  # read late, so that they hold no registers during the run
+            scalings = panel.scalings(at)
+        if not direct:
+            for row, v in tile.cells:
+                total = sum((partial[row, v, c] for c in range(1, chains)), partial[row, v, 0])
+                factor = g.vector(1) if format.affine else scalings[v].scale
+                tile.add_product((row, v), total, factor)
     tile.add_to(sums)
 
 
