@@ -13,10 +13,10 @@ import numpy as np
 
 from . import backends
 from ._array import QuantizedArray
+from ._array.quantizing import quantize
 from ._common import FLOAT32, Array
-from ._inputs import real_array
 from ._loss import Loss, measure
-from ._quantize import quantize
+from ._ops.inputs import real_array
 from ._scheme import Scheme, as_scheme, scheme_name
 from ._text import html_table, text_table
 from .backends.protocol import Backend

@@ -12,7 +12,7 @@ import numpy as np
 from ._array import QuantizedArray
 from ._common import Shape, as_integer
 from ._parts import Parts
-from ._scheme import Scheme, scheme_name
+from ._scheme import Scheme, element_of, scheme_name
 from ._text import byte_size, html_table
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 4, 8
@@ -38,7 +38,7 @@ def _word_at(parts: Parts, index: Shape, word: int, q: QuantizedArray) -> tuple[
 
 
 def _facts(q: QuantizedArray) -> list[list[str]]:
-    scheme, element = q.scheme, q.scheme._element
+    scheme, element = q.scheme, element_of(q.scheme)
     scales = f"{scheme.scale}, grid {_dimensions(q._operand.scale_bits.shape)}"
     if scheme.affine:
         scales += f", each with its {scheme.affine.replace('_', ' ')}"
@@ -58,7 +58,7 @@ def _facts(q: QuantizedArray) -> list[list[str]]:
 
 def _word_layout(q: QuantizedArray) -> str:
     """The first word, highest bit on the left, with each field's number under it."""
-    parts, bits = q._operand, q.scheme._element.bits
+    parts, bits = q._operand, element_of(q.scheme).bits
     digits = f"{_word_at(parts, (0,) * q.ndim, 0, q)[1]:032b}"
     fields = []
     for number in reversed(range(math.ceil(32 / bits))):
@@ -156,7 +156,7 @@ def explain(q: QuantizedArray, index: Any) -> Explanation:
         raise IndexError(f"index {index} must have one integer for each axis of shape {q.shape}")
     one = q[(*index, ...)].to_device("cpu")
     index = tuple(i % extent for i, extent in zip(index, q.shape, strict=True))
-    parts, element = q._operand, q.scheme._element
+    parts, element = q._operand, element_of(q.scheme)
     word, shift = divmod((index or (0,))[q.axis] * element.bits, 32)
     found = [_word_at(parts, index, word + i, q) for i in range(1 + (shift + element.bits > 32))]
     field = int(one.words[0])

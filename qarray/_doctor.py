@@ -12,10 +12,10 @@ import numpy as np
 
 from . import backends
 from ._array import QuantizedArray
+from ._array.preshuffled import preshuffle
+from ._array.quantizing import quantize
 from ._common import FLOAT16, FLOAT32, FLOAT64, Array
-from ._matmul import matmul
-from ._preshuffled import preshuffle
-from ._quantize import quantize
+from ._ops.matmul import matmul
 from .backends.protocol import Backend
 from .backends.reference import ReferenceBackend
 

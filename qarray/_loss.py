@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ._common import Array
-from ._panels import spans
 from ._parts import Parts, axis_last
+from ._parts.spans import spans
 
 TILE_VALUES = 1 << 16  # small enough for the temporaries to stay in cache
 
@@ -63,7 +63,7 @@ def repeated(grid: Array, parts: Parts) -> Array:
 
 def block_terms(parts: Parts) -> tuple[Array, Array]:
     """Per block, in float64, `(slope, intercept)`: a code decodes to `slope * T + intercept`."""
-    stored = parts.scheme._scale_type
+    stored = parts.scale_type
     slope = stored.to_float(parts.scale_bits).astype(np.float64)
     if parts.global_scale is not None:
         slope = slope * parts.global_scale
@@ -76,7 +76,7 @@ def block_terms(parts: Parts) -> tuple[Array, Array]:
 
 def levels(parts: Parts) -> Array:
     """The distinct table values that the encoder uses, in order."""
-    element = parts.scheme._element
+    element = parts.element
     table = element.table.astype(np.float64)
     return np.unique(table[(element.bottom <= table) & (table <= element.top)])
 

@@ -15,9 +15,10 @@ from ._array import QuantizedArray
 from ._common import FLOAT32, Array, ceil_div
 from ._compare import Comparison
 from ._display import short_name
-from ._inputs import host_array
 from ._loss import block_terms, levels, repeated, tiles
-from ._repacking import codes_of
+from ._ops.inputs import host_array
+from ._ops.repacking import codes_of
+from ._scheme import element_of
 from ._text import optional_module
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def element_grid(x: Any, q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
     ax.stairs(100 * counts / q.size, edges, fill=True, color="C0", alpha=0.8, label="data")
     ax.vlines(
         table, 0, 1, transform=ax.get_xaxis_transform(), color="C1",
-        linewidth=1 if len(table) <= 64 else 0.3, label=f"{q.scheme._element.name} values",
+        linewidth=1 if len(table) <= 64 else 0.3, label=f"{element_of(q.scheme).name} values",
     )  # fmt: skip
     ax.legend(loc="upper right", fontsize="small", framealpha=0.95)
     return ax
@@ -78,7 +79,7 @@ def element_grid(x: Any, q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
 def code_usage(q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
     """The share of values that take each code, in order of the codes' values."""
     q = _on_host(q)
-    table = q.scheme._element.table
+    table = element_of(q.scheme).table
     counts = np.zeros(len(table))
     for _, tile in tiles(q._operand):
         fields = codes_of(tile).view(np.uint8) & (len(table) - 1)
@@ -86,7 +87,7 @@ def code_usage(q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
     order = np.lexsort((~np.signbit(table), table))
     shares = counts[order] / q.size
     entropy = abs(sum(share * math.log2(share) for share in shares if share))
-    title = f"{short_name(q.scheme)}: codes carry {entropy:.2f} of {q.scheme._element.bits} bits"
+    title = f"{short_name(q.scheme)}: codes carry {entropy:.2f} of {element_of(q.scheme).bits} bits"
     ax = _axes(ax, title, "the code's value", "% of values")
     ax.bar(range(len(table)), 100 * shares, width=0.8 if len(table) <= 64 else 1)
     ticks = range(0, len(table), max(len(table) // 16, 1))

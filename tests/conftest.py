@@ -5,9 +5,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from .cpu.targets import CPU_TARGETS
-from .cuda.targets import CUDA_TARGETS
-from .targets import REFERENCE
+from .backends.cpu.targets import CPU_TARGETS
+from .backends.cuda.targets import CUDA_TARGETS
+from .support.targets import REFERENCE
 
 # Seeded, so that a failure repeats. A first call may compile, so there is no deadline.
 settings.register_profile(

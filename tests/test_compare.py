@@ -14,8 +14,8 @@ import qarray as qa
 from qarray import _compare, _loss
 from qarray._cli import main
 
-from .helpers import BFLOAT16, normal, sqnr, varied
-from .structure import on_reference, quantized_arrays  # noqa: F401
+from .support.helpers import BFLOAT16, normal, sqnr, varied
+from .support.structure import on_reference, quantized_arrays  # noqa: F401
 
 
 @pytest.mark.parametrize("axis", [0, -1])

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 import qarray as qa
 from qarray._text import html_table
 
-from . import device_stand_in
-from .helpers import varied
-from .structure import on_reference, quantized_arrays  # noqa: F401
+from .support import device_stand_in
+from .support.helpers import varied
+from .support.structure import on_reference, quantized_arrays  # noqa: F401
 
 
 def text_of(markup):

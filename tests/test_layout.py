@@ -13,12 +13,8 @@ PACKAGE = Path(qa.__file__).parent
 
 # As in docs/architecture.md. A module or package imports only from those before it.
 LAYERS = """
-    _common _text _elements _scale_types _blocks _scheme _packing _candidates _rules _parts
-    backends.protocol _panels backends
-    _inputs _supplied _matmul _repacking _reshaping _indexing _joining _torch_tensors _loss
-    _array _preshuffled
-    _quantize _constructors _shaping _numpy_dispatch _display _compare plot
-    interop _files _doctor _cli __main__
+    _common _text _scheme _parts backends _ops _array _preshuffled _display _loss _compare plot
+    _files interop _doctor _cli __main__
 """.split()  # noqa: SIM905
 
 

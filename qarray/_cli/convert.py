@@ -13,12 +13,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._files import folders, load, targets
-from .._quantize import METHODS
+from .._array.quantizing import METHODS
+from .._files import load
+from .._files import writing as targets
+from .._files.containers import folders
+from .._files.entries import Entry
+from .._files.formats.checkpoint import table
 from .._scheme import as_scheme
 from .._text import byte_size, printable
-from ..interop._checkpoint import table
-from ..interop._entries import Entry
 from . import sources
 from .convert_plan import Recipe, plan
 from .progress import Progress

@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._array import QuantizedArray
+from .._array.quantizing import quantize
 from .._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, KERNEL_DTYPES, Array
-from .._files.targets import check_tensor
-from .._quantize import quantize
+from .._files.entries import Entry
+from .._files.formats import compressed_tensors_writer
+from .._files.formats import gguf as gguf_format
+from .._files.writing import check_tensor
+from .._ops.supplied import checked_importance
+from .._parts import Layout
 from .._scheme import Scheme, scheme_name
-from .._supplied import checked_importance
-from ..interop import _compressed_tensors, _gguf
-from ..interop._entries import Entry, Layout
 
 _EMBEDDING = re.compile(r"embed|embd|(^|\.)(wte|lm_head)\.|^(output|shared)\.weight$")
 # Matrices that engines keep in floats: routers, convolutions, positions and state-space terms.
@@ -45,9 +47,9 @@ class Recipe(NamedTuple):
     def check_scheme(self) -> None:
         """Refuse a scheme that the format cannot hold in any shape."""
         if self.format == "gguf":
-            _gguf.type_name(Layout.in_rows(self.scheme, (1, 32), FLOAT32))
+            gguf_format.type_name(Layout.in_rows(self.scheme, (1, 32), FLOAT32))
         elif self.format == "compressed-tensors":
-            _compressed_tensors.scheme_group(self.scheme)
+            compressed_tensors_writer.scheme_group(self.scheme)
 
     def selects(self, name: str, entry: Entry) -> bool:
         real = entry.dtype is None or entry.dtype in (*KERNEL_DTYPES, FLOAT64)

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._array.quantizing import METHODS
 from .._common import unknown_name
 from .._files import save
-from .._quantize import METHODS
 from .._scheme import as_scheme
 from .._text import byte_size, optional_module, printable, text_table
 from . import sources

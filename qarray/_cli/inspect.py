@@ -8,9 +8,9 @@ import math
 from typing import Any
 
 from .._files import load
-from .._scheme import Scheme, presets
+from .._files.entries import Entry
+from .._scheme import Scheme, element_of, presets
 from .._text import byte_size, printable, text_table
-from ..interop._entries import Entry
 from . import sources
 
 
@@ -90,4 +90,4 @@ def _short_name(scheme: Scheme) -> str:
     size = "x".join(map(str, block)) if isinstance(block, tuple) else block
     extent = {None: "tensor", -1: "row"}.get(size, size)  # type: ignore[arg-type]
     words = [scheme.scale, "two_level" if scheme.two_level else None, scheme.affine]
-    return " ".join([f"{scheme._element.name}/{extent}", *filter(None, words)])
+    return " ".join([f"{element_of(scheme).name}/{extent}", *filter(None, words)])

@@ -6,7 +6,7 @@ import argparse
 import re
 from pathlib import Path
 
-from .._files.folders import INDEX
+from .._files.containers.folders import INDEX
 from .._scheme import as_scheme, presets
 from .._text import optional_module
 

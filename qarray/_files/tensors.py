@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
-from ..interop._entries import Entry as Entry
+from .entries import Entry as Entry
 
 
 class Tensors(Mapping[str, Any]):

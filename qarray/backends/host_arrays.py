@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._common import Array, DType, Shape
-from .._packing import sign_extend, unpack
 from .._parts import Parts
+from .._parts.packing import sign_extend, unpack
 
 
 class HostArrays:
@@ -36,9 +36,9 @@ class HostArrays:
         return array.view()
 
     def codes(self, parts: Parts) -> Array:
-        element = parts.scheme._element
+        element = parts.element
         fields = unpack(parts.words, element.bits, parts.shape[-1])
         return sign_extend(fields, element.bits) if element.kind == "int" else fields
 
     def widen(self, bits: Array, parts: Parts) -> Array:
-        return parts.scheme._scale_type.to_float(bits)
+        return parts.scale_type.to_float(bits)

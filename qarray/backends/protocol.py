@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from .._common import Array, DType, Shape
 from .._parts import Parts
-from .._rules import Rule
+from .._scheme.rules import Rule
 
 
 class Shuffled:

@@ -10,15 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _rules
-from .._blocks import spread
-from .._candidates import MARGIN, refits
 from .._common import Array
-from .._elements import SMALL_FLOATS, Element
-from .._packing import pack, unpack
 from .._parts import Parts, axis_last
-from .._rules import Rule
-from .._scheme import Scheme
+from .._parts.packing import pack, unpack
+from .._scheme import Scheme, element_of, rules, scale_type_of
+from .._scheme.blocks import spread
+from .._scheme.candidates import MARGIN, refits
+from .._scheme.elements import SMALL_FLOATS, Element
+from .._scheme.rules import Rule
 from .host_arrays import HostArrays
 from .protocol import Backend, Shuffled
 
@@ -37,14 +36,14 @@ class Scaling(NamedTuple):
 def scaling_of(
     scheme: Scheme, scale_bits: Array, affine: Array | None, global_scale: Array | None
 ) -> Scaling:
-    scale = scheme._scale_type.to_float(scale_bits)
+    scale = scale_type_of(scheme).to_float(scale_bits)
     if global_scale is not None:
         scale = scale * global_scale
     if affine is None:
         return Scaling(scale, None, None)
     if scheme.affine == "zero_point":
         return Scaling(scale, affine.astype(F32), None)
-    return Scaling(scale, None, scheme._scale_type.to_float(affine))
+    return Scaling(scale, None, scale_type_of(scheme).to_float(affine))
 
 
 def _quotient(x: Array, scale: Array) -> Array:
@@ -77,7 +76,7 @@ def decode(fields: Array, element: Element, scaling: Scaling) -> Array:
 
 def _demand(low: Array, high: Array, scheme: Scheme, rule: Rule) -> tuple[Array, Array, Array]:
     """`(span, reach, flip)`: a block wants the scale `span / reach`, negated where `flip`."""
-    element, reach = scheme._element, F32(rule.reach)
+    element, reach = element_of(scheme), F32(rule.reach)
     if scheme.affine:
         fits = np.isfinite(high - low)
         span = np.where(fits, high - low, high * HALF - low * HALF)
@@ -108,12 +107,12 @@ def global_scale_for(least: float, most: float, scheme: Scheme, rule: Rule) -> n
         if not span > 0:
             return ONE
         wanted = span / (reach * F32(rule.global_top))
-    return F32(min(max(wanted, _rules.SMALLEST_GLOBAL_SCALE), _rules.FLOAT32_MAX))
+    return F32(min(max(wanted, rules.SMALLEST_GLOBAL_SCALE), rules.FLOAT32_MAX))
 
 
 def _round_scale(span: Array, reach: Array, outer: Array, scheme: Scheme, rule: Rule) -> Array:
     """The bits of the stored scale's magnitude, as int64. `outer` is the global scale or 1."""
-    stored = scheme._scale_type
+    stored = scale_type_of(scheme)
     wanted = np.minimum(span / reach / outer, F32(stored.largest))
     if stored.name != "e8m0":
         bits = stored.to_bits(wanted).astype(np.int64)
@@ -133,21 +132,21 @@ def _fit_affine(
     low: Array, high: Array, scale: Array, scheme: Scheme, rule: Rule
 ) -> tuple[Array, Array]:
     """Zero points or offset bits that put the block's end on the table's, and which overflow."""
-    element = scheme._element
+    element = element_of(scheme)
     end: Array = np.where(scale < 0, high, low)
     if scheme.affine == "zero_point":
         points = F32(element.bottom) - np.rint(_quotient(end, scale))
         points = np.clip(points, element.bottom, element.top)
         return points.astype(element.code_dtype), np.zeros(end.shape, bool)
-    wanted = np.fmax(end - F32(element.bottom) * scale, -_rules.FLOAT32_MAX)
-    wanted = np.fmin(wanted, _rules.FLOAT32_MAX)
+    wanted = np.fmax(end - F32(element.bottom) * scale, -rules.FLOAT32_MAX)
+    wanted = np.fmin(wanted, rules.FLOAT32_MAX)
     capped = np.clip(wanted, -rule.offset_cap, rule.offset_cap)
-    return scheme._scale_type.to_bits(capped), np.abs(wanted) > rule.offset_limit
+    return scale_type_of(scheme).to_bits(capped), np.abs(wanted) > rule.offset_limit
 
 
 def _choose_scales(least: Array, most: Array, out: Parts, rule: Rule) -> int:
     """Fill `out`'s grids from each block's least and greatest value, and return the flags."""
-    scheme, element, stored = out.scheme, out.scheme._element, out.scheme._scale_type
+    scheme, element, stored = out.scheme, out.element, out.scale_type
     outer = ONE if out.global_scale is None else out.global_scale
     non_finite: Array = ~(np.isfinite(least) & np.isfinite(most))
     negative: Array = (least < 0) & ~non_finite & (element.kind == "uint" and not scheme.affine)
@@ -192,11 +191,11 @@ def _choose_scales(least: Array, most: Array, out: Parts, rule: Rule) -> int:
     if out.affine is not None:
         out.affine[...] = affine
     found = {
-        _rules.NON_FINITE: non_finite,
-        _rules.NEGATIVE: negative,
-        _rules.OVERFLOW: overflow,
-        _rules.UNDERFLOW: (span > 0) & lost,
-        _rules.HELD: (span > 0) & ~lost,
+        rules.NON_FINITE: non_finite,
+        rules.NEGATIVE: negative,
+        rules.OVERFLOW: overflow,
+        rules.UNDERFLOW: (span > 0) & lost,
+        rules.HELD: (span > 0) & ~lost,
     }
     return sum(flag for flag, blocks in found.items() if blocks.any())
 
@@ -216,7 +215,7 @@ def _search_scales(
     x: Array, importance: Array, least: Array, most: Array, out: Parts, rule: Rule
 ) -> None:
     """Replace the peak rule's scales in `out` wherever a candidate has less weighted error."""
-    scheme, element, stored = out.scheme, out.scheme._element, out.scheme._scale_type
+    scheme, element, stored = out.scheme, out.element, out.scale_type
     outer = ONE if out.global_scale is None else out.global_scale
     low, high = _bounds(least, most, scheme)
     span, reach, flip = _demand(low, high, scheme, rule)
@@ -268,7 +267,7 @@ class ReferenceBackend(HostArrays):
     def quantize(
         self, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
     ) -> int:
-        element = out.scheme._element
+        element = out.element
         with np.errstate(all="ignore"):
             x = x.astype(F32)
             if out.global_scale is not None and not rule.global_given:
@@ -283,7 +282,7 @@ class ReferenceBackend(HostArrays):
         return flags
 
     def dequantize(self, parts: Parts, out: Array) -> None:
-        element = parts.scheme._element
+        element = parts.element
         with np.errstate(all="ignore"):
             fields = unpack(parts.words, element.bits, parts.shape[-1])
             out[...] = decode(fields, element, _per_value(parts))

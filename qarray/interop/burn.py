@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._array import QuantizedArray
+from .._array.constructors import check_shape, from_codes, from_words
 from .._common import Array, Shape
-from .._constructors import check_shape, from_codes, from_words
-from .._inputs import host_array
-from .._packing import pack, word_count
+from .._ops.inputs import host_array
+from .._parts.packing import pack, word_count
 
 __all__ = ["from_buffer", "to_buffer"]
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import _quantize
-from .._array import QuantizedArray
-from .._blocks import check_axis, resolve_block
+from .._array import QuantizedArray, quantizing
 from .._common import Array, Shape
-from .._inputs import host_array
-from .._rules import auto_method
+from .._ops.inputs import host_array
 from .._scheme import Scheme, as_scheme
+from .._scheme.blocks import check_axis, resolve_block
+from .._scheme.rules import auto_method
 from .._text import optional_module
 
 __all__ = ["quantize"]
@@ -45,7 +44,7 @@ def quantize(
     scheme, axis = as_scheme(scheme), check_axis(axis, x.ndim)
     options: dict[str, Any] = {"axis": axis, "method": method, "global_scale": global_scale}
     # An empty array brings out any mistake in the arguments now, rather than on a worker.
-    meta = _quantize.quantize(np.zeros((0,) * x.ndim, x.dtype), scheme, **options)
+    meta = quantizing.quantize(np.zeros((0,) * x.ndim, x.dtype), scheme, **options)
     if x.size:
         edges = resolve_block(scheme.block, x.shape, axis)
         if scheme.block is not None:
@@ -95,7 +94,7 @@ def _shared_terms(x: Any, scheme: Scheme, method: str, global_scale: Any) -> dic
         )
     if x.dtype.itemsize == 2 and x.dtype.kind in "fV":
         ends = ends.astype(x.dtype)  # a scale may step down to keep this type finite
-    whole = _quantize.quantize(
+    whole = quantizing.quantize(
         ends,
         replace(scheme, block=None),
         method=method,
@@ -110,7 +109,7 @@ def _quantize_chunk(
     chunk: Array, scheme: Scheme, options: dict[str, Any], block_info: Any = None
 ) -> QuantizedArray:
     try:
-        return _quantize.quantize(chunk, scheme, **options)
+        return quantizing.quantize(chunk, scheme, **options)
     except ValueError as error:
         start = tuple(int(first) for first, _ in block_info[0]["array-location"])
         raise ValueError(f"in the chunk that starts at index {start}: {error}") from None

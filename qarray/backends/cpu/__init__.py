@@ -6,12 +6,13 @@ from typing import Any
 
 from ..._common import Array, DType, Shape
 from ..._parts import Parts
-from ..._rules import Rule
+from ..._scheme.rules import Rule
 from ..host_arrays import HostArrays
 from ..protocol import Shortcuts, Shuffled
-from . import dequantize, matmul, memory, quantize, threads
-from .isa import Isa, supported
-from .panel_layout import Panels
+from . import dequantize, matmul, memory, quantize
+from .jit import threads
+from .jit.isa import Isa, supported
+from .preshuffle import Panels
 
 
 class CpuBackend(HostArrays, Shortcuts):

@@ -9,13 +9,13 @@ import numpy as np
 from ..._common import Array, DType, ceil_div
 from ..._parts import Parts
 from ..._scheme import Scheme
-from .compiler import Kernel, compiled
-from .formats import SEGMENT, format_of, table_of
-from .isa import Isa
+from .codec.formats import SEGMENT, format_of, table_of
+from .jit.compiler import Kernel, compiled
+from .jit.isa import Isa
+from .jit.threads import launch
 from .kernels import dequantize as dequantize_kernel
 from .sheets import DTYPE_NAMES, Sheet, block_of, in_place, stacks, stored_arrays, tiles
 from .staging import copy_matrix, kernel_dtype
-from .threads import launch
 
 FEW_ROWS = 256  # too few for merging them into one line to repay its planning
 
@@ -48,7 +48,7 @@ def _dequantize_piece(isa: Isa, parts: Parts, row: int, column: int, out: Array)
         kernel,
         units,
         out.size,
-        (out, *stored_arrays(parts), table_of(parts.scheme._element)),
+        (out, *stored_arrays(parts), table_of(parts.element)),
         *block_of(parts),
         row,
         column,

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from ..._common import FLOAT32, Array, DType, ceil_div
-from ..._panels import spans
 from ..._parts import Parts
+from ..._parts.spans import spans
 from .dequantize import dequantize
-from .isa import Isa
+from .jit.isa import Isa
+from .jit.threads import Launch
 from .kernels.panels import SHUFFLED_GRIDS, SHUFFLED_WORDS
+from .matmul_plan import ACROSS, plan
 from .memory import allocator
-from .panel_layout import Panels
-from .plans import ACROSS, plan
+from .preshuffle import Panels
 from .sheets import in_place, stored_arrays
 from .staging import staged
-from .threads import Launch
 
 SLAB_VALUES = 3 << 20  # activations packed at once: 12 MiB as float32
 
@@ -27,7 +27,7 @@ def _is_better_as_weights(a: Array | Parts, b: Parts | Panels) -> bool:
     """Narrow codes make the faster weights, and only the integer kernel's weights may be affine."""
     if not (isinstance(a, Parts) and isinstance(b, Parts) and a.axis == 1):
         return False
-    a_key, b_key = ((p.scheme._element.bits, not p.scheme.affine) for p in (a, b))
+    a_key, b_key = ((p.element.bits, not p.scheme.affine) for p in (a, b))
     return a_key < b_key
 
 

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from ..._common import Array, DType, Shape
-from .emitter import CACHE_LINE
+from .jit.emitter import CACHE_LINE
 
 _WORTH_ALIGNING = 1 << 17  # bytes; finding an address costs microseconds
 

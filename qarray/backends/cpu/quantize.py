@@ -13,16 +13,17 @@ import numpy as np
 
 from ..._common import FLOAT32, Array, DType, Shape, ceil_div
 from ..._parts import Parts
-from ..._rules import Rule
-from ..._scheme import Scheme
-from .choose import choice_of, constants_of
-from .compiler import Kernel, compiled
-from .formats import SEGMENT, STEP, format_of, table_of
-from .isa import Isa
+from ..._scheme import Scheme, element_of
+from ..._scheme.rules import Rule
+from .codec.formats import SEGMENT, STEP, format_of, table_of
+from .jit.compiler import Kernel, compiled
+from .jit.isa import Isa
+from .jit.threads import Launch
 from .kernels import quantize as quantize_kernel
 from .kernels.quantize import CHOOSE, ENCODE, FIND_GLOBAL, FUSED, MEASURE
 from .memory import allocator
-from .ranges import EMPTY_RANGE
+from .scales.choose import choice_of, constants_of
+from .scales.ranges import EMPTY_RANGE
 from .sheets import (
     ABSENT,
     DTYPE_NAMES,
@@ -36,7 +37,6 @@ from .sheets import (
     tiles,
 )
 from .staging import kernel_dtype, staged
-from .threads import Launch
 
 LONG_RUN = 16 * SEGMENT  # values in a unit that needs no scratch per value
 TALL_UNIT = 1 << 17  # values
@@ -73,7 +73,7 @@ def _plan(
     unit = (height, length) if searches or height * length <= STAGED_VALUES else None
     run = LONG_RUN if format.block == "line" else SEGMENT
     tried = ABSENT if rule.candidates is None else rule.candidates
-    table, constants = table_of(scheme._element), constants_of(scheme, rule)
+    table, constants = table_of(element_of(scheme)), constants_of(scheme, rule)
     return _Plan(kernel, table, constants, tried, (height, width), unit, run, 3 * len(tried))
 
 
@@ -117,8 +117,8 @@ def quantizer_for(
     """See `Shortcuts`. There is one for a contiguous matrix whose stages run fused."""
     if not (x.flags.c_contiguous and x.dtype in DTYPE_NAMES):
         return None
-    scheme, shape, block, dtype = like.scheme, like.shape, like.block_shape, like.dtype
-    seen = (1, x.size) if joins_rows(shape, block, scheme._element.bits) else shape
+    scheme, shape, _, block, _ = layout = like.layout
+    seen = (1, x.size) if joins_rows(shape, block, element_of(scheme).bits) else shape
     plan = _plan(isa, scheme, rule, x.dtype, seen, block, False)
     if plan.unit is None:
         return None
@@ -128,7 +128,7 @@ def quantizer_for(
     new_affine = None if like.affine is None else allocator(like.affine.shape, like.affine.dtype)
 
     def repeat(x: Array) -> tuple[Parts, int]:
-        parts = Parts(scheme, shape, 1, block, dtype, new_words(), new_scales())
+        parts = Parts(layout, new_words(), new_scales())
         affine, outer, tensor_range = ABSENT, ONE, ABSENT
         if new_affine:
             affine = parts.affine = new_affine()

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
 from ..._parts import Parts
-from .formats import GRAINS, SEGMENT
+from .codec.formats import GRAINS, SEGMENT
 
 STAGED_VALUES = 1 << 19  # the most that is converted or gathered at once; it stays in cache
 DTYPE_NAMES: dict[DType, str] = {dtype: dtype.name for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
@@ -59,7 +59,7 @@ def _merged(sheet: Sheet, axis: int) -> Sheet | None:
     """Views with `axis` and the next as one, if blocks stay rectangles and nothing is copied."""
     parts = sheet.parts
     (outer, inner), (tall, wide) = parts.shape[axis : axis + 2], parts.block_shape[axis : axis + 2]
-    if axis + 1 == parts.axis and inner * parts.scheme._element.bits % 32:
+    if axis + 1 == parts.axis and inner * parts.element.bits % 32:
         return None
     if outer == 1 or (tall == 1 and inner % wide == 0):
         edge = wide
@@ -105,7 +105,7 @@ def stacks(sheet: Sheet) -> Iterator[list[Sheet]]:
         sheet = _merged(sheet, axis) or sheet
     parts = sheet.parts
     if parts.ndim == 2:
-        joins = joins_rows(parts.shape, parts.block_shape, parts.scheme._element.bits)
+        joins = joins_rows(parts.shape, parts.block_shape, parts.element.bits)
         yield [_as_row(line) if joins and (line := _merged(sheet, 0)) else sheet]
         return
     # Kernels take the rows of one axis. Give them one that blocks span, and a long one.

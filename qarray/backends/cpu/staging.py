@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from ..._common import FLOAT32, Array, DType, ceil_div
-from .compiler import compiled
-from .isa import Isa
+from .jit.compiler import compiled
+from .jit.isa import Isa
+from .jit.threads import launch
 from .kernels import shuffle
 from .sheets import DTYPE_NAMES
-from .threads import launch
 
 _SMALL = 1 << 16  # NumPy transposes this many values in cache
 

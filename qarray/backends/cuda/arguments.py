@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 
 from ..._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
-from ..._elements import SMALL_FLOATS
-from ..._scheme import Scheme
+from ..._scheme import Scheme, element_of
+from ..._scheme.elements import SMALL_FLOATS
 from .compiler import Traits
 
 TYPES = ("float32", "float16", "bfloat16", "float64", "e4m3", "ue4m3", "e8m0", "unit", "byte")
@@ -28,7 +28,7 @@ FLAG_WORDS = 64 * 8
 
 @lru_cache(maxsize=1024)
 def traits_of(scheme: Scheme, dtype: DType, vector: bool = False, group: int = 32) -> Traits:
-    element = scheme._element
+    element = element_of(scheme)
     small_float = SMALL_FLOATS.get(element.name)
     return Traits(
         kind=KINDS.index(element.kind),

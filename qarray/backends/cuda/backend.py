@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._common import Array, DType, Shape
 from ..._parts import Parts
-from ..._rules import Rule
+from ..._scheme.rules import Rule
 from ..protocol import Shuffled
 from . import codec, matmul
 from .gpu import Gpu
@@ -40,14 +40,14 @@ class CudaBackend:
 
     def codes(self, parts: Parts) -> Array:
         with self.active():
-            codes = self.gpu.empty(parts.shape, parts.scheme._element.code_dtype)
+            codes = self.gpu.empty(parts.shape, parts.element.code_dtype)
             if codes.size:
                 codec.decode_unscaled(self.gpu, parts, codes)
             return codes
 
     def widen(self, bits: Array, parts: Parts) -> Array:
         with self.active():
-            return codec.widen(self.gpu, bits, parts.scheme._scale_type)
+            return codec.widen(self.gpu, bits, parts.scale_type)
 
     def quantize(
         self, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None

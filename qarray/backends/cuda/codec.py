@@ -8,8 +8,8 @@ import numpy as np
 
 from ..._common import FLOAT32, UINT32, Array, DType, Shape, ceil_div
 from ..._parts import Parts
-from ..._rules import Rule
-from ..._scale_types import ScaleType
+from ..._scheme.rules import Rule
+from ..._scheme.scale_types import ScaleType
 from . import arguments, plan
 from .arguments import DENSE_TYPES, FLAG_WORDS, TYPES, UNIT, divisor, traits_of
 from .compiler import Kernel, Traits
@@ -21,7 +21,7 @@ CONVERT_THREADS = 256
 
 
 def stored(gpu: Gpu, parts: Parts) -> arguments.Stored:
-    element = parts.scheme._element
+    element = parts.element
     arrays = parts.words, parts.scale_bits, parts.affine, parts.global_scale, gpu.codebook(element)
     return arguments.Stored(*map(gpu.address, arrays), element.bottom, element.top)
 
@@ -58,7 +58,7 @@ def _geometry(parts: Parts, dense: Array, block: Shape | None = None) -> Geometr
     scales = none if block else item_strides(parts.scale_bits)
     affine = none if block or parts.affine is None else item_strides(parts.affine)
     return plan.geometry(
-        parts.shape, block or parts.block_shape, parts.scheme._element.bits,
+        parts.shape, block or parts.block_shape, parts.element.bits,
         item_strides(dense), item_strides(parts.words), scales, affine,
     )  # fmt: skip
 
@@ -70,7 +70,7 @@ def dequantize(gpu: Gpu, parts: Parts, out: Array) -> None:
 def decode_unscaled(gpu: Gpu, parts: Parts, out: Array) -> None:
     """The codes' table values, or the codes themselves if `out` holds bytes."""
     traits = traits_of(parts.scheme, out.dtype)._replace(scale=UNIT, affine=0)
-    if out.itemsize == 1 and not parts.scheme._element.is_integer:
+    if out.itemsize == 1 and not parts.element.is_integer:
         traits = traits._replace(kind=arguments.KINDS.index("uint"), mantissa=0)
     _decode(gpu, parts, out, _geometry(parts, out, parts.shape), traits)
 
@@ -100,9 +100,7 @@ def quantize(
     gpu: Gpu, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
 ) -> int:
     x = as_floats(x)
-    job = arguments.Quantize(
-        gpu.address(x), stored(gpu, out), _rule_argument(rule, out.scheme._scale_type)
-    )
+    job = arguments.Quantize(gpu.address(x), stored(gpu, out), _rule_argument(rule, out.scale_type))
     if out.global_scale is not None and not rule.global_given:
         _choose_global_scale(gpu, job, x, out)
     flags = gpu.zeros((FLAG_WORDS,), UINT32) if check else None

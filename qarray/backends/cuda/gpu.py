@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
-from ..._elements import Element
+from ..._scheme.elements import Element
 from . import compiler
 from .compiler import Kernel
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..._common import FLOAT32, KERNEL_DTYPES, Array, DType
-from ..._panels import spans
 from ..._parts import Parts
+from ..._parts.spans import spans
 from . import codec, matvec, tensor_cores
 from .gpu import Gpu, blas_layout
 from .plan import TILE_N

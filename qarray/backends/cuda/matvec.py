@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..._common import Array, ceil_div
 from ..._parts import Parts
+from ..._scheme import element_of
 from . import arguments
 from .arguments import divisor, traits_of
 from .codec import matrix, stored
@@ -19,7 +20,7 @@ def _edge(w: Parts) -> int:
 
 
 def suits(w: Parts) -> bool:
-    return w.axis == 1 and w.scheme._element.bits in (4, 8) and _edge(w) % 16 == 0
+    return w.axis == 1 and element_of(w.scheme).bits in (4, 8) and _edge(w) % 16 == 0
 
 
 def multiply(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
@@ -27,7 +28,7 @@ def multiply(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
     (rows, depth), edge = x.shape, _edge(w)
     tile = rows if rows <= 2 else 4
     row_tiles = ceil_div(rows, tile)
-    bands = ceil_div(w.shape[0], WARPS * 16 // w.scheme._element.bits)
+    bands = ceil_div(w.shape[0], WARPS * 16 // element_of(w.scheme).bits)
     strides = [0 if a is None else item_strides(a)[0] for a in (w.words, w.scale_bits, w.affine)]
     job = arguments.Matvec(
         matrix(gpu, x), matrix(gpu, out), stored(gpu, w), arguments.Offsets(0, *strides),

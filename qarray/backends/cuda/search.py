@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ..._candidates import MARGIN, refits
 from ..._common import Array, ceil_div
 from ..._parts import Parts
-from ..._rules import Rule
+from ..._scheme.candidates import MARGIN, refits
+from ..._scheme.rules import Rule
 from . import arguments
 from .arguments import MAX_AXES, divisor, traits_of
 from .compiler import Kernel

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ..._common import UINT32, Array, ceil_div
-from ..._packing import word_count
-from ..._parts import Parts
+from ..._parts import Layout, Parts
+from ..._parts.packing import word_count
+from ..._scheme import element_of
 from ..protocol import Backend, Shuffled
 from . import arguments
 from .compiler import Kernel, Traits
@@ -29,7 +30,7 @@ def _edge(parts: Parts) -> int:
 
 def can_tile(parts: Parts) -> bool:
     scheme, edge = parts.scheme, _edge(parts)
-    simple = scheme._element.bits == 4 and not scheme.affine and parts.size > 0
+    simple = element_of(scheme).bits == 4 and not scheme.affine and parts.size > 0
     along_k = parts.axis == 1 and parts.block_shape[0] == 1
     return simple and along_k and (edge in (16, 32, 64) or edge % TILE_K == 0)
 
@@ -52,7 +53,7 @@ class Tiled(Shuffled):
         """A plain copy of lines `start:stop`, where `start` is on a tile's edge."""
         count, depth = stop - start, self.shape[1]
         parts = Parts(
-            self.scheme, (count, depth), 1, self.block_shape, self.dtype,
+            Layout(self.scheme, (count, depth), 1, self.block_shape, self.dtype),
             self.gpu.empty((count, word_count(depth, 4)), UINT32),
             self.gpu.empty((count, ceil_div(depth, self.edge)), self.scales.dtype),
             None, self.global_scale,

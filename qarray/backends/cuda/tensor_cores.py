@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._common import BFLOAT16, FLOAT16, FLOAT32, UINT32, Array, DType, ceil_div, round_up
-from ..._elements import Element
-from ..._parts import Parts
+from ..._parts import Layout, Parts
+from ..._scheme import element_of, scale_type_of
+from ..._scheme.elements import Element
 from . import arguments, codec, matvec, plan
 from .arguments import TYPES, UNIT, divisor, traits_of
 from .compiler import Kernel, Traits
@@ -50,10 +51,10 @@ def operand_type(a: Array | Parts, w: Tiled) -> DType | None:
     """
     if not isinstance(a, Parts):
         narrow = a.dtype in (FLOAT16, BFLOAT16)
-        return a.dtype if narrow and _table(w.scheme._element, a.dtype).close else None
+        return a.dtype if narrow and _table(element_of(w.scheme), a.dtype).close else None
     if a.axis != 1 or a.scheme.affine or a.block_shape[1] < a.shape[1]:
         return None
-    exact = all(_table(operand.scheme._element, FLOAT16).exact for operand in (a, w))
+    exact = all(_table(element_of(operand.scheme), FLOAT16).exact for operand in (a, w))
     return FLOAT16 if exact else None
 
 
@@ -95,7 +96,7 @@ def _launch(
         *map(gpu.address, (w.words, w.scales, w.global_scale)),
         w.scales.shape[1], w.words.shape[1], divisor(w.edge), divisor(tiles.row_tiles),
         x_height=divisor(1), x_scale_type=UNIT, splits=tiles.splits, split_tiles=tiles.split_tiles,
-        partials=gpu.address(partials), table=_table(w.scheme._element, dtype).words,
+        partials=gpu.address(partials), table=_table(element_of(w.scheme), dtype).words,
     )  # fmt: skip
     if isinstance(a, Parts):
         job.x_scales, job.x_global_scale = gpu.address(a.scale_bits), gpu.address(a.global_scale)
@@ -114,8 +115,9 @@ def _agrees_with_matvec(gpu: Gpu, like: Tiled, dtype: DType, rows: int) -> bool:
     lines, depth, edge = TILE_N + 9, 5 * TILE_K + 40, min(like.edge, TILE_K)
     scales = 2.0 ** rng.integers(-1, 2, (lines, ceil_div(depth, edge)))
     plain = Parts(
-        scheme, (lines, depth), 1, (1, edge), dtype,
-        rng.integers(0, 2**32, (lines, depth // 8), np.uint32), scheme._scale_type.to_bits(scales),
+        Layout(scheme, (lines, depth), 1, (1, edge), dtype),
+        rng.integers(0, 2**32, (lines, depth // 8), np.uint32),
+        scale_type_of(scheme).to_bits(scales),
         None, np.array(0.5, FLOAT32) if scheme.two_level else None,
     ).converted(gpu.upload)  # fmt: skip
     w = Tiled(like.backend, gpu, plain)
@@ -126,7 +128,7 @@ def _agrees_with_matvec(gpu: Gpu, like: Tiled, dtype: DType, rows: int) -> bool:
     _launch(gpu, x, w, whole, dtype, tiles._replace(splits=1, split_tiles=6))
     _launch(gpu, x, w, split, dtype, tiles._replace(splits=2, split_tiles=4))
     want, whole, split = map(gpu.download, results)
-    tolerance = 2.0**-16 if _table(scheme._element, dtype).exact else 2.0**-6
+    tolerance = 2.0**-16 if _table(element_of(scheme), dtype).exact else 2.0**-6
     return bool((np.abs([whole - want, split - want]) <= tolerance * np.abs(want).max()).all())
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..._array import QuantizedArray
-from ..._matmul import matmul
-from ..._preshuffled import PreshuffledMatrix, preshuffle
-from ..._quantize import quantize
+from ..._array.preshuffled import PreshuffledMatrix, preshuffle
+from ..._array.quantizing import quantize
+from ..._ops.matmul import matmul
 from ..._scheme import Scheme, as_scheme, scheme_name
 from . import _state
 

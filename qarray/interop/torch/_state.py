@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from ..._array import QuantizedArray
+from ..._array.constructors import from_words
 from ..._common import Array
-from ..._constructors import from_words
-from ..._scheme import Scheme
+from ..._scheme import Scheme, scale_type_of
 
 VERSION = 1
 FORMAT = "weight_format"
@@ -58,7 +58,7 @@ def from_tensors(tensors: Mapping[str, torch.Tensor]) -> QuantizedArray:
         return tensors[key].numpy(force=True)
 
     scheme, layout = _parse(array(FORMAT).tobytes())
-    bits, stored = array("weight_scale_bits"), scheme._scale_type
+    bits, stored = array("weight_scale_bits"), scale_type_of(scheme)
     if bits.dtype.kind not in "iu" or bits.itemsize != stored.storage.itemsize:
         raise ValueError(f"weight_scale_bits is {bits.dtype}, not the bits of {stored.name}")
     terms = {key.removeprefix("weight_"): array(key) for key in keys_for(scheme)[3:]}

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..._array import QuantizedArray
-from ..._inputs import host_array
-from ..._quantize import quantize
+from ..._array.quantizing import quantize
+from ..._ops.inputs import host_array
 from ..._scheme import Scheme, as_scheme
 from ._layers import LayerFilter, choose_layers, matrix_of, weight_name
 from ._linear import QuantizedLinear

@@ -7,11 +7,11 @@ Rows are cut along K into chunks, so that a tile's rows are close together in me
 
 from __future__ import annotations
 
-from .. import floats
-from ..decode import Grids, Lines
-from ..emitter import Emitter, Matrix, PaddedSource, aligned
-from ..formats import SEGMENT, STEP, Format
-from ..vectors import F32, I32, Index, Pointer, Value
+from ..codec import floats
+from ..codec.decode import Grids, Lines
+from ..codec.formats import SEGMENT, STEP, Format
+from ..jit.emitter import Emitter, Matrix, PaddedSource, aligned
+from ..jit.vectors import F32, I32, Index, Pointer, Value
 
 CHUNK = 128
 

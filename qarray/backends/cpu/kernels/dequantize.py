@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from .. import floats
-from ..decode import Grids, Lines
-from ..emitter import CACHE_LINE, Emitter, Matrix, PaddedSink
-from ..floats import STORAGE
-from ..formats import SEGMENT, STEP, Format
-from ..vectors import F32, I8, Pointer, Value, width_of
+from ..codec import floats
+from ..codec.decode import Grids, Lines
+from ..codec.floats import STORAGE
+from ..codec.formats import SEGMENT, STEP, Format
+from ..jit.emitter import CACHE_LINE, Emitter, Matrix, PaddedSink
+from ..jit.vectors import F32, I8, Pointer, Value, width_of
 
 WRITE_AHEAD = 2048
 

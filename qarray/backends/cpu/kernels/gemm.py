@@ -11,10 +11,10 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ..decode import Elements, Grids, Lines
-from ..emitter import CACHE_LINE, Emitter, Matrix
-from ..formats import STEP, Format
-from ..vectors import F32, I8, I64, Pointer, Value
+from ..codec.decode import Elements, Grids, Lines
+from ..codec.formats import STEP, Format
+from ..jit.emitter import CACHE_LINE, Emitter, Matrix
+from ..jit.vectors import F32, I8, I64, Pointer, Value
 from .activations import CHUNK, float_address
 from .panels import MOST_UNIT_COLUMNS, Blocking, Panel, Tile, spans, units
 from .results import clear

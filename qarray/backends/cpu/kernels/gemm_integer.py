@@ -12,10 +12,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from ..decode import Grids, Scaling
-from ..emitter import CACHE_LINE, Emitter, Matrix
-from ..formats import Format
-from ..vectors import F32, I8, I32, I64, Pointer, Value
+from ..codec.decode import Grids, Scaling
+from ..codec.formats import Format
+from ..jit.emitter import CACHE_LINE, Emitter, Matrix
+from ..jit.vectors import F32, I8, I32, I64, Pointer, Value
 from .panels import Blocking, Panel, Tile, spans
 from .records import CORRECTION, INTEGER_CHUNK, SCALE, SUM, Records
 

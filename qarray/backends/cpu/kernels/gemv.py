@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from abc import abstractmethod
 
-from ..decode import Elements, Grids, Lines, LineScales, Scaling
-from ..emitter import Emitter, Matrix, PaddedSource
-from ..formats import SEGMENT, Format
-from ..vectors import F32, I32, Pointer, Value, Variable
+from ..codec.decode import Elements, Grids, Lines, LineScales, Scaling
+from ..codec.formats import SEGMENT, Format
+from ..jit.emitter import Emitter, Matrix, PaddedSource
+from ..jit.vectors import F32, I32, Pointer, Value, Variable
 from .activations import CHUNK, float_address
 from .gemm_integer import Planes, exact_sum
 from .records import CORRECTION, SCALE, LaneRecords

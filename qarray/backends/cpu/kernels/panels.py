@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..decode import Grids, Scaling, widen_affine, widen_scale
-from ..emitter import CACHE_LINE, Emitter, Matrix
-from ..formats import SEGMENT, STEP, Format
-from ..vectors import F32, I8, I32, Index, Pointer, Type, Value, Variable, width_of
+from ..codec.decode import Grids, Scaling, widen_affine, widen_scale
+from ..codec.formats import SEGMENT, STEP, Format
+from ..jit.emitter import CACHE_LINE, Emitter, Matrix
+from ..jit.vectors import F32, I8, I32, Index, Pointer, Type, Value, Variable, width_of
 from .results import clear, write_results
 from .shuffle import call_fill_panel
 

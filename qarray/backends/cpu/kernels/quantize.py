@@ -9,17 +9,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import floats
-from ..choose import Choice, Chooser
-from ..decode import Grids, LineScales
-from ..emitter import Emitter, Matrix, PaddedSink, PaddedSource
-from ..encode import pack_step
-from ..floats import EXPONENT_MASK, STORAGE, order_key
-from ..formats import SEGMENT, STEP, Format
-from ..ranges import EMPTY_RANGE, EXTREMES, Ranges, merge_shared
-from ..scoring import Tile
-from ..search import Search
-from ..vectors import F32, I32, Pointer, Value, Variable, width_of
+from ..codec import floats
+from ..codec.decode import Grids, LineScales
+from ..codec.encode import pack_step
+from ..codec.floats import EXPONENT_MASK, STORAGE, order_key
+from ..codec.formats import SEGMENT, STEP, Format
+from ..jit.emitter import Emitter, Matrix, PaddedSink, PaddedSource
+from ..jit.vectors import F32, I32, Pointer, Value, Variable, width_of
+from ..scales.choose import Choice, Chooser
+from ..scales.ranges import EMPTY_RANGE, EXTREMES, Ranges, merge_shared
+from ..scales.scoring import Tile
+from ..scales.search import Search
 
 MEASURE, CHOOSE, ENCODE, FIND_GLOBAL = 1, 2, 4, 8
 FUSED = MEASURE | CHOOSE | ENCODE

@@ -9,11 +9,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...._common import ceil_div
-from ..decode import Grids, LineScales
-from ..emitter import Emitter, Matrix, PaddedSource, aligned
-from ..formats import SEGMENT, STEP, Format
-from ..isa import Isa
-from ..vectors import F32, I8, I16, I32, Index, Pointer, Value, join
+from ..codec.decode import Grids, LineScales
+from ..codec.formats import SEGMENT, STEP, Format
+from ..jit.emitter import Emitter, Matrix, PaddedSource, aligned
+from ..jit.isa import Isa
+from ..jit.vectors import F32, I8, I16, I32, Index, Pointer, Value, join
 
 INTEGER_CHUNK = 512
 CORRECTION, SCALE, SUM = range(3)  # a record's 32-bit fields after its values

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .. import floats
-from ..emitter import Emitter, Matrix
-from ..vectors import I8, Pointer, Value, width_of
+from ..codec import floats
+from ..jit.emitter import Emitter, Matrix
+from ..jit.vectors import I8, Pointer, Value, width_of
 
 RESULT_TYPES = ("float32", "float16", "bfloat16")
 

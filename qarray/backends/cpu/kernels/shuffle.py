@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from ..decode import grain_blocks
-from ..emitter import Emitter, Matrix, PaddedSink
-from ..vectors import I8, I32, I64, Index, Pointer, Type, Value
-from ..vectors import transpose as transpose_square
+from ..codec.decode import grain_blocks
+from ..jit.emitter import Emitter, Matrix, PaddedSink
+from ..jit.vectors import I8, I32, I64, Index, Pointer, Type, Value
+from ..jit.vectors import transpose as transpose_square
 
 _FILL_SCRATCH = 8192  # bytes; `_fill_panel` holds two squares and their addresses
 

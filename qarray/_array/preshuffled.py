@@ -1,0 +1,99 @@
+"""`PreshuffledMatrix`: weights laid out for a back end's fastest matmul."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .._common import DType, Shape
+from .._ops.matmul import Oriented
+from .quantized import QuantizedArray
+from .torch_tensors import MultipliesTensors
+
+
+class PreshuffledMatrix(MultipliesTensors):
+    """Quantized `[N, K]` weights in their back end's own layout, for use as ``x @ p.T``.
+
+    Make one with `preshuffle`. It takes part in `matmul` and nothing else.
+    """
+
+    __slots__ = ()
+    _operand: Oriented
+
+    def __init__(self, operand: Oriented) -> None:
+        if not isinstance(operand, Oriented):
+            raise TypeError("make a PreshuffledMatrix with preshuffle()")
+        self._operand = operand
+
+    @property
+    def shape(self) -> Shape:
+        return self._operand.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._operand.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The original's bytes, plus padding to whole tiles."""
+        return self._operand.weights.nbytes
+
+    @property
+    def device(self) -> str:
+        return self._operand.weights.backend.device
+
+    @property
+    def T(self) -> PreshuffledMatrix:
+        """A transposed view."""
+        weights, transposed = self._operand
+        return PreshuffledMatrix(Oriented(weights, not transposed))
+
+    def unshuffle(self) -> QuantizedArray:
+        """The array that was preshuffled, bit for bit, transposed if this view is."""
+        return QuantizedArray(self._operand.unshuffled())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError("a PreshuffledMatrix only multiplies; call unshuffle().dequantize()")
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        from .dispatch import array_function
+
+        if function not in (np.dot, np.shape):
+            self.__array__()
+        return array_function(function, args, kwargs)
+
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self.nbytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The layout belongs to this process's back end, so the plain array is what travels.
+        transposed = self._operand.transposed
+        return _restore, ((self.T if transposed else self).unshuffle(), transposed)
+
+    def __repr__(self) -> str:
+        return f"PreshuffledMatrix(shape={self.shape}, nbytes={self.nbytes}, device={self.device})"
+
+
+def _restore(w: QuantizedArray, transposed: bool) -> PreshuffledMatrix:
+    return preshuffle(w).T if transposed else preshuffle(w)
+
+
+_restore.__module__ = "qarray._preshuffled"  # as every pickle names it
+
+
+def preshuffle(w: QuantizedArray) -> PreshuffledMatrix:
+    """Lay out `[N, K]` weights of any scheme for the fastest ``x @ p.T``.
+
+    Examples
+    --------
+    >>> import qarray as qa
+    >>> p = qa.preshuffle(qa.quantize([[1.0, -8.0], [2.0, 4.0]], "q4_0"))
+    >>> qa.quantize([[127.0, 1.0]], "int8_b32") @ p.T
+    array([[119., 258.]], dtype=float32)
+    """
+    if not isinstance(w, QuantizedArray):
+        raise TypeError(f"w must be a QuantizedArray, not {type(w).__name__}; see quantize()")
+    if w.ndim != 2:
+        raise ValueError(f"w must have shape (N, K), but has shape {w.shape}")
+    return PreshuffledMatrix(Oriented(w._backend.preshuffle(w._operand), False))

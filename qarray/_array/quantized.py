@@ -1,0 +1,355 @@
+"""`QuantizedArray`: a thin, immutable face on `Parts`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from .. import backends
+from .._common import Array, DType, Shape
+from .._ops.dequantize import decode, decode_into
+from .._ops.indexing import getitem
+from .._ops.inputs import check_out, output_dtype
+from .._ops.matmul import Quantized
+from .._ops.repacking import codes_of, warn_if_grown
+from .._ops.reshaping import reshape, resolve_shape
+from .._parts import Layout, Parts
+from .._scheme import Scheme
+from .._scheme.blocks import check_axis
+from ..backends.protocol import Backend
+from .torch_tensors import MultipliesTensors
+
+if TYPE_CHECKING:
+    from .._display import Explanation
+
+IMMUTABLE = (
+    "a QuantizedArray is immutable, since new values would need new scales; "
+    "change the result of dequantize(), and quantize that"
+)
+
+
+def _numpy_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: QuantizedArray, *args: Any, **options: Any) -> Any:
+        return function(self, *args, **options)
+
+    method.__name__ = function.__name__
+    method.__doc__ = f"The same as `numpy.{function.__name__}` of this array."
+    return method
+
+
+class QuantizedArray(MultipliesTensors, NDArrayOperatorsMixin):
+    """An immutable array of packed codes, inner (block) scales and an optional global scale.
+
+    Each value is ``(T[code] - zero_point) * (scale * global_scale) + offset``, rounded to float32
+    at each step. Make one with `quantize`, `from_codes` or `from_words`.
+    """
+
+    __slots__ = ()
+    _operand: Parts
+
+    def __init__(self, parts: Parts) -> None:
+        if not isinstance(parts, Parts):
+            raise TypeError("make a QuantizedArray with quantize(), from_codes() or from_words()")
+        self._operand = parts
+
+    @property
+    def _backend(self) -> Backend:
+        return backends.for_array(self._operand.words)
+
+    @property
+    def shape(self) -> Shape:
+        return self._operand.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._operand.ndim
+
+    @property
+    def size(self) -> int:
+        return self._operand.size
+
+    @property
+    def dtype(self) -> DType:
+        """What `dequantize` returns by default."""
+        return self._operand.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes really stored: words, scales, zero points or offsets, and the global scale."""
+        return self._operand.nbytes
+
+    @property
+    def bits_per_value(self) -> float:
+        """Stored bits over values, or NaN for an empty array."""
+        return 8 * self.nbytes / self.size if self.size else math.nan
+
+    @property
+    def device(self) -> str:
+        return self._backend.device
+
+    @property
+    def scheme(self) -> Scheme:
+        """The format. Its `block` follows the array through transposing and slicing."""
+        return self._operand.layout.with_true_block().scheme
+
+    @property
+    def axis(self) -> int:
+        """The packed axis, counted from the front."""
+        return self._operand.axis
+
+    @property
+    def block_shape(self) -> Shape:
+        """A block's size along each axis."""
+        return self._operand.block_shape
+
+    @property
+    def words(self) -> Array:
+        """The packed uint32 words: `shape`, with the packed axis counted in words."""
+        return self._backend.protect(self._operand.words)
+
+    @property
+    def scale_bits(self) -> Array:
+        """The inner scales as the stored unsigned integers, one per block."""
+        return self._backend.protect(self._operand.scale_bits)
+
+    @property
+    def scales(self) -> Array:
+        """The inner scales as float32, one per block."""
+        return self._widened(self._operand.scale_bits)
+
+    @property
+    def global_scale(self) -> Any:
+        """The float32 global scale of a two-level scheme, or None."""
+        stored = self._operand.global_scale
+        return None if stored is None else self._backend.protect(stored)[()]
+
+    @property
+    def zero_points(self) -> Array | None:
+        """One int8 or uint8 per block, or None."""
+        if self._operand.scheme.affine != "zero_point":
+            return None
+        return self._backend.protect(self._operand.affine)
+
+    @property
+    def offsets(self) -> Array | None:
+        """One float32 per block, or None."""
+        if self._operand.scheme.affine != "offset":
+            return None
+        return self._widened(self._operand.affine)
+
+    def _widened(self, bits: Array) -> Array:
+        # Protected although it is a copy, so that assigning to it fails instead of doing nothing.
+        return self._backend.protect(self._backend.widen(bits, self._operand))
+
+    def codes(self) -> Array:
+        """One code per byte: int8 for signed integers, uint8 bit patterns otherwise."""
+        return codes_of(self._operand)
+
+    def dequantize(self, *, dtype: Any = None, out: Array | None = None) -> Array:
+        """The dense values. See `qarray.dequantize`."""
+        parts, backend = self._operand, self._backend
+        if out is None:
+            return decode(backend, parts, parts.dtype if dtype is None else output_dtype(dtype))
+        decode_into(backend, parts, check_out(out, parts.shape, dtype, backend))
+        return out
+
+    def to_device(self, device: str) -> QuantizedArray:
+        """This array on `device`, with the same bits."""
+        source, target = self._backend, backends.for_device(device)
+        if source.device == target.device:
+            return self
+        moved = self._operand.lines().converted(
+            lambda array: target.from_host(np.asarray(source.to_host(array), order="C"))
+        )
+        return QuantizedArray(moved.from_lines(self.ndim, self.axis))
+
+    @property
+    def T(self) -> QuantizedArray:
+        """A view with the axes reversed."""
+        parts = self._operand
+        return QuantizedArray(parts.swapped) if len(parts.shape) == 2 else self.transpose()
+
+    @property
+    def mT(self) -> QuantizedArray:
+        """A view with the last two axes exchanged."""
+        if self.ndim < 2:
+            raise ValueError(f"mT needs 2 or more dimensions, but the shape is {self.shape}")
+        return QuantizedArray(self._operand.swapped)
+
+    def transpose(self, *axes: Any) -> QuantizedArray:
+        """A view with the axes permuted, as `numpy.ndarray.transpose` does it."""
+        if not axes or (len(axes) == 1 and axes[0] is None):
+            axes = tuple(reversed(range(self.ndim)))
+        elif len(axes) == 1 and np.iterable(axes[0]):
+            axes = tuple(axes[0])
+        order = [check_axis(axis, self.ndim, "axes") for axis in axes]
+        if sorted(order) != list(range(self.ndim)):
+            raise ValueError(f"axes={axes} must name each axis of shape {self.shape} once")
+        return QuantizedArray(self._operand.transpose(order))
+
+    def reshape(self, *shape: Any, order: str = "C") -> QuantizedArray:
+        """The same values in a new shape. Blocks that it cuts shrink, and repeat their scales."""
+        sizes = resolve_shape(shape[0] if len(shape) == 1 else shape, self.shape)
+        if order == "F":
+            return self.T.reshape(sizes[::-1]).T
+        if order != "C":
+            raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+        parts = reshape(self._operand, sizes)
+        warn_if_grown(parts, self._operand)
+        return QuantizedArray(parts)
+
+    def __getitem__(self, key: Any) -> Any:
+        parts, scalar = getitem(self._operand, key)
+        if scalar:
+            return QuantizedArray(parts).to_device("cpu").dequantize()[()]
+        warn_if_grown(parts, self._operand)
+        return QuantizedArray(parts)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError(IMMUTABLE)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d QuantizedArray has no length; read it with q[()]")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.ndim != 1:
+            return map(self.__getitem__, range(len(self)))
+        runs = (self[start : start + 4096] for start in range(0, len(self), 4096))
+        return (value for run in runs for value in run.to_device("cpu").dequantize())
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __bool__(self) -> bool:
+        return bool(self._only_value("truth value"))
+
+    def __float__(self) -> float:
+        return float(self._only_value("float"))
+
+    def _only_value(self, what: str) -> Any:
+        if self.size != 1:
+            raise ValueError(
+                f"an array of shape {self.shape} has no single {what}; reduce it first"
+            )
+        return self[(0,) * self.ndim]
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
+        """A dense array: `dequantize()`, cast to `dtype`. It is new, whatever `copy` says."""
+        with self._backend.active():
+            return self.dequantize().astype(dtype, copy=False)
+
+    def copy(self) -> QuantizedArray:
+        """The same bits in memory of their own, so that a larger array or a file can be freed."""
+        with self._backend.active():
+            lines = self._operand.lines().converted(lambda array: array.copy(order="C"))
+        return QuantizedArray(lines.from_lines(self.ndim, self.axis))
+
+    def __copy__(self) -> QuantizedArray:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> QuantizedArray:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Strides and write flags would show in the pickle, and Dask names its tasks by that.
+        def canonical(array: Array | None) -> Array | None:
+            if array is not None:
+                array = np.asarray(array, order="C").view()
+                array.flags.writeable = False
+            return array
+
+        lines = self.to_device("cpu")._operand.lines()
+        stored = lines.words, lines.scale_bits, lines.affine, lines.global_scale
+        geometry = lines.shape, lines.block_shape, self.ndim, self.axis
+        return _restore, (self.scheme, self.dtype.name, self.device, *geometry,
+                          *map(canonical, stored))  # fmt: skip
+
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self.nbytes
+
+    take, ravel = _numpy_method(np.take), _numpy_method(np.ravel)
+    swapaxes, squeeze = _numpy_method(np.swapaxes), _numpy_method(np.squeeze)
+    sum, prod, mean = _numpy_method(np.sum), _numpy_method(np.prod), _numpy_method(np.mean)
+    std, var, dot = _numpy_method(np.std), _numpy_method(np.var), _numpy_method(np.dot)
+    min, argmin, any = _numpy_method(np.min), _numpy_method(np.argmin), _numpy_method(np.any)
+    max, argmax, all = _numpy_method(np.max), _numpy_method(np.argmax), _numpy_method(np.all)
+
+    def explain(self, index: Any) -> Explanation:
+        """How the value at `index` decodes: its word, field, code, scales and result."""
+        from .._display import explain
+
+        return explain(self, index)
+
+    def _repr_html_(self) -> str:
+        from .._display import array_html
+
+        return array_html(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if self.device != "cpu":
+            raise TypeError(f"this array is on {self.device}; call to_device('cpu') first")
+        if copy is False:
+            raise ValueError("a QuantizedArray cannot be decoded without a copy; drop copy=False")
+        return np.asarray(self.dequantize(), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        from .dispatch import array_function
+
+        return array_function(function, args, kwargs)
+
+    def __repr__(self) -> str:
+        from .._display import short_name
+
+        return (
+            f"QuantizedArray(shape={self.shape}, scheme={short_name(self.scheme)}, "
+            f"axis={self.axis}, dtype={self.dtype}, device={self.device})"
+        )
+
+
+def _restore(
+    scheme: Scheme,
+    dtype: str,
+    device: str,
+    shape: Shape,
+    block_shape: Shape,
+    ndim: int,
+    axis: int,
+    *stored: Array,
+) -> QuantizedArray:
+    """Unpickle. Old pickles name this function, so its arguments stay as they are."""
+    lines = Parts(Layout(scheme, shape, len(shape) - 1, block_shape, np.dtype(dtype)), *stored)
+    aligned = lines.converted(lambda array: np.require(array, requirements="A"))
+    return QuantizedArray(aligned.from_lines(ndim, axis)).to_device(device)
+
+
+_restore.__module__ = "qarray._array"  # as every pickle names it
+
+
+def dequantize(q: QuantizedArray, *, dtype: Any = None, out: Array | None = None) -> Array:
+    """Decode `q` in float32, and round once to the output type.
+
+    Parameters
+    ----------
+    q
+        The array to decode.
+    dtype
+        float16, bfloat16, float32 or float64. By default `out`'s, or else `q.dtype`.
+    out
+        An array of `q`'s shape and device to write into and return.
+
+    Examples
+    --------
+    >>> import qarray as qa
+    >>> qa.dequantize(qa.quantize([0.4, -8.0, 2.6], "q4_0"))
+    array([ 0., -8.,  3.], dtype=float32)
+    """
+    if not isinstance(q, QuantizedArray):
+        advice = "call unshuffle() first" if isinstance(q, Quantized) else "see quantize()"
+        raise TypeError(f"q must be a QuantizedArray, not {type(q).__name__}; {advice}")
+    return q.dequantize(dtype=dtype, out=out)

@@ -1,0 +1,137 @@
+"""NumPy's structural functions for quantized arrays, with NumPy's own signatures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from .._ops import joining
+from .._ops.indexing import index_array, with_new_axes
+from .._ops.repacking import along, warn_if_grown
+from .quantized import QuantizedArray
+
+
+def _no_out(out: Any) -> None:
+    if out is not None:
+        raise TypeError("out= cannot take a quantized result; leave it out, or call dequantize()")
+
+
+def reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Any:
+    return a.reshape(newshape if shape is None else shape, order=order)
+
+
+def ravel(a: QuantizedArray, order: str = "C") -> QuantizedArray:
+    return a.reshape(-1, order=order)
+
+
+def transpose(a: Any, axes: Any = None) -> Any:
+    return a.transpose(axes)
+
+
+def swapaxes(a: QuantizedArray, axis1: int, axis2: int) -> QuantizedArray:
+    first, second = (normalize_axis_index(axis, a.ndim) for axis in (axis1, axis2))
+    order = list(range(a.ndim))
+    order[first], order[second] = second, first
+    return a.transpose(order)
+
+
+def moveaxis(a: QuantizedArray, source: Any, destination: Any) -> QuantizedArray:
+    # NumPy works out the permutation, on an array whose sizes name its axes.
+    labelled = np.empty(range(a.ndim), bool)
+    return a.transpose(np.moveaxis(labelled, source, destination).shape)
+
+
+def squeeze(a: QuantizedArray, axis: Any = None) -> QuantizedArray:
+    ones = [i for i, size in enumerate(a.shape) if size == 1]
+    axes = ones if axis is None else normalize_axis_tuple(axis, a.ndim)
+    if not set(axes) <= set(ones):
+        raise ValueError(f"cannot squeeze axis={axis} of shape {a.shape}: its size is not 1")
+    return a[(*(0 if i in axes else slice(None) for i in range(a.ndim)), ...)]
+
+
+def expand_dims(a: QuantizedArray, axis: Any) -> QuantizedArray:
+    axes = axis if isinstance(axis, tuple | list) else (axis,)
+    places = normalize_axis_tuple(axes, a.ndim + len(axes))
+    return QuantizedArray(with_new_axes(a._operand, list(places)))
+
+
+def flip(m: QuantizedArray, axis: Any = None) -> Any:
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
+
+
+def take(
+    a: QuantizedArray, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise"
+) -> Any:
+    _no_out(out)
+    if axis is None:
+        a, axis = a.reshape(-1), 0
+    axis, indices = normalize_axis_index(axis, a.ndim), index_array(indices)
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    if indices.dtype == bool or mode != "raise":  # to `take`, booleans are 0 and 1
+        indices = indices.astype(np.int64)
+    if mode != "raise" and (extent := a.shape[axis]):
+        indices = indices % extent if mode == "wrap" else indices.clip(0, extent - 1)
+    return a[along(axis, indices)]
+
+
+def _all_quantized(arrays: Sequence[Any]) -> list[QuantizedArray]:
+    for number, array in enumerate(arrays := list(arrays)):
+        if not isinstance(array, QuantizedArray):
+            raise TypeError(
+                f"array {number} is a {type(array).__name__}, which cannot be joined to quantized "
+                "ones; quantize() it, or dequantize() the others"
+            )
+    return arrays
+
+
+def concatenate(arrays: Sequence[Any], axis: int | None = 0, out: Any = None) -> QuantizedArray:
+    _no_out(out)
+    arrays = _all_quantized(arrays)
+    if axis is None:
+        arrays, axis = [array.reshape(-1) for array in arrays], 0
+    pieces = [array._operand for array in arrays]
+    joined = joining.concatenate(pieces, normalize_axis_index(axis, pieces[0].ndim or 1))
+    warn_if_grown(joined, *pieces)
+    return QuantizedArray(joined)
+
+
+def stack(arrays: Sequence[Any], axis: int = 0, out: Any = None) -> QuantizedArray:
+    arrays = _all_quantized(arrays)
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise ValueError(f"arrays to stack must have one shape, but have {sorted(shapes)}")
+    return concatenate([expand_dims(array, axis) for array in arrays], axis, out)
+
+
+def vstack(tup: Sequence[Any]) -> QuantizedArray:
+    return concatenate([a[(None,) * (2 - a.ndim) + (...,)] for a in _all_quantized(tup)])
+
+
+def hstack(tup: Sequence[Any]) -> QuantizedArray:
+    arrays = [a if a.ndim else a[None] for a in _all_quantized(tup)]
+    return concatenate(arrays, min(arrays[0].ndim - 1, 1))
+
+
+def array_split(ary: QuantizedArray, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    axis = normalize_axis_index(axis, ary.ndim)
+    if np.ndim(indices_or_sections):
+        cuts = list(indices_or_sections)
+    elif (count := int(indices_or_sections)) < 1:
+        raise ValueError(f"the number of sections must be 1 or more, not {count}")
+    else:
+        size, longer = divmod(ary.shape[axis], count)
+        cuts = [i * size + min(i, longer) for i in range(1, count)]
+    return [ary[along(axis, slice(*ends))] for ends in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+def split(ary: QuantizedArray, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    pieces = array_split(ary, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections) and ary.shape[axis] % len(pieces):
+        raise ValueError(
+            f"{len(pieces)} sections do not divide {ary.shape[axis]} equally; use array_split"
+        )
+    return pieces

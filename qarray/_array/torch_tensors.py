@@ -1,0 +1,44 @@
+"""Giving a torch tensor back to a caller who passed one in. torch is never imported here."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .._common import BFLOAT16
+from .._ops.inputs import is_torch_tensor
+from .._ops.matmul import Quantized, matmul
+
+
+def as_tensor(result: Any, operand: Any) -> Any:
+    """`result` as a tensor on the same memory. `operand` is the tensor that it came from."""
+    torch = sys.modules["torch"]
+    if operand.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "the tensor requires a gradient, which a quantized operand would silently drop; "
+            "use torch.no_grad(), or pass tensor.detach()"
+        )
+    if isinstance(result, tuple):
+        return tuple(as_tensor(item, operand) for item in result)
+    array = np.asarray(result)
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+class MultipliesTensors(Quantized):
+    """`@` that answers a tensor with a tensor."""
+
+    __slots__ = ()
+
+    def __matmul__(self, other: Any) -> Any:
+        result = matmul(self, other)
+        if type(other) is np.ndarray or not is_torch_tensor(other):
+            return result
+        return as_tensor(result, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        result = matmul(other, self)
+        return as_tensor(result, other) if is_torch_tensor(other) else result

@@ -1,0 +1,1 @@
+"""Repacking other tools' bit orders."""

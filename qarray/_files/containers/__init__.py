@@ -1,0 +1,1 @@
+"""Files and folders, apart from what their tensors mean."""

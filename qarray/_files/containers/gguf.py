@@ -1,0 +1,166 @@
+"""The GGUF container. The gguf package supplies the types, and `interop._gguf` the blocks.
+
+The package's own reader makes arrays for each token of a vocabulary, which costs seconds and
+hundreds of megabytes, and one unknown tensor type stops it. This one steps over the metadata and
+keeps it as bytes, which also lets a conversion copy it exactly.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._common import FLOAT32, Array, Shape, round_up
+from ..._parts import Layout
+from ..._text import optional_module
+from ..entries import Entry, reader, unreadable
+from ..formats.gguf import BLOCK_TYPES, from_blocks
+from .folders import numbered
+from .raw import RawFile, is_shape
+from .safetensors import DTYPES
+
+Metadata = dict[str, bytes]  # each value as it is stored, its type first
+
+MAGIC, ALIGNMENT, MOST_AXES = b"GGUF", 32, 4
+UINT32_TYPE, STRING_TYPE, ARRAY_TYPE = 4, 8, 9
+_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}  # by value type
+PLAIN = {name: DTYPES[name] for name in ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")}
+_DAMAGED = "the file is cut or corrupt; copy or download it again"
+
+
+class Header(NamedTuple):
+    metadata: Metadata
+    tensors: dict[str, tuple[Shape, int, int]]  # shape, type and where the data starts
+
+
+def recognizes(start: bytes) -> bool:
+    return start.startswith(MAGIC)
+
+
+def gguf_library() -> Any:
+    return optional_module("gguf", "gguf", "a GGUF file")
+
+
+class _Cursor:
+    """Walks a header of unknown length, and never past the end of the file."""
+
+    def __init__(self, file: RawFile) -> None:
+        self.file, self.at, self.seen = file, 0, bytearray()
+
+    def take(self, count: int) -> bytes:
+        start, self.at = self.at, self.at + count
+        if self.at > len(self.seen):
+            if self.at > self.file.size:
+                raise self.file.error(f"the header runs past byte {self.file.size}; {_DAMAGED}")
+            self.seen += self.file.bytes_at(len(self.seen), count + (1 << 16))
+        return bytes(self.seen[start : self.at])
+
+    def number(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def text(self) -> str:
+        return self.take(self.number(8)).decode(errors="backslashreplace")
+
+    def skip(self, kind: int, count: int = 1, depth: int = 0) -> None:
+        if kind in _SIZES:
+            self.take(count * _SIZES[kind])
+        elif kind == STRING_TYPE:
+            for _ in range(count):
+                self.take(self.number(8))
+        elif kind == ARRAY_TYPE and depth < 8:
+            for _ in range(count):
+                self.skip(self.number(4), self.number(8), depth + 1)
+        else:
+            raise self.file.error(f"its metadata has a value of type {kind}; {_DAMAGED}")
+
+
+def integer(metadata: Metadata, key: str, default: int) -> int:
+    return int.from_bytes(metadata[key][4:], "little") if key in metadata else default
+
+
+def read_header(file: RawFile) -> Header:
+    cursor = _Cursor(file)
+    cursor.take(len(MAGIC))
+    version = cursor.number(4)
+    if version and not version & 0xFFFF:
+        # Writers disagree on whether the scales inside blocks are swapped too.
+        raise file.error("it is a big-endian GGUF file; use the model's little-endian file")
+    if version not in (2, 3):
+        raise file.error(f"it is GGUF version {version}, but only 2 and 3 can be read")
+    tensor_count, key_count, metadata, found = cursor.number(8), cursor.number(8), {}, {}
+    for _ in range(key_count):
+        key, start = cursor.text(), cursor.at
+        cursor.skip(cursor.number(4))
+        if key in metadata:
+            raise file.error(f"its metadata has {key!r} twice; {_DAMAGED}")
+        metadata[key] = bytes(cursor.seen[start : cursor.at])
+    for _ in range(tensor_count):
+        name, rank = cursor.text(), cursor.number(4)
+        shape = tuple(np.frombuffer(cursor.take(8 * rank), "<u8")[::-1].tolist())
+        if name in found or not is_shape(shape):
+            raise file.error(f"it appears twice or has an impossible shape; {_DAMAGED}", name)
+        found[name] = shape, cursor.number(4), cursor.number(8)
+    alignment = integer(metadata, "general.alignment", ALIGNMENT)
+    if alignment.bit_count() != 1:
+        raise file.error(f"general.alignment is not a power of two; {_DAMAGED}")
+    base = round_up(cursor.at, alignment)
+    return Header(metadata, {k: (shape, kind, base + at) for k, (shape, kind, at) in found.items()})
+
+
+def splits(path: Path) -> list[Path]:
+    """Every file of the model that a GGUF file is part of."""
+    if len(paths := numbered(path)) > 1:
+        return paths
+    with closing(RawFile(path, mapped=False)) as file:
+        if (count := integer(read_header(file).metadata, "split.count", 1)) > 1:
+            raise file.error(
+                f"it is one of {count} shards, and the others are missing; "
+                f"keep their names, which end like -00001-of-{count:05}.gguf"
+            )
+    return paths
+
+
+def entries(file: RawFile) -> dict[str, Entry]:
+    sizes = {int(kind): (kind.name, *n) for kind, n in gguf_library().GGML_QUANT_SIZES.items()}
+    found, reached = {}, 0
+    tensors = read_header(file).tensors
+    for name, (shape, kind, start) in sorted(tensors.items(), key=lambda item: item[1][2]):
+        if kind not in sizes:
+            problem = f"its ggml type {kind} is unknown to the gguf package; upgrade that"
+            like = Entry(shape, None, bytes, stored_as=f"type {kind}")
+            found[name] = unreadable(file.path, name, problem, like)
+            continue
+        label, values, block_bytes = sizes[kind]
+        size = math.prod(shape) // values * block_bytes
+        if (shape[-1] if shape else 1) % values:
+            raise file.error(f"shape {shape} is not whole blocks of {label}; {_DAMAGED}", name)
+        if size and start + size > file.size:
+            raise file.error(f"ends at byte {start + size} of {file.size}; {_DAMAGED}", name)
+        if size and start < reached:
+            raise file.error(f"it overlaps the tensor before it; {_DAMAGED}", name)
+        found[name], reached = _entry(file, name, shape, label, start, size), start + size
+    return {name: found[name] for name in tensors}
+
+
+def _entry(file: RawFile, name: str, shape: Shape, label: str, start: int, size: int) -> Entry:
+    def span(offset: int, count: int) -> Array:
+        return file.array_at(start + offset, (count,), np.dtype(np.uint8), name)
+
+    blocks = partial(span, 0, size)
+    entry = Entry(shape, None, blocks, stored_as=label, stored_bytes=size, ggml_blocks=blocks)
+    if label in PLAIN:
+        dtype = PLAIN[label]
+        return entry._replace(dtype=dtype, read=partial(file.array_at, start, shape, dtype, name))
+    if label not in BLOCK_TYPES:
+        problem = f"its type {label} is not supported; gguf.dequantize can decode it"
+        return unreadable(file.path, name, problem, entry)
+    layout = Layout.in_rows(BLOCK_TYPES[label].scheme, shape, FLOAT32)
+    pieces = partial(from_blocks, BLOCK_TYPES[label], layout, size, span)
+    return entry._replace(
+        dtype=FLOAT32, layout=layout, read=reader(file.path, name, layout, pieces)
+    )

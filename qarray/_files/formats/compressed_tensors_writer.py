@@ -1,0 +1,136 @@
+"""Writing compressed-tensors: the tensors of a weight, and the config that describes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..._common import FLOAT32, Array
+from ..._parts import Layout, Parts, Pieces
+from ..._parts.packing import pack, word_count
+from ..._scheme import Scheme, element_of, presets, scale_type_of, scheme_name
+from ..._scheme.blocks import grid_shape
+from ..entries import Entry
+from .checkpoint import (
+    E4M3,
+    INT32,
+    UINT8,
+)
+from .compressed_tensors import INT64, top_bits
+
+
+def scheme_group(scheme: Scheme) -> dict[str, Any]:
+    """A scheme as a group of the config. If the format lacks it, a ValueError says so."""
+    element, block = element_of(scheme), scheme.block
+    args: dict[str, Any] = {
+        "num_bits": element.bits,
+        "type": "int" if element.is_integer else "float",
+        "symmetric": scheme.affine is None,
+        "dynamic": False,
+    }
+    if block is None or block == -1:
+        args["strategy"] = "tensor" if block is None else "channel"
+    elif isinstance(block, int):
+        args |= {"strategy": "group", "group_size": block}
+    else:
+        args |= {"strategy": "block", "block_structure": list(block)}
+    floats = scale_type_of(scheme).storage.itemsize > 1 and not scheme.two_level
+    tiles = not isinstance(block, tuple) or (len(block) == 2 and min(block) > 0)
+    if scheme == presets["nvfp4"]:
+        kind = "nvfp4-pack-quantized"
+        args |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    elif scheme == presets["mxfp4"]:
+        kind = "mxfp4-pack-quantized"
+        args["scale_dtype"] = "torch.uint8"
+    elif floats and element.name == "e4m3" and tiles and not scheme.affine:
+        kind = "float-quantized"
+    elif floats and element.kind == "int" and isinstance(block, int) and scheme.affine != "offset":
+        kind = "pack-quantized"
+    else:
+        raise ValueError(
+            f"compressed-tensors cannot hold {scheme_name(scheme)}; use signed integers in rows "
+            "or groups (such as int4_g128), fp8_row, fp8_tensor, fp8_block, nvfp4 or mxfp4, "
+            "or write a .safetensors file"
+        )
+    return {"format": kind, "weights": args, "input_activations": None}
+
+
+def planned(name: str, layout: Layout) -> Pieces:
+    """The tensors that hold a weight. If none can, a ValueError says why."""
+    scheme, shape, group = layout.scheme, layout.shape, scheme_group(layout.scheme)
+    if not name.endswith(".weight") or len(shape) != 2 or layout.axis != 1:
+        raise ValueError(
+            "compressed-tensors holds matrices named '….weight' and packed along axis 1, not "
+            f"shape {shape} along axis {layout.axis} under this name; use a .safetensors file"
+        )
+    if shape[1] % (size := group["weights"].get("group_size", 1)):
+        raise ValueError(
+            f"compressed-tensors needs whole groups, but {size} does not divide {shape[1]} "
+            "columns; use a smaller block"
+        )
+    grid, bits = grid_shape(shape, layout.block_shape), element_of(scheme).bits
+    scale_type = UINT8 if scheme.scale == "e8m0" else np.dtype(scale_type_of(scheme).dtype)
+    pieces: Pieces = {f"{name}_scale": ((1,) if scheme.block is None else grid, scale_type)}
+    if scheme.element == "e4m3":
+        pieces[name] = shape, E4M3
+    elif scheme.element == "e2m1":
+        pieces[f"{name}_packed"] = (shape[0], shape[1] // 2), UINT8
+    else:
+        pieces[f"{name}_packed"] = (shape[0], word_count(shape[1], bits)), INT32
+        pieces[f"{name}_shape"] = (2,), INT64
+    if scheme.affine:
+        pieces[f"{name}_zero_point"] = (word_count(shape[0], bits), grid[1]), INT32
+    if scheme.two_level:
+        pieces[f"{name}_global_scale"] = (1,), FLOAT32
+    return pieces
+
+
+def to_tensors(name: str, lines: Parts) -> dict[str, Array]:
+    """The bytes of each `planned` tensor."""
+    bits, (rows, columns) = lines.element.bits, lines.shape
+    tensors = {f"{name}_scale": lines.scale_bits}
+    if lines.element.is_integer:
+        tensors[f"{name}_packed"] = lines.words ^ top_bits(bits, columns)
+        tensors[f"{name}_shape"] = np.array(lines.shape, INT64)
+    else:
+        codes = np.ascontiguousarray(lines.words).view(np.uint8)[:, : columns * bits // 8]
+        tensors[name if bits == 8 else f"{name}_packed"] = codes
+    if lines.affine is not None:
+        tensors[f"{name}_zero_point"] = (pack(lines.affine.T, bits) ^ top_bits(bits, rows)).T
+    if lines.global_scale is not None:
+        with np.errstate(all="ignore"):
+            divisor = 1 / lines.global_scale.reshape(1)
+        if lines.global_scale and not np.isfinite(divisor).all():
+            raise ValueError(
+                f"{name!r} has the global scale {lines.global_scale}, whose reciprocal "
+                "compressed-tensors cannot store; use a .safetensors file"
+            )
+        tensors[f"{name}_global_scale"] = divisor
+    return tensors
+
+
+def quantization_config(entries: Mapping[str, Entry]) -> dict[str, Any]:
+    """The section of config.json that describes these weights."""
+    modules: dict[Scheme, list[str]] = {}
+    ignore = {"lm_head"}  # a tied head has no tensor of its own
+    for name, entry in entries.items():
+        if entry.layout:
+            modules.setdefault(entry.layout.scheme, []).append(name.removesuffix(".weight"))
+        elif name.endswith(".weight") and len(entry.shape) == 2:
+            ignore.add(name.removesuffix(".weight"))
+    groups = {}
+    for number, (scheme, names) in enumerate(modules.items()):
+        ignore -= set(names)
+        by_class = len(modules) == 1 and not any("embed" in name for name in names)
+        targets = ["Linear"] if by_class else names
+        groups[f"group_{number}"] = {"targets": targets, **scheme_group(scheme)}
+    formats = {group["format"] for group in groups.values()}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": groups,
+        "ignore": sorted(ignore),
+    }

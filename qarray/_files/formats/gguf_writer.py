@@ -1,0 +1,96 @@
+"""Writing GGUF files."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ..._common import Array, DType, round_up
+from ..containers.gguf import (
+    ALIGNMENT,
+    MAGIC,
+    MOST_AXES,
+    PLAIN,
+    STRING_TYPE,
+    UINT32_TYPE,
+    Metadata,
+    gguf_library,
+    integer,
+)
+from ..entries import Entry, checked_lines
+from .gguf import to_blocks, type_name
+
+_LONGEST_NAME = 63
+_PLAIN_NAMES = {dtype: name for name, dtype in PLAIN.items()}
+
+
+def _text(text: str) -> bytes:
+    return struct.pack("<Q", len(encoded := text.encode())) + encoded
+
+
+def _plain_name(dtype: DType | None) -> str:
+    if dtype not in _PLAIN_NAMES:
+        known = ", ".join(each.name for each in _PLAIN_NAMES)
+        raise ValueError(f"GGUF cannot hold {dtype}; use one of {known}")
+    return _PLAIN_NAMES[dtype]
+
+
+def stored_type(name: str, entry: Entry) -> str:
+    """The ggml type that a tensor is written in. If there is none, a ValueError says why."""
+    if entry.ggml_blocks:
+        return entry.stored_as
+    if len(entry.shape) > MOST_AXES:
+        raise ValueError(f"GGUF holds up to {MOST_AXES} axes, not shape {entry.shape}; reshape it")
+    if len(name.encode()) > _LONGEST_NAME:
+        raise ValueError(f"ggml reads names of up to {_LONGEST_NAME} bytes; shorten this one")
+    return type_name(entry.layout) if entry.layout else _plain_name(entry.dtype)
+
+
+def _described(kept: Metadata, labels: Mapping[str, str], tensors: Mapping[str, Entry]) -> Metadata:
+    """`kept`, with the keys that describe the tensors brought up to date."""
+    library, sizes = gguf_library(), Counter[str]()
+    metadata = {key: value for key, value in kept.items() if not key.startswith("split.")}
+    metadata.setdefault("general.architecture", struct.pack("<I", STRING_TYPE) + _text("unknown"))
+    for name, label in labels.items():
+        if label not in PLAIN and not tensors[name].ggml_blocks:
+            sizes[label] += math.prod(tensors[name].shape)
+    for label, _ in sizes.most_common(1):
+        mostly = library.LlamaFileType["MOSTLY_" + label.replace("MXFP4", "MXFP4_MOE")]
+        metadata["general.file_type"] = struct.pack("<II", UINT32_TYPE, mostly)
+        version = struct.pack("<II", UINT32_TYPE, library.GGML_QUANT_VERSION)
+        metadata["general.quantization_version"] = version
+    return metadata
+
+
+def write(path: Path, tensors: Mapping[str, Entry], kept: Metadata) -> None:
+    """Write the tensors, reading one at a time, under the `kept` metadata."""
+    library = gguf_library()
+    labels = {name: stored_type(name, entry) for name, entry in tensors.items()}
+    metadata = _described(kept, labels, tensors)
+    alignment, offset = integer(metadata, "general.alignment", ALIGNMENT), 0
+    with path.open("wb") as file:
+        file.write(MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)))
+        file.writelines(_text(key) + value for key, value in metadata.items())
+        for name, entry in tensors.items():
+            kind, rank = library.GGMLQuantizationType[labels[name]], len(entry.shape)
+            file.write(_text(name))
+            file.write(struct.pack(f"<I{rank}QIQ", rank, *entry.shape[::-1], kind, offset))
+            values, block_bytes = library.GGML_QUANT_SIZES[kind]
+            offset += round_up(math.prod(entry.shape) // values * block_bytes, alignment)
+        file.write(bytes(-file.tell() % alignment))
+        for name, entry in tensors.items():
+            file.write(_stored(name, entry, labels[name]))
+            file.write(bytes(-file.tell() % alignment))
+
+
+def _stored(name: str, entry: Entry, label: str) -> Array:
+    if entry.ggml_blocks:
+        return entry.ggml_blocks()
+    if entry.layout:
+        return to_blocks(label, checked_lines(name, entry.read()))
+    return np.ascontiguousarray(entry.read(), PLAIN[label]).reshape(-1).view(np.uint8)

@@ -1,0 +1,200 @@
+"""NumPy's indexing rules, reduced to picking positions along one axis at a time."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .. import backends
+from .._common import Array
+from .._parts import Parts
+from .._parts.packing import fields_at, word_count
+from .inputs import is_torch_tensor
+from .matmul import Quantized
+from .repacking import along, backend_of, rebuilt, words_of
+from .reshaping import reshape
+
+Positions: TypeAlias = range | Array  # in bounds and not negative; an array is 1-D, on the host
+
+
+def pick(parts: Parts, axis: int, positions: Positions) -> Parts:
+    """The values at `positions` along an axis. Whatever can be a view is one."""
+    extent, backend = parts.shape[axis], backend_of(parts)
+    if isinstance(positions, range):
+        if positions == range(extent):
+            return parts
+        if len(positions) < 2:  # so that its step and stop are harmless
+            start = positions[0] if positions else 0
+            positions = range(start, start + len(positions))
+    edge, blocks = _blocks_at(positions, parts.block_shape[axis], extent)
+    if axis == parts.axis and isinstance(blocks, range) and blocks.step != 1:
+        blocks = _as_array(blocks)
+
+    def select(array: Array, chosen: Positions) -> Array:
+        if isinstance(chosen, range):
+            stop = chosen.stop if chosen.stop >= 0 else None
+            return array[along(axis, slice(chosen.start, stop, chosen.step))]
+        return array[along(axis, backend.from_host(chosen))]
+
+    with backend.active():
+        if axis != parts.axis:
+            words = select(parts.words, positions)
+        elif (span := _whole_words(parts, positions)) is not None:
+            words = select(parts.words, span)
+        else:
+            bits = parts.element.bits
+            fields = fields_at(parts.lines().words, bits, _as_array(positions), backend.from_host)
+            words = words_of(parts, backend.xp.moveaxis(fields, -1, axis), axis)
+    shape = (*parts.shape[:axis], len(positions), *parts.shape[axis + 1 :])
+    block_shape = (*parts.block_shape[:axis], edge, *parts.block_shape[axis + 1 :])
+    return rebuilt(parts, shape, parts.axis, block_shape, words, lambda g: select(g, blocks))
+
+
+def _as_array(positions: Positions) -> Array:
+    if isinstance(positions, range):
+        return np.arange(positions.start, positions.stop, positions.step)
+    return positions
+
+
+def _blocks_at(positions: Positions, edge: int, extent: int) -> tuple[int, Positions]:
+    """The largest block size that `positions` keep together, and each new block's old one."""
+    if edge == 1 or not len(positions):
+        return edge, positions
+    if edge >= extent:
+        return max(edge, len(positions)), range(1)
+    if isinstance(positions, range):
+        first, last = positions[0] // edge, positions[-1] // edge
+        if first == last or (positions.step == 1 and positions.start % edge == 0):
+            return edge, range(first, last + 1)
+    owners = _as_array(positions) // edge
+    together = int(np.gcd.reduce(np.flatnonzero(np.diff(owners)) + 1))
+    edge = together if together % edge else edge
+    return edge, owners[::edge].copy()
+
+
+def _whole_words(parts: Parts, positions: Positions) -> range | None:
+    """The words that hold exactly `positions` along the packed axis, if there are such."""
+    if not isinstance(positions, range) or positions.step != 1:
+        return None
+    bits, start, stop = parts.element.bits, positions.start, positions.stop
+    if start * bits % 32 or (stop * bits % 32 and stop != parts.shape[parts.axis]):
+        return None
+    return range(word_count(start, bits), word_count(stop, bits))
+
+
+def index_array(value: Any) -> Array:
+    """Integers or booleans on the host, where the new geometry is planned."""
+    if backends.is_device_array(value):
+        value = backends.for_array(value).to_host(value)
+    elif is_torch_tensor(value):
+        value = value.numpy(force=True)
+    if isinstance(value, Quantized | np.ma.MaskedArray):
+        raise IndexError(f"a {type(value).__name__} cannot be an index; pass integers or booleans")
+    array = np.asarray(value)
+    if not array.size and not isinstance(value, np.ndarray):
+        return array.astype(np.int64)  # an empty list has no type
+    if array.dtype.kind not in "iub":
+        raise IndexError(
+            f"cannot index with {value!r}; use integers, slices, None, ... "
+            "or an array of integers or booleans"
+        )
+    return array
+
+
+def in_bounds(indices: Array, axis: int, extent: int) -> Array:
+    """Integer `indices` counted from the front."""
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        _position(index, axis, extent)
+    return indices.astype(np.int64) % max(extent, 1)
+
+
+def _position(index: int, axis: int, extent: int) -> int:
+    if not -extent <= index < extent:
+        raise IndexError(f"index {index} is out of bounds for axis {axis} with size {extent}")
+    return index % extent
+
+
+def _item(value: Any) -> Any:
+    """One item of an index as None, Ellipsis, a slice, an int or an array of rank 1 or more."""
+    if value is None or value is Ellipsis or type(value) in (slice, int):
+        return value
+    array = index_array(value)
+    if array.dtype == bool and array.ndim != 1:
+        raise IndexError(
+            f"a boolean index must run along one axis, but this one has shape {array.shape}; "
+            "call dequantize() first"
+        )
+    return array if array.ndim else operator.index(array)
+
+
+def getitem(parts: Parts, key: Any) -> tuple[Parts, bool]:
+    """`parts[key]`, and whether NumPy would give a scalar for it."""
+    items = [_item(value) for value in (key if isinstance(key, tuple) else (key,))]
+    arrays = [i for i, item in enumerate(items) if isinstance(item, np.ndarray)]
+    ellipses = [i for i, item in enumerate(items) if item is Ellipsis]
+    if len(arrays) > 1:
+        raise IndexError(
+            f"an index may hold one array, but this one has {len(arrays)}; "
+            "index one axis at a time, as in q[rows][:, columns], or call dequantize() first"
+        )
+    if len(ellipses) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    used = sum(item is not None for item in items) - len(ellipses)
+    if used > parts.ndim:
+        raise IndexError(f"too many indices: the shape is {parts.shape}, but {used} were given")
+    # NumPy counts integers beside an array as arrays, and puts their axes first if they are apart.
+    advanced = [i for i, item in enumerate(items) if isinstance(item, int | np.ndarray)]
+    apart = bool(arrays) and advanced[-1] - advanced[0] >= len(advanced)
+    scalar = not arrays and len(advanced) == len(items) == parts.ndim
+    rest = ellipses[0] if ellipses else len(items)
+    items[rest : rest + 1] = [slice(None)] * (parts.ndim - used)
+
+    picks: list[Positions] = []
+    shape: list[int] = []
+    new_axes: list[int] = []
+    gathered = range(0)
+    for item in items:
+        if item is None:
+            new_axes.append(len(shape) + len(new_axes))
+            continue
+        axis = len(picks)
+        extent = parts.shape[axis]
+        if isinstance(item, slice):
+            picks.append(range(extent)[item])
+            shape.append(len(picks[-1]))
+        elif isinstance(item, int):
+            position = _position(item, axis, extent)
+            picks.append(range(position, position + 1))
+        else:
+            indices = _from_mask(item, axis, extent) if item.dtype == bool else item
+            first = len(shape) + len(new_axes)
+            gathered = range(first, first + indices.ndim)
+            picks.append(in_bounds(indices, axis, extent).ravel())
+            shape.extend(indices.shape)
+
+    # Views first, so that only the values asked for are copied or repacked.
+    packed = parts.axis
+    for axis in sorted(range(parts.ndim), key=lambda i: (i == packed, type(picks[i]) is not range)):
+        parts = pick(parts, axis, picks[axis])
+    for axis in reversed(range(parts.ndim)):
+        if axis != packed and isinstance([item for item in items if item is not None][axis], int):
+            parts = parts.select(axis, 0)
+    parts = with_new_axes(reshape(parts, tuple(shape)), new_axes)
+    if apart:
+        parts = parts.transpose([*gathered, *(i for i in range(parts.ndim) if i not in gathered)])
+    return parts, scalar
+
+
+def _from_mask(mask: Array, axis: int, extent: int) -> Array:
+    if len(mask) != extent:
+        raise IndexError(f"the boolean index has {len(mask)} items, but axis {axis} has {extent}")
+    return np.flatnonzero(mask)
+
+
+def with_new_axes(parts: Parts, axes: list[int]) -> Parts:
+    """A view with axes of length 1 at these places in the result."""
+    for axis in sorted(axes):
+        parts = parts.insert_axis(axis) if parts.ndim else parts.lines()
+    return parts

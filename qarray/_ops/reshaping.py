@@ -1,0 +1,126 @@
+"""`reshape`, exactly: blocks that are no longer rectangles shrink until they are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._common import UINT32, Array, Shape, as_integer
+from .._parts import Parts
+from .._parts.packing import word_count
+from .._scheme.blocks import grid_shape, resolve_block
+from .repacking import along, backend_of, codes_of, rebuilt, words_of
+
+
+class _Group(NamedTuple):
+    """Runs of old and new axes that hold the same values. Axes of length 1 are left out."""
+
+    old: list[int]
+    new: list[int]
+
+
+def resolve_shape(requested: Any, current: Shape) -> Shape:
+    """`requested` with its -1 worked out."""
+    given = requested if np.iterable(requested) else [requested]
+    sizes, total = [as_integer(size, "each size in shape") for size in given], math.prod(current)
+    known = math.prod(size for size in sizes if size != -1)
+    shape = tuple(total // known if size == -1 and known else size for size in sizes)
+    if sizes.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != total:
+        raise ValueError(
+            f"cannot reshape {current} to {tuple(sizes)}: the sizes must multiply to {total}, "
+            "with at most one -1"
+        )
+    return shape
+
+
+def reshape(parts: Parts, shape: Shape) -> Parts:
+    """The same values in C order, under a shape of the same size."""
+    if shape == parts.shape:
+        return parts
+    if not parts.size:
+        return _empty(parts, shape)
+    groups = list(_groups(parts.shape, shape))
+    edges = dict.fromkeys(range(len(shape)), 1)
+    for group in groups:
+        edges.update(zip(group.new, _new_edges(parts, shape, group), strict=True))
+    block_shape = tuple(edges.values())
+    old_grid, new_grid = parts.scale_bits.shape, grid_shape(shape, block_shape)
+    backend = backend_of(parts)
+
+    def regrid(grid: Array) -> Array:
+        grid = grid.reshape([math.prod(old_grid[i] for i in group.old) for group in groups])
+        for axis, group in enumerate(groups):
+            if grid.shape[axis] != math.prod(new_grid[i] for i in group.new):
+                owners = _owners(parts, shape, block_shape, group)
+                grid = grid[along(axis, backend.from_host(owners))]
+        return grid.reshape(new_grid)
+
+    packed = next((group for group in groups if parts.axis in group.old), None)
+    axis = packed.new[-1] if packed else max(len(shape) - 1, 0)
+    bits = parts.element.bits
+    with backend.active():
+        if packed and _keeps_words(parts, shape[axis], packed):
+            words = parts.words.reshape(_word_shape(shape, axis, bits))
+        else:
+            words = words_of(parts, codes_of(parts).reshape(shape), axis)
+    return rebuilt(parts, shape, axis, block_shape, words, regrid)
+
+
+def _groups(old: Shape, new: Shape) -> Iterator[_Group]:
+    olds, news = ([i for i, size in enumerate(shape) if size != 1] for shape in (old, new))
+    while olds:
+        group = _Group([olds.pop(0)], [news.pop(0)])
+        while gap := math.prod(old[i] for i in group.old) - math.prod(new[i] for i in group.new):
+            if gap < 0:
+                group.old.append(olds.pop(0))
+            else:
+                group.new.append(news.pop(0))
+        yield group
+
+
+def _new_edges(parts: Parts, shape: Shape, group: _Group) -> list[int]:
+    if len(group.old) == len(group.new) == 1:
+        return [parts.block_shape[group.old[0]]]
+    run = 1  # in the flattened group, every aligned run of this length lies in one block
+    for axis in reversed(group.old):
+        extent, edge = parts.shape[axis], parts.block_shape[axis]
+        run *= extent if edge >= extent else math.gcd(extent, edge)
+        if edge < extent:
+            break
+    edges: list[int] = []
+    for axis in reversed(group.new):
+        edges.insert(0, math.gcd(run, shape[axis]))
+        run = run // shape[axis] if edges[0] == shape[axis] else 1
+    return edges
+
+
+def _owners(parts: Parts, shape: Shape, block_shape: Shape, group: _Group) -> Array:
+    """For each new block of a group, the flat index of the old block that it lies in."""
+    starts = np.zeros((), np.int64)
+    for axis in group.new:
+        starts = starts[..., None] * shape[axis] + np.arange(0, shape[axis], block_shape[axis])
+    places = np.unravel_index(starts.ravel(), [parts.shape[i] for i in group.old])
+    blocks = [place // parts.block_shape[i] for place, i in zip(places, group.old, strict=True)]
+    return np.ravel_multi_index(blocks, [parts.scale_bits.shape[i] for i in group.old])
+
+
+def _keeps_words(parts: Parts, length: int, packed: _Group) -> bool:
+    """Whether lines of `length` are made of the present words, so that none need repacking."""
+    before, bits = parts.shape[parts.axis], parts.element.bits
+    whole_words = before * bits % 32 == 0 and length * bits % 32 == 0
+    return packed.old[-1] == parts.axis and (length == before or whole_words)
+
+
+def _word_shape(shape: Shape, axis: int, bits: int) -> Shape:
+    return (*shape[:axis], word_count(shape[axis], bits), *shape[axis + 1 :])
+
+
+def _empty(like: Parts, shape: Shape) -> Parts:
+    backend, axis = backend_of(like), len(shape) - 1
+    block_shape = resolve_block(like.scheme.block, shape, axis)
+    words = backend.empty(_word_shape(shape, axis, like.element.bits), UINT32)
+    grid = grid_shape(shape, block_shape)
+    return like.rearranged(shape, axis, block_shape, words, lambda g: backend.empty(grid, g.dtype))

@@ -1,0 +1,82 @@
+"""Packing codes into uint32 words along the last axis, lowest field first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._common import Array, ceil_div
+
+
+def word_count(length: int, bits: int) -> int:
+    """Words in a line of `length` codes."""
+    return ceil_div(length * bits, 32)
+
+
+def _resized(array: Array, length: int, xp: Any = np) -> Array:
+    """A contiguous copy of bytes, with the last axis cut or zero-padded to `length`."""
+    resized = xp.zeros((*array.shape[:-1], length), np.uint8)
+    kept = min(length, array.shape[-1])
+    resized[..., :kept] = array[..., :kept]
+    return resized
+
+
+def pack(codes: Array, bits: int, xp: Any = np) -> Array:
+    """Words from one-byte codes, signed or not. `xp` is their array module."""
+    *lead, length = codes.shape
+    # Eight codes fill exactly `bits` bytes, whatever the width.
+    groups = ceil_div(length, 8)
+    fields = _resized(codes.view(np.uint8), 8 * groups, xp).reshape(*lead, groups, 8)
+    fields &= (1 << bits) - 1
+    stream = xp.zeros((*lead, groups, bits), np.uint8)
+    for field in range(8):
+        byte, shift = divmod(field * bits, 8)
+        stream[..., byte] |= fields[..., field] << shift
+        if shift + bits > 8:
+            stream[..., byte + 1] |= fields[..., field] >> (8 - shift)
+    line = _resized(stream.reshape(*lead, groups * bits), 4 * word_count(length, bits), xp)
+    return line.view("<u4")
+
+
+def unpack(words: Array, bits: int, length: int) -> Array:
+    """The first `length` bit patterns of each line, as uint8."""
+    lead, groups = words.shape[:-1], ceil_div(length, 8)
+    line = np.ascontiguousarray(words, "<u4").view(np.uint8)
+    stream = _resized(line, groups * bits).reshape(*lead, groups, bits)
+    fields = np.empty((*lead, groups, 8), np.uint8)
+    for field in range(8):
+        byte, shift = divmod(field * bits, 8)
+        fields[..., field] = stream[..., byte] >> shift
+        if shift + bits > 8:
+            fields[..., field] |= stream[..., byte + 1] << (8 - shift)
+    fields &= (1 << bits) - 1
+    return fields.reshape(*lead, 8 * groups)[..., :length]
+
+
+def fields_at(
+    words: Array, bits: int, positions: Array, to_device: Callable[[Array], Array]
+) -> Array:
+    """The bit patterns at host `positions` of each line, reading only the bytes that hold them."""
+    stream = words.view(np.uint8)
+    byte, shift = np.divmod(positions * bits, 8)
+    fields = stream[..., to_device(byte)] >> to_device(shift.astype(np.uint8))
+    if 8 % bits:
+        # A field that does not straddle takes its own byte again, shifted past the mask.
+        straddles = shift + bits > 8
+        rise = np.where(straddles, 8 - shift, bits).astype(np.uint8)
+        fields |= stream[..., to_device(byte + straddles)] << to_device(rise)
+    fields &= (1 << bits) - 1
+    return fields
+
+
+def sign_extend(fields: Array, bits: int) -> Array:
+    """Two's complement bit patterns as int8."""
+    return (fields << (8 - bits)).view(np.int8) >> (8 - bits)
+
+
+def clear_padding(words: Array, bits: int, length: int) -> None:
+    """Zero the bits after the last code of each line, in place."""
+    if used := length * bits % 32:
+        words[..., -1] &= (1 << used) - 1

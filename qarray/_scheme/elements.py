@@ -1,0 +1,136 @@
+"""Element types: each is a table of 2^bits float32 values, indexed by the code's bit pattern."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+
+from .._common import Array, DType, unknown_name
+
+Kind = Literal["int", "uint", "float", "codebook"]
+
+SMALL_FLOATS = {
+    "e2m1": ml_dtypes.float4_e2m1fn,
+    "e2m3": ml_dtypes.float6_e2m3fn,
+    "e3m2": ml_dtypes.float6_e3m2fn,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+}
+
+CODEBOOKS: dict[str, tuple[float, ...]] = {
+    # bitsandbytes' NormalFloat, from the QLoRA paper
+    "nf4": (
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ),
+    # ggml's non-linear 4-bit table
+    "iq4_nl": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+    # Ours, from benchmarks/derive_cb4.py. Files refer to it by name, so it must never change.
+    "cb4": (-30, -24, -19, -15, -11, -8, -5, -2, 0, 3, 6, 9, 12, 16, 21, 31),
+}  # fmt: skip
+
+NAMES = (
+    *(f"int{bits}" for bits in range(2, 9)),
+    *(f"int{bits}s" for bits in range(2, 9)),
+    *(f"uint{bits}" for bits in range(2, 9)),
+    *SMALL_FLOATS,
+    *CODEBOOKS,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Element:
+    """An element type. `bottom` and `top` are the ends of the range that the encoder uses."""
+
+    name: str
+    kind: Kind
+    table: Array
+    bottom: float
+    top: float
+
+    @cached_property
+    def bits(self) -> int:
+        return len(self.table).bit_length() - 1
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def code_dtype(self) -> DType:
+        """The type of an unpacked code, and of a zero point."""
+        return np.dtype(np.int8 if self.kind == "int" else np.uint8)
+
+    @property
+    def code_range(self) -> tuple[int, int]:
+        """The least and greatest unpacked code, whether or not the encoder emits them."""
+        least = -len(self.table) // 2 if self.kind == "int" else 0
+        return least, least + len(self.table) - 1
+
+    @cached_property
+    def ladder(self) -> tuple[Array, Array]:
+        """A codebook's `(thresholds, codes)`: a value above i thresholds encodes as `codes[i]`.
+
+        Each threshold is the midpoint of two neighbours, rounded down to float32, so that
+        comparing in float32 is exact and a tie goes to the lower value.
+        """
+        values, codes = np.unique(self.table.astype(np.float64), return_index=True)
+        midpoints = (values[:-1] + values[1:]) / 2
+        rounded = midpoints.astype(np.float32)
+        below = np.nextafter(rounded, np.float32(-np.inf))
+        return np.where(rounded > midpoints, below, rounded), codes.astype(np.uint8)
+
+
+def _element(name: str, kind: Kind, values: Array, symmetric: bool = False) -> Element:
+    table = np.array(values, np.float32)
+    table.flags.writeable = False
+    finite = table[np.isfinite(table)]
+    top = float(finite.max())
+    return Element(name, kind, table, -top if symmetric else float(finite.min()), top)
+
+
+@lru_cache(maxsize=len(NAMES))
+def named_element(name: str) -> Element:
+    if name not in NAMES:
+        raise unknown_name("element", name, NAMES)
+    if name in CODEBOOKS:
+        return _element(name, "codebook", CODEBOOKS[name])
+    if name in SMALL_FLOATS:
+        dtype = SMALL_FLOATS[name]
+        codes = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8)
+        return _element(name, "float", codes.view(dtype))
+    size = 2 ** int(name.strip("uints"))
+    if name.startswith("u"):
+        return _element(name, "uint", np.arange(size))
+    values = np.roll(np.arange(size) - size // 2, size // 2)
+    return _element(name, "int", values, symmetric=name.endswith("s"))
+
+
+def custom_element(values: object) -> Element:
+    """The element type of a codebook given as a sequence of floats."""
+    given = np.asarray(values)
+    if given.ndim != 1 or not np.can_cast(given.dtype, np.float64):
+        raise TypeError(f"element must be a name or a tuple of floats, not {values!r}")
+    if len(given) not in [2**bits for bits in range(2, 9)]:
+        raise ValueError(
+            f"element has {len(given)} values, but a codebook needs 4, 8, 16, 32, 64, 128 or 256; "
+            "repeat a value to fill it"
+        )
+    with np.errstate(over="ignore"):
+        table = given.astype(np.float32)
+    if not np.isfinite(table).all() or table.min() == table.max():
+        raise ValueError(
+            f"element must hold finite float32 values, not all the same, but is {values!r}"
+        )
+    return codebook_element(table.tobytes())
+
+
+@lru_cache(maxsize=256)
+def codebook_element(table: bytes) -> Element:
+    return _element("codebook", "codebook", np.frombuffer(table, np.float32))

@@ -1,0 +1,69 @@
+"""Scale types: how an inner scale or an offset is stored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .._common import Array, DType
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleType:
+    """A float type whose values are kept as unsigned integers, since kernels lack most of them."""
+
+    name: str
+    dtype: Any
+    signed: bool
+    nan_bits: int
+
+    @cached_property
+    def storage(self) -> DType:
+        return np.dtype(f"u{np.dtype(self.dtype).itemsize}")
+
+    @cached_property
+    def largest(self) -> float:
+        return float(ml_dtypes.finfo(self.dtype).max)
+
+    @cached_property
+    def largest_bits(self) -> int:
+        return int(self.to_bits(np.float32(self.largest)))
+
+    @cached_property
+    def smallest(self) -> float:
+        """The least positive value."""
+        return float(self.to_float(np.array(self.name != "e8m0", self.storage)))
+
+    @property
+    def wide(self) -> bool:
+        """Whether it spans float32's exponents."""
+        return self.largest > 1e38
+
+    @property
+    def sign_bit(self) -> int:
+        return 1 << (8 * self.storage.itemsize - 1) if self.signed else 0
+
+    def to_bits(self, values: Array) -> Array:
+        """Round float32 values to nearest. The caller keeps them in range."""
+        return np.asarray(values, np.float32).astype(self.dtype).view(self.storage)
+
+    def to_float(self, bits: Array) -> Array:
+        return np.asarray(bits).view(self.dtype).astype(np.float32)
+
+
+SCALE_TYPES = {
+    scale.name: scale
+    for scale in (
+        ScaleType("float32", np.float32, True, 0x7FC00000),
+        ScaleType("float16", np.float16, True, 0x7E00),
+        ScaleType("bfloat16", ml_dtypes.bfloat16, True, 0x7FC0),
+        ScaleType("e4m3", ml_dtypes.float8_e4m3fn, True, 0x7F),
+        ScaleType("ue4m3", ml_dtypes.float8_e4m3fn, False, 0x7F),
+        ScaleType("e8m0", ml_dtypes.float8_e8m0fnu, False, 0xFF),
+    )
+}
+OFFSET_TYPES = ("float32", "float16", "bfloat16")

@@ -1,0 +1,270 @@
+"""From words to values: element decoding, scales along a line, and the two together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ..jit.emitter import Emitter, Matrix, PaddedSource
+from ..jit.vectors import F32, I8, I16, I32, Index, Pointer, Type, Value, Variable, interleave
+from . import floats
+from .formats import GRAINS, SEGMENT, STEP, VALUE_BYTES, VALUES, WIDEST_READ, Format
+
+PREFETCH_BYTES = 2048
+
+
+class Scaling(NamedTuple):
+    """The terms that decode a block, as float32 vectors."""
+
+    scale: Value  # with the global scale folded in
+    affine: Value | None  # the zero point or the offset
+
+    def apply(self, values: Value, format: Format) -> Value:
+        if self.affine is None:
+            return values * self.scale
+        if format.affine == "zero_point":
+            return (values - self.affine) * self.scale
+        return values * self.scale + self.affine
+
+
+def widen_scale(g: Emitter, bits: Value, format: Format, global_scale: Value) -> Value:
+    scale = floats.widen(g.isa, bits, format.scale)
+    return scale * global_scale if format.two_level else scale
+
+
+def widen_affine(g: Emitter, bits: Value, format: Format) -> Value:
+    if format.affine == "zero_point":
+        return bits.to(F32, signed=format.kind == "int")
+    return floats.widen(g.isa, bits, format.scale)
+
+
+class Elements:
+    """Table values of codes."""
+
+    def __init__(self, g: Emitter, format: Format, table: Pointer) -> None:
+        self._g, self._format, self._table = g, format, table.view(F32)
+        self._lookup = None
+        if format.kind == "codebook" or 2**format.bits <= g.isa.permute_size:
+            self._lookup = g.isa.lookup(self._table + VALUES, 2**format.bits)
+        self._planes, self._by_bytes = [], g.isa.shuffles_bytes and g.isa.permute_size < 16
+        if format.bits == 4 and self._by_bytes:
+            planes = (self._table + VALUE_BYTES).view(I8)
+            self._planes = [(planes + 16 * i).load(16) for i in range(2 * format.short, 4)]
+
+    def of_fields(self, fields: Value) -> Value:
+        """For codes in the low bits of int32 lanes, whatever lies above them."""
+        kind, bits = self._format.kind, self._format.bits
+        if self._lookup:
+            return self._lookup(fields)
+        if kind == "int":
+            return (fields << (32 - bits)).shift_signed(32 - bits).to(F32)
+        if kind == "uint":
+            return (fields & (2**bits - 1)).to(F32)
+        return floats.widen(self._g.isa, fields, kind)
+
+    def _of_bytes(self, codes: Value) -> list[Value]:
+        g, kind = self._g, self._format.kind
+        if kind == "codebook":
+            return [self.of_fields(part.to(I32)) for part in codes.split(g.lanes)]
+        if kind in ("int", "uint"):
+            return [part.to(F32, signed=kind == "int") for part in codes.split(g.lanes)]
+        pairs = codes.split(2 * g.lanes)  # a full vector of 16-bit lanes each
+        return [v for pair in pairs for v in floats.widen(g.isa, pair, kind).split(g.lanes)]
+
+    def along(self, words: Pointer) -> list[Value]:
+        """A step of consecutive values, as consecutive vectors."""
+        lanes, bits = self._g.lanes, self._format.bits
+        if bits == 8:
+            return self._of_bytes(words.view(I8).load(STEP))
+        vectors = []
+        for first in range(0, STEP, lanes):
+            starts = [i * bits for i in range(first, first + lanes)]
+            base, count = starts[0] // 32, (starts[-1] + bits - 1) // 32 - starts[0] // 32 + 1
+            held = (words + base).load(count)
+            fields = held.shuffle(at // 32 - base for at in starts) >> [at % 32 for at in starts]
+            if 32 % bits:  # a field that does not straddle gets junk, but only above its own bits
+                ends = held.shuffle((at + bits - 1) // 32 - base for at in starts)
+                fields |= ends << [min(32 - at % 32, 31) for at in starts]
+            vectors.append(self.of_fields(fields))
+        return vectors
+
+    def down(self, word: Callable[[int], Value], count: int) -> Iterator[Value]:
+        """The first `count` values of lines that each run down one lane of `word(0), word(1)`…"""
+        bits = self._format.bits
+        if 32 % bits == 0:
+            for index in range(count * bits // 32):
+                yield from self._of_word(word(index))
+            return
+        for start in range(0, count * bits, bits):
+            index, shift = divmod(start, 32)
+            fields = word(index) >> shift
+            yield self.of_fields(
+                fields | word(index + 1) << (32 - shift) if shift + bits > 32 else fields
+            )
+
+    def _of_word(self, words: Value) -> Iterator[Value]:
+        format, lanes = self._format, self._g.lanes
+        if self._planes:
+            yield from self._of_nibbles(words)
+        elif format.kind == "e4m3" and self._by_bytes:
+            halves = floats.e4m3_as_bfloat16(self._g.isa, _placed_in_pairs(words))
+            yield from (_zipped_bfloat16(*halves, byte) for byte in range(4))
+        elif format.kind in ("e4m3", "e5m2") and self._g.isa.converts_half:
+            by_byte = _transposed_bytes(words).view(I32)
+            gathered = by_byte.shuffle(4 * i + byte for byte in range(4) for i in range(lanes // 4))
+            yield from self._of_bytes(gathered.view(I8))
+        else:
+            for shift in range(0, 32, format.bits):
+                yield self.of_fields(words >> shift)
+
+    def _of_nibbles(self, words: Value) -> Iterator[Value]:
+        """Look up each byte of the floats, 16 codes to an instruction, and zip the bytes up.
+
+        The codes are first put where zipping will bring them back to their own lanes.
+        """
+        isa, short = self._g.isa, self._format.short
+        placed = (_placed_in_pairs(words) if short else _transposed_bytes(words)).view(I32)
+        nibbles = [((placed >> shift) & 0x0F0F0F0F).view(I8) for shift in (0, 4)]
+        planes = [[isa.lookup_bytes(plane, codes) for plane in self._planes] for codes in nibbles]
+        for byte in range(4):
+            upper, odd = divmod(byte, 2)
+            for found in planes:
+                if short:
+                    yield _zipped_bfloat16(found[0], found[1], byte)
+                else:
+                    bottom, top = (interleave(found[i], found[i + 1], upper) for i in (0, 2))
+                    yield interleave(bottom.view(I16), top.view(I16), odd).view(F32)
+
+
+def _zipped_bfloat16(low: Value, high: Value, byte: int) -> Value:
+    """Each word's floats for one of its bytes, from planes that were `_placed_in_pairs`."""
+    pairs = interleave(low, high, byte // 2).view(I32)
+    return (pairs & 0xFFFF0000 if byte % 2 else pairs << 16).view(F32)
+
+
+def _permuted_bytes(words: Value, order: list[int]) -> Value:
+    return words.view(I8).shuffle(at + i for at in range(0, 4 * words.lanes, 16) for i in order)
+
+
+def _placed_in_pairs(words: Value) -> Value:
+    order = [4 * lane + 2 * pair + i for pair in (0, 1) for lane in range(4) for i in (0, 1)]
+    return _permuted_bytes(words, order)
+
+
+def _transposed_bytes(words: Value) -> Value:
+    return _permuted_bytes(words, [4 * lane + byte for byte in range(4) for lane in range(4)])
+
+
+class Grids(NamedTuple):
+    """A matrix's per-block arrays, and the block's size."""
+
+    scales: Matrix
+    affine: Matrix
+    global_scale: Value
+    block_rows: Value
+    block_columns: Value
+
+
+@contextmanager
+def grain_blocks(
+    g: Emitter, grain: int, block: Value, start: Value, grains: Index
+) -> Iterator[tuple[Value, Value]]:
+    """Loop over `(grain, block)` indices from position `start`, with no division inside."""
+    index, left = Variable(start // block), Variable(block - start % block)
+    with g.loop(0, grains) as position:
+        yield position, index.value
+        ends = left.value <= grain
+        index.value += ends.to(index.value.item)
+        left.value = ends.select(block, left.value - grain)
+
+
+class LineScales:
+    """The float32 scaling of each grain in one segment of a line."""
+
+    def __init__(self, g: Emitter, format: Format, grids: Grids) -> None:
+        self._g, self._format, self._grids = g, format, grids
+        self._entries = SEGMENT // format.grain + GRAINS[0]
+        self._terms = [g.buffer(F32, self._entries) for _ in range(2 if format.affine else 1)]
+        self._uniform: list[Value] = []
+
+    def load(self, grid_row: Value, start: Value, count: Value) -> None:
+        """Widen the scaling of `count` values from `start`, which is a multiple of the grain."""
+        g, format, grids = self._g, self._format, self._grids
+
+        def scale(bits: Value) -> Value:
+            return widen_scale(g, bits, format, grids.global_scale)
+
+        self._uniform = []
+        self._widen(grids.scales, format.scale_item, scale, 0, grid_row, start, count)
+        if format.affine:
+            self._widen(
+                grids.affine, format.affine_item, lambda bits: widen_affine(g, bits, format),
+                1, grid_row, start, count,
+            )  # fmt: skip
+
+    def _widen(
+        self,
+        grid: Matrix,
+        item: Type,
+        widen: Callable[[Value], Value],
+        term: int,
+        grid_row: Value,
+        start: Value,
+        count: Value,
+    ) -> None:
+        g, grain, row = self._g, self._format.grain, grid.row(grid_row, item)
+        if self._format.block == "line":
+            self._uniform.append(widen(row.load().splat(g.lanes)))
+            return
+        grains, source = count.ceil_div(grain), row + start // grain
+        if self._format.block == "other":
+            source = g.buffer(item, self._entries)
+            with grain_blocks(g, grain, self._grids.block_columns, start, grains) as (at, block):
+                (source + at).store(row[block])
+        # Padding gets finite terms too, since matmul multiplies it by zero.
+        with g.loop(0, count.ceil_div(WIDEST_READ) * (WIDEST_READ // grain), g.lanes) as at:
+            (self._terms[term] + at).store(widen(g.load_first(source + at, grains - at)))
+
+    def at(self, offset: Value, extra: int = 0, starts: Sequence[int] = ()) -> Scaling:
+        """For the values from `offset + extra` in the segment, or those `starts` values on.
+
+        `offset` is a multiple of the step, and of the values that the lanes span.
+        """
+        lanes, grain = self._g.lanes, self._format.grain
+        terms = self._uniform
+        if not terms:
+            picks = [start // grain for start in starts or range(lanes)]
+            index = offset // grain + extra // grain
+            terms = [(term + index).load(max(picks) + 1).shuffle(picks) for term in self._terms]
+        return Scaling(terms[0], terms[1] if self._format.affine else None)
+
+
+class Lines:
+    """A quantized matrix whose rows are lines of words."""
+
+    def __init__(
+        self, g: Emitter, format: Format, words: Matrix, grids: Grids, table: Pointer
+    ) -> None:
+        self._g, self._format, self._words, self._grids = g, format, words, grids
+        self._elements, self._scales = Elements(g, format, table), LineScales(g, format, grids)
+
+    @contextmanager
+    def steps(
+        self, row: Value, start: Value, count: Value, ahead: Index = PREFETCH_BYTES
+    ) -> Iterator[tuple[Value, list[Value]]]:
+        """Loop over `(offset, vectors)`: the decoded steps of at most a segment of one row.
+
+        `start` is a multiple of the step and the grain. Words are prefetched `ahead` bytes on.
+        """
+        g, format, bits = self._g, self._format, self._format.bits
+        self._scales.load(row // self._grids.block_rows, start, count)
+        words = self._words.row(row, I32) + start // STEP * bits
+        source = PaddedSource(g, words, (count * bits).ceil_div(32), bits)
+        with g.loop(0, count.ceil_div(STEP)) as step:
+            ((words + step * bits).view(I8) + ahead).prefetch()
+            vectors = self._elements.along(source.at(step * bits))
+            yield step * STEP, [
+                self._scales.at(step * STEP, i * g.lanes).apply(vector, format)
+                for i, vector in enumerate(vectors)
+            ]  # fmt: skip

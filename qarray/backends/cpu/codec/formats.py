@@ -1,0 +1,164 @@
+"""What a kernel knows of a scheme at compile time, and the tables that it reads at run time."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ...._common import Array
+from ...._scheme import Scheme, element_of
+from ...._scheme.elements import Element
+from ..jit.isa import Isa
+from ..jit.vectors import I8, Type
+from .floats import STORAGE
+
+STEP = 32  # values per step along a line: at any width they fill whole words, `bits` of them
+SEGMENT = 2048  # values of a line whose scales are widened at once
+GRAINS = (128, 64, 32, 16)
+WIDEST_READ = 256  # values whose scales a kernel may read at once, even past a line's end
+
+# Offsets in an element's table, in 32-bit words.
+VALUES = 0  # float32, by code
+THRESHOLDS = 256  # a search tree over the sorted values; see `search_levels`
+SORTED_CODES = 512  # int32, by rank
+VALUE_BYTES = 768  # for 4-bit elements: byte 0 of the 16 values, then byte 1, 2 and 3
+CELLS = 784  # see `cells_of`: 32 thresholds, 32 ranks, then the stretch, the shift and two ends
+TABLE_WORDS = 852
+CELL_COUNT = 32
+ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
+
+
+class Format(NamedTuple):
+    """A scheme and a line's block, reduced to what changes the code of a kernel."""
+
+    kind: str  # "int", "uint", "codebook" or a small float's name
+    bits: int
+    short: bool  # every value of a 4-bit table is exact in bfloat16
+    ordered: bool  # a codebook's codes are its values' ranks
+    celled: bool  # see `cells_of`
+    scale: str
+    two_level: bool
+    affine: str | None
+    grain: int  # aligned runs of this many values share a scale, so a vector needs only one
+    block: Literal["grain", "line", "other"]  # how long a block is
+
+    @property
+    def scale_item(self) -> Type:
+        return STORAGE[self.scale]
+
+    @property
+    def affine_item(self) -> Type:
+        return I8 if self.affine == "zero_point" else self.scale_item
+
+
+@lru_cache(maxsize=1024)
+def format_of(scheme: Scheme, block: int, length: int) -> Format:
+    """The format of lines of `length` values in blocks of `block`."""
+    element = element_of(scheme)
+    grain = next((grain for grain in GRAINS if block % grain == 0), 1)
+    kind: Literal["grain", "line", "other"] = "grain" if block == grain else "other"
+    # A short line under a preset's own block keeps that preset's kernels.
+    if block >= length and not (block == grain and scheme.block not in (None, -1)):
+        grain, kind = GRAINS[0], "line"
+    codebook = element.kind == "codebook"
+    return Format(
+        kind=element.name if element.kind == "float" else element.kind,
+        bits=element.bits,
+        short=element.bits == 4 and not (element.table.view(np.uint32) & 0xFFFF).any(),
+        ordered=codebook and bool((np.diff(element.table.astype(np.float64)) > 0).all()),
+        celled=codebook and cells_of(element) is not None,
+        scale=scheme.scale,
+        two_level=scheme.two_level,
+        affine=scheme.affine,
+        grain=grain,
+        block=kind,
+    )
+
+
+def search_levels(bits: int) -> list[tuple[int, int]]:
+    """`(nodes, fan)` for each level of a codebook's tree. Branch b's thresholds start at b * nodes.
+
+    Four branches take as many comparisons as two levels of two, but half as long a wait.
+    """
+    return [(2**depth, min(4, 2 ** (bits - depth))) for depth in range(0, bits, 2)]
+
+
+@lru_cache(maxsize=512)
+def cells_of(element: Element) -> Array | None:
+    """Even cells with at most one of a codebook's thresholds each, or None if there are none.
+
+    A value's rank is then its cell's, plus one if it is above the cell's threshold. That is exact
+    because the arithmetic that finds a cell never decreases, and the kernel repeats it.
+    """
+    thresholds, _ = element.ladder
+    with np.errstate(all="ignore"):
+        stretch = np.float32(CELL_COUNT - 2) / (thresholds[-1] - thresholds[0])
+        shift = np.float32(ROUNDER) - np.floor(thresholds[0] * stretch)
+        cells = thresholds * stretch + shift - np.float32(ROUNDER)
+    if not (cells[0] >= 0 and cells[-1] < CELL_COUNT and (np.diff(cells) > 0).all()):
+        return None
+    inside = np.full(CELL_COUNT, np.inf, np.float32)
+    inside[cells.astype(int)] = thresholds
+    ranks = np.searchsorted(cells, np.arange(CELL_COUNT)).astype(np.int32).view(np.float32)
+    return np.concatenate([inside, ranks, np.stack([stretch, shift]), thresholds[[0, -1]]])
+
+
+@lru_cache(maxsize=512)
+def table_of(element: Element) -> Array:
+    table, size = np.zeros(TABLE_WORDS, np.float32), len(element.table)
+    table[VALUES : VALUES + size] = element.table
+    if element.kind == "codebook":
+        thresholds, codes = element.ladder
+        padded = np.full(size, np.inf, np.float32)
+        padded[: len(thresholds)] = thresholds
+        for nodes, fan in search_levels(element.bits):
+            stride = size // nodes
+            for branch in range(1, fan):
+                start = THRESHOLDS + branch * nodes
+                table[start : start + nodes] = padded[branch * stride // fan - 1 :: stride]
+        table.view(np.int32)[SORTED_CODES : SORTED_CODES + len(codes)] = codes
+        if (cells := cells_of(element)) is not None:
+            table[CELLS:] = cells
+    if size == 16:
+        planes = element.table.view(np.uint8).reshape(16, 4).T
+        table[VALUE_BYTES:CELLS].view(np.uint8)[:] = planes.ravel()
+    return table
+
+
+class Integers(NamedTuple):
+    """An element's values as `int8 * unit`, in the form that an instruction set multiplies.
+
+    A weight is `sum(plane * 16**i) - bias * 16**(planes - 1)` over its planes. Two planes of a
+    nibble each keep 16-bit sums from saturating where a whole byte would not.
+    """
+
+    unit: float
+    planes: int
+    bias: int
+    signed: Array  # int8 values by code, for a 4-bit element
+    tables: Array  # the planes by code, for a 4-bit element
+
+
+@lru_cache(maxsize=512)
+def integers_of(element: Element, isa: Isa, run: int) -> Integers | None:
+    """For sums over runs of `run` values. None if the element has no such form."""
+    if element.bits != 4 and not (element.bits == 8 and element.kind == "int"):
+        return None
+    for unit in 1.0, 0.5:
+        values = element.table.astype(np.float64) / unit
+        if (values == np.rint(values)).all() and -128 <= values.min() <= values.max() <= 127:
+            break
+    else:
+        return None
+    signed = values.astype(np.int32)
+    bias = max(-int(signed.min()), 0) if isa.unsigned_weights else 0
+    planes = [signed + bias]
+    # Each 16-bit half sums half of a run's products.
+    extremes = np.outer([signed.min(), signed.max()], [-128, 127]) * (run // 2)
+    if isa.narrow_sums and not -(2**15) <= extremes.min() <= extremes.max() < 2**15:
+        bias, planes = 8, [(signed + 128) & 15, (signed + 128) >> 4]
+    return Integers(
+        unit, len(planes), bias, signed.astype(np.int8), np.stack(planes).astype(np.uint8)
+    )

@@ -1,0 +1,1 @@
+"""The vector language, its compiler and the threads that run it."""

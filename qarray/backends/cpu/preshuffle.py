@@ -1,0 +1,80 @@
+"""Preshuffled weights on the CPU: their words and scales in panels. See `kernels/shuffle.py`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..._common import UINT32, Array, ceil_div
+from ..._parts import Parts
+from ..._parts.packing import pack, unpack, word_count
+from ..protocol import Backend, Shuffled
+from .codec.formats import STEP
+from .jit.compiler import compiled
+from .jit.isa import Isa
+from .jit.threads import launch
+from .kernels import shuffle
+from .memory import empty
+from .sheets import STAGED_VALUES
+
+
+def _to_panels(isa: Isa, matrix: Array, columns: int) -> Array:
+    """`[panels][columns * panel width]`, where `columns` may add padding."""
+    width = isa.panel_width
+    panels = empty((ceil_div(len(matrix), width), columns * width), matrix.dtype)
+    if panels.size:
+        kernel = compiled(shuffle.to_panels, isa, width=8 * matrix.itemsize)
+        launch(kernel, len(panels), 4 * panels.size, (matrix, panels))
+    return panels
+
+
+def _from_panels(isa: Isa, panels: Array, rows: int, columns: int) -> Array:
+    width, (count, size) = isa.panel_width, panels.shape
+    lines = panels.reshape(count, size // width, width)[:, :columns].swapaxes(1, 2)
+    return np.ascontiguousarray(lines.reshape(count * width, columns)[:rows])
+
+
+def _repacked(parts: Parts) -> Parts:
+    """A matrix with the same codes, packed along its other axis."""
+    lines, bits = parts.lines(), parts.element.bits
+    rows, length = lines.shape
+    words = np.empty((length, word_count(rows, bits)), UINT32)
+    step = STEP * ceil_div(STAGED_VALUES, STEP * max(length, 1))
+    for row in range(0, rows, step):
+        codes = unpack(lines.words[row : row + step], bits, length)
+        words[:, word_count(row, bits) : word_count(row + step, bits)] = pack(codes.T, bits)
+    turned = lines.rearranged(
+        (length, rows), 1, lines.block_shape[::-1], words, lambda grid: grid.T.copy()
+    )
+    return turned.swapped if parts.axis == 1 else turned
+
+
+class Panels(Shuffled):
+    """`parts` describes the weights packed along K, but its arrays are the panels.
+
+    Blocks that span several lines keep their plain grids, which shuffling would have to repeat.
+    """
+
+    def __init__(self, backend: Backend, isa: Isa, source: Parts) -> None:
+        self.backend, self.isa, self._axis = backend, isa, source.axis
+        self.shape, self.dtype = source.shape, source.dtype
+        plain = source if source.axis == 1 else _repacked(source)
+        steps = ceil_div(plain.shape[1], STEP)
+        words = _to_panels(isa, plain.words, steps * plain.element.bits)
+        self.grids_shuffled = plain.block_shape[0] == 1
+
+        def grid(array: Array) -> Array:
+            return _to_panels(isa, array, array.shape[1]) if self.grids_shuffled else array.copy()
+
+        self.parts = plain.rearranged(plain.shape, 1, plain.block_shape, words, grid)
+        self.nbytes = self.parts.nbytes
+
+    def plain(self) -> Parts:
+        parts, (rows, length) = self.parts, self.shape
+        words = _from_panels(self.isa, parts.words, rows, word_count(length, parts.element.bits))
+
+        def grid(array: Array) -> Array:
+            blocks = ceil_div(length, parts.block_shape[1])
+            return _from_panels(self.isa, array, rows, blocks) if self.grids_shuffled else array
+
+        plain = parts.rearranged(parts.shape, 1, parts.block_shape, words, grid)
+        return plain if self._axis == 1 else _repacked(plain)

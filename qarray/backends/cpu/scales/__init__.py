@@ -1,0 +1,1 @@
+"""Choosing scales, in the vector language."""

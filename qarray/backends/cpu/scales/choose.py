@@ -1,0 +1,246 @@
+"""Choosing scales, a vector of blocks at a time. It follows `reference.py` step for step."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ...._common import Array
+from ...._scheme import Scheme, element_of, rules
+from ...._scheme.rules import FLOAT32_MAX, Rule
+from ...._scheme.scale_types import SCALE_TYPES
+from ..codec import floats
+from ..codec.decode import Elements, Scaling, widen_affine, widen_scale
+from ..codec.encode import Encoder, quotient
+from ..codec.formats import ROUNDER, Format
+from ..jit.emitter import Emitter
+from ..jit.vectors import F32, F64, I8, I32, Pointer, Value, Variable
+
+_FAR = 2.0**100  # well inside float32's range
+
+
+class Constants(NamedTuple):
+    """A rule's numbers. They are read at run time, so that schemes can share a kernel."""
+
+    bottom: Value
+    top: Value
+    reach: Value
+    exponent: Value
+    flips: Value
+    global_top: Value
+    scale_limit: Value
+    offset_limit: Value
+    offset_cap: Value
+    value_limit: Value
+
+
+@lru_cache(maxsize=1024)
+def constants_of(scheme: Scheme, rule: Rule) -> Array:
+    ends = [element_of(scheme).bottom, element_of(scheme).top]
+    return np.array(ends + [getattr(rule, name) for name in Constants._fields[2:]], np.float32)
+
+
+class Choice(NamedTuple):
+    """The part of a rule that changes the code of a kernel."""
+
+    rounds_up: bool
+    scales_given: bool
+    affine_given: bool
+    searches: bool
+    weighted: bool
+    flat: bool  # a searched block is one grain of one row
+    peak_only: bool  # a block's signed peak decides everything, so its other end is not measured
+
+
+def choice_of(scheme: Scheme, rule: Rule, weighted: bool, flat: bool) -> Choice:
+    element, given, searches = element_of(scheme), rule.method == "given", rule.method == "search"
+    mirrored = element.kind != "codebook" and element.top == -element.bottom
+    long_end = element.kind == "int" and rule.flips and rule.method == "peak"
+    peak_only = (mirrored or long_end) and not (scheme.affine or searches)
+    return Choice(
+        rule.rounds_up, given, rule.affine_given, searches, weighted, flat and searches, peak_only
+    )
+
+
+class Chooser:
+    def __init__(
+        self, g: Emitter, format: Format, choice: Choice, constants: Pointer, table: Pointer
+    ) -> None:
+        self._g, self._format, self._choice = g, format, choice
+        self._stored = SCALE_TYPES[format.scale]
+        numbers = constants.view(F32)
+        self.rule = Constants(*(numbers[i].splat(g.lanes) for i in range(len(Constants._fields))))
+        self.encoder = Encoder(g, format, table, self.rule.bottom, self.rule.top)
+        self.elements = Elements(g, format, table)
+
+    def bounds(self, least: Value, most: Value) -> tuple[Value, Value]:
+        if self._format.affine == "offset":
+            return least + 0.0, most + 0.0
+        return least.min(0.0), most.max(0.0)
+
+    def demand(self, low: Value, high: Value) -> tuple[Value, Value, Value]:
+        rule = self.rule
+        if self._format.affine:
+            fits = high - low <= FLOAT32_MAX
+            span = fits.select(high - low, high * 0.5 - low * 0.5)
+            return span, fits.select(rule.reach, rule.reach * 0.5), fits & 0
+        depth = 0.0 - rule.bottom
+        flip = (rule.flips > 0) & ((0.0 - low >= high) ^ (depth > rule.top))
+        if not self._choice.rounds_up:
+            return high.max(0.0 - low), rule.reach, flip
+        up, down = flip.select(0.0 - low, high), flip.select(high, 0.0 - low)
+        needier = up.to(F64) * depth.to(F64) >= down.to(F64) * rule.top.to(F64)
+        upward = (rule.top > 0) & ((depth <= 0) | needier)
+        return upward.select(up, down), upward.select(rule.top, depth), flip
+
+    def global_scale(self, least: Value, most: Value) -> Value:
+        """For a tensor's finite range, which is NaN if it has no finite value."""
+        span, reach, _ = self.demand(*self.bounds(least, most))
+        wanted = span / (reach * self.rule.global_top)
+        return (span > 0).select(wanted.max(rules.SMALLEST_GLOBAL_SCALE).min(FLOAT32_MAX), 1.0)
+
+    def scale_of(self, bits: Value, outer: Value) -> Value:
+        """The scale of bit patterns in int32 lanes, times the global scale."""
+        format = self._format
+        return widen_scale(self._g, bits.to(format.scale_item), format, outer)
+
+    def round_scale(self, span: Value, reach: Value, outer: Value) -> Value:
+        stored, rounds_up = self._stored, self._choice.rounds_up
+        wanted = (span / reach / outer).min(stored.largest)
+        if stored.name != "e8m0":
+            bits = floats.narrow(self._g.isa, wanted, stored.name).to(I32)
+        elif rounds_up:
+            bits = wanted.view(I32) >> 23
+        else:
+            exponent = ((span / outer).view(I32) >> 23) - self.rule.exponent.to(I32)
+            bits = exponent.max(0).min(stored.largest_bits)
+        if rounds_up:
+            clips = self.scale_of(bits, outer).to(F64) * reach.to(F64) < span.to(F64)
+            bits = (bits + clips.to(I32)).min(stored.largest_bits)
+        return bits
+
+    def fit_affine(self, low: Value, high: Value, scale: Value) -> tuple[Value, Value]:
+        rule, end = self.rule, (scale < 0).select(high, low)
+        if self._format.affine == "zero_point":
+            steps = quotient(end, scale).max(-512.0).min(512.0) + ROUNDER - ROUNDER
+            points = (rule.bottom - steps).max(rule.bottom).min(rule.top)
+            return points.to(I32).to(I8), (end < 0) & 0
+        wanted = (end - rule.bottom * scale).max(-FLOAT32_MAX).min(FLOAT32_MAX)
+        capped = wanted.max(0.0 - rule.offset_cap).min(rule.offset_cap)
+        return floats.narrow(self._g.isa, capped, self._format.scale), abs(
+            wanted
+        ) > rule.offset_limit
+
+    def decodes_to_infinity(self, low: Value, high: Value, scaling: Scaling) -> Value:
+        g, rule = self._g, self.rule
+        infinite = Variable((low < 0) & 0)
+        # Only scales near the top of the range need the real test.
+        bound = abs(scaling.scale) * (abs(rule.top) + abs(rule.bottom))
+        if self._format.affine == "offset":
+            assert scaling.affine is not None
+            bound += abs(scaling.affine)
+        with g.when((~(bound * 2.0 < rule.value_limit)).any()), g.loop(0, 2) as upper:
+            fields = self.encoder.fields(g.flag(upper).select(high, low), scaling)
+            decoded = scaling.apply(self.elements.of_fields(fields), self._format)
+            infinite.value |= ~(abs(decoded) < rule.value_limit)
+        return infinite.value
+
+    def choose(
+        self,
+        least: Value,
+        most: Value,
+        outer: Value,
+        scales: Pointer,
+        affine: Pointer,
+        count: Value,
+    ) -> Value:
+        """Store the first `count` blocks' terms, and return each block's flags."""
+        g, format, rule = self._g, self._format, self.rule
+        if format.affine or self._choice.scales_given:
+            return self._choose_carefully(least, most, outer, scales, affine, count)
+        # Nearly always no block is near an end of any range, and rounding the scale is all.
+        span, reach, flip = self.demand(*self.bounds(least, most))
+        ideal, floor = span / reach, 0.0 if format.kind == "uint" else -FLOAT32_MAX
+        usual = (least >= floor) & (most <= FLOAT32_MAX) & (ideal >= 1 / _FAR) & (ideal <= _FAR)
+        usual &= ideal * (abs(rule.top) + abs(rule.bottom)) * 8.0 < rule.value_limit
+        wanted = ideal / outer
+        usual &= (wanted >= max(self._stored.smallest, 1 / _FAR)) & (wanted <= rule.scale_limit)
+        flags = Variable(g.vector(rules.HELD, I32))
+        with g.branch((~usual).any()) as (carefully, simply):
+            with carefully:
+                flags.value = self._choose_carefully(least, most, outer, scales, affine, count)
+            with simply:
+                magnitude = self.round_scale(span, reach, outer)
+                bits = flip.select(magnitude | self._stored.sign_bit, magnitude)
+                g.store_first(scales, bits.to(format.scale_item), count)
+        return flags.value
+
+    def _choose_carefully(
+        self,
+        least: Value,
+        most: Value,
+        outer: Value,
+        scales: Pointer,
+        affine: Pointer,
+        count: Value,
+    ) -> Value:
+        g, format, stored, choice = self._g, self._format, self._stored, self._choice
+        present = g.vector(range(g.lanes), I32) < count.min(g.lanes).to(I32)
+        non_finite = ~((least >= -FLOAT32_MAX) & (most <= FLOAT32_MAX))
+        negative = (least < 0) & ~non_finite & (format.kind == "uint" and not format.affine)
+        refused = non_finite | negative
+        low, high = self.bounds(refused.select(0.0, least), refused.select(0.0, most))
+        span, reach, flip = self.demand(low, high)
+
+        given = choice.scales_given
+        magnitude = Variable(
+            g.load_first(scales, count).to(I32) if given else self.round_scale(span, reach, outer)
+        )
+        bits, overflow = Variable(magnitude.value), Variable(flip & 0)
+        terms = Variable(g.vector(0, format.affine_item))
+        step, unsettled = Variable(g.vector(0, I32)), Variable(g.flag(g.index(1)))
+        with g.repeat(lambda: unsettled.value):
+            signed = magnitude.value | (flip & (magnitude.value > 0)).select(
+                g.vector(stored.sign_bit, I32), 0
+            )
+            bits.value = magnitude.value if given else signed
+            scale = self.scale_of(bits.value, outer)
+            if choice.affine_given:
+                terms.value = g.load_first(affine, count)
+            elif format.affine:
+                terms.value, overflow.value = self.fit_affine(low, high, scale)
+            term = widen_affine(g, terms.value, format) if format.affine else None
+            infinite = self.decodes_to_infinity(low, high, Scaling(scale, term))
+            if given:
+                overflow.value |= infinite
+                infinite &= 0
+            infinite &= magnitude.value > 0
+            magnitude.value = (magnitude.value - infinite.select(step.value.max(1), 0)).max(0)
+            step.value = (step.value * 2).max(1)
+            unsettled.value = infinite.any()
+
+        lost = self.scale_of(bits.value, outer).equals(0.0)
+        if not given:
+            wanted = span / reach / outer
+            overflow.value |= wanted > self.rule.scale_limit
+            # Compared as integers, since an x86 is slow with a subnormal operand.
+            least_bits = int(np.float32(stored.smallest).view(np.int32))
+            lost |= (wanted + wanted).view(I32) <= least_bits
+        overflow.value &= ~refused
+        final = (refused | overflow.value).select(stored.nan_bits, bits.value)
+        g.store_first(scales, final.to(format.scale_item), count)
+        if format.affine and not choice.affine_given:
+            g.store_first(affine, terms.value, count)
+
+        flags = g.vector(0, I32)
+        for flag, blocks in (
+            (rules.NON_FINITE, non_finite),
+            (rules.NEGATIVE, negative),
+            (rules.OVERFLOW, overflow.value),
+            (rules.UNDERFLOW, (span > 0) & lost),
+            (rules.HELD, (span > 0) & ~lost),
+        ):
+            flags = (blocks & present).select(flags | flag, flags)
+        return flags

@@ -1,0 +1,64 @@
+"""Dot-product paths that this processor may lack: their arithmetic, and that they compile."""
+
+import platform
+
+import pytest
+
+import qarray as qa
+from qarray.backends.cpu import CpuBackend
+from qarray.backends.cpu.jit.isa import Portable
+from qarray.backends.cpu.jit.vectors import I32
+
+from ...support.targets import Target
+from ..conformance.test_matmul import quantized
+from .test_runtime import run_python
+
+ZERO_POINTS = qa.Scheme("uint4", block=64, affine="zero_point")
+
+
+class SpelledOutVnni(Portable):
+    """`vpdpbusd` on 16 lanes in generic code, which any processor runs."""
+
+    name, lanes, registers, narrow_sums = "spelled-out-vnni", 16, 32, False
+
+    def dot(self, sums, weights, activations):
+        for shift in 24, 16, 8, 0:
+            signed = (activations.view(I32) << shift).shift_signed(24)
+            sums += (weights.view(I32) << shift >> 24) * signed
+        return sums
+
+    def total(self, sums, factor=1):
+        return sums * factor
+
+
+@pytest.mark.parametrize("weights", ["q4_0", "q8_0", "nvfp4", ZERO_POINTS], ids=str)
+def test_32_bit_sums_with_biased_weights(weights):
+    target, w = Target(CpuBackend(SpelledOutVnni())), quantized((40, 603), weights)
+    for preshuffle in False, True:
+        target.check_matmul(quantized((1, 603), "int8_b32", seed=2), w.T, preshuffle=preshuffle)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs LLVM's x86 target")
+@pytest.mark.parametrize(
+    ("processor", "features", "name"),
+    [
+        ("icelake-server", "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni", "avx512-vnni"),
+        ("alderlake", "+avxvnni", "avx2-vnni"),
+    ],
+)
+def test_vnni_kernels_compile_to_the_dot_instruction(tmp_path, processor, features, name):
+    source = """
+        import numpy as np, qarray as qa
+        from qarray.backends.cpu import CpuBackend, matmul_plan as plans
+
+        isa, schemes = CpuBackend().isa, qa.presets
+        x, shape = (schemes["int8_b32"], (1, 32)), (64, 64)
+        plan = plans.plan(isa, x, shape, schemes["iq4_nl"], shape, (1, 32), 3, np.dtype("f4"))
+        assembly = plan.multiply.kernel._compiled._library.get_asm_str()
+        print(isa.name, assembly.count("vpdpbusd") >= 64)
+        """
+    environment = {
+        "NUMBA_CPU_NAME": processor,
+        "NUMBA_CPU_FEATURES": f"+avx2,+fma,+f16c,{features}",
+    }
+    assert run_python(source, NUMBA_CACHE_DIR=str(tmp_path), **environment) == f"{name} True"

@@ -1,0 +1,53 @@
+"""The CUDA back end as a target of the conformance suite: emulated, and on a GPU."""
+
+import ctypes
+import shutil
+
+import numpy as np
+import pytest
+
+import qarray as qa
+from qarray import backends
+
+from ...support.targets import Target
+from .emulator import emulated_backend
+
+
+def emulated(**options):
+    if not shutil.which("g++"):
+        pytest.skip("the CUDA emulator needs g++")
+    return Target(emulated_backend(**options))
+
+
+def on_hardware():
+    try:
+        return Hardware(backends.for_device("cuda").xp)
+    except (ImportError, RuntimeError) as error:
+        pytest.skip(f"needs a GPU ({type(error).__name__} from device 'cuda')")
+
+
+class Hardware(Target):
+    def __init__(self, cupy):
+        super().__init__()
+        self.cupy = cupy
+
+    def put(self, value):
+        if isinstance(value, qa.QuantizedArray):
+            return value.to_device("cuda")
+        value = np.asarray(value)
+        if not value.size or not value.dtype.isnative:
+            return self.cupy.asarray(value)
+        # Copy all the memory that the view spans, to keep its strides, neighbours and alignment.
+        low, high = np.lib.array_utils.byte_bounds(value)
+        span = np.ctypeslib.as_array((ctypes.c_uint8 * (high - low)).from_address(low))
+        memory = self.cupy.asarray(np.concatenate([np.zeros(low % 16, np.uint8), span]))
+        first = memory.data + (value.ctypes.data - low + low % 16)
+        return self.cupy.ndarray(value.shape, value.dtype, first, value.strides)
+
+    def get(self, value):
+        if isinstance(value, qa.QuantizedArray):
+            return value.to_device("cpu")
+        return value.get()
+
+
+CUDA_TARGETS = {"emulated": emulated, "hardware": on_hardware}

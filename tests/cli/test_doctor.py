@@ -1,0 +1,60 @@
+"""`qarray doctor` reports what is there, and fails when a back end is wrong."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from qarray import _doctor, backends
+from qarray.backends.reference import ReferenceBackend
+
+from ..backends.cuda.targets import emulated
+
+
+class Described(ReferenceBackend):
+    isa = SimpleNamespace(name="abacus")
+
+    def thread_count(self):
+        return 3
+
+
+@pytest.fixture(autouse=True)
+def no_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+
+
+def test_a_healthy_machine_without_a_gpu(capsys):
+    assert _doctor.run() == 0
+    report, cpu = capsys.readouterr().out, backends.host()
+    for text in np.__version__, f"{cpu.isa.name}, {cpu.thread_count()} threads", "ok:", "[cuda13]":
+        assert text in report
+
+
+@pytest.mark.parametrize("operation", ["quantize", "dequantize", "matmul"])
+def test_a_wrong_result_is_named(capsys, monkeypatch, operation):
+    def spoiled(self, *args):
+        result = getattr(ReferenceBackend(), operation)(*args)
+        output = args[1].words if operation == "quantize" else args[-1]
+        output[-1, -1] += 1
+        return result
+
+    monkeypatch.setattr(Described, operation, spoiled)
+    with backends.host_replaced_by(Described()):
+        assert _doctor.run() == 1
+    assert f"FAILED: q4_0 {operation}" in capsys.readouterr().out
+
+
+def test_a_crash_is_reported(capsys, monkeypatch):
+    monkeypatch.setattr(Described, "matmul", None)
+    with backends.host_replaced_by(Described()):
+        assert _doctor.run() == 1
+    assert "FAILED: TypeError" in capsys.readouterr().out
+
+
+def test_the_cuda_kernels_pass_the_check(capsys, monkeypatch):
+    cuda = emulated()
+    monkeypatch.setattr(cuda.backend, "device", "cpu")  # its arrays are NumPy's
+    with cuda.serving():
+        assert _doctor._check(cuda.backend), capsys.readouterr().out
+    assert "tensor_matmul" in {kernel.name for kernel in cuda.backend.gpu.launched}

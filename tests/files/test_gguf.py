@@ -1,0 +1,116 @@
+"""GGUF files, against the gguf package's own reader, writer and decoder."""
+
+import struct
+
+import gguf
+import numpy as np
+import pytest
+
+import qarray as qa
+from qarray._files.formats import gguf as _gguf
+
+from ..support.foreign_files import GGML, HALVES, random_blocks, write_gguf
+from ..support.helpers import BFLOAT16, assert_same_bits, normal, varied
+from ..support.structure import assert_well_formed, on_reference  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("on_reference")
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(_gguf, "CHUNK_BYTES", 700)  # several chunks, the last of them partial
+    return tmp_path / "model.gguf"
+
+
+@pytest.mark.parametrize("kind", HALVES)
+@pytest.mark.parametrize("mmap", [False, True])
+def test_every_block_type_decodes_as_gguf_does(path, kind, mmap):
+    values = gguf.GGML_QUANT_SIZES[GGML[kind]][0]
+    tensors = {"a": random_blocks(kind, 3, 7, 512), "b": random_blocks(kind, values)}
+    write_gguf(path, {name: (kind, blocks) for name, blocks in tensors.items()})
+    with qa.load(path.rename(path.with_suffix(".bin")), mmap=mmap) as model:
+        for name, blocks in tensors.items():
+            assert_well_formed(model[name])
+            assert_same_bits(model[name].dequantize(), gguf.dequantize(blocks, GGML[kind]))
+
+
+def test_widened_scales_are_counted(path):
+    write_gguf(path, {kind: (kind, random_blocks(kind, 2, 256)) for kind in ("Q4_K", "Q6_K")})
+    assert [q.bits_per_value for q in qa.load(path).values()] == [6, 8]
+
+
+def test_unsupported_and_unknown_types_raise_by_name_and_the_rest_load(path):
+    tensors = {"new": normal(8), "iq": ("IQ2_XS", random_blocks("IQ2_XS", 256)), "ok": normal(3)}
+    record = b"new" + struct.pack("<IQ", 1, 8)
+    data = write_gguf(path, tensors).read_bytes()
+    path.write_bytes(data.replace(record + b"\0", record + b"\xf0"))
+    model = qa.load(path)
+    assert_same_bits(model["ok"], normal(3))
+    for name, message in ("iq", "'iq'.*IQ2_XS"), ("new", "'new'.*type 240"):
+        with pytest.raises(ValueError, match=message):
+            model[name]
+
+
+def test_a_cut_anywhere_is_named(path):
+    def describe(writer):
+        writer.add_token_list(["a", "bc"])
+
+    data = write_gguf(path, {"a": normal(8), "b": normal(8)}, describe).read_bytes()
+    for length in range(len(data)):
+        path.write_bytes(data[:length])
+        with pytest.raises(ValueError, match=r"model\.gguf.* cut"):
+            qa.load(path)
+
+
+def test_big_endian_and_a_bad_scale_are_named(path):
+    with pytest.raises(ValueError, match="big-endian"):
+        qa.load(write_gguf(path, {"a": normal(8)}, endianess=gguf.GGUFEndian.BIG))
+    blocks = random_blocks("Q4_K", 256)
+    blocks[:2] = 0xFF
+    with pytest.raises(ValueError, match="'a': a scale is NaN"):
+        qa.load(write_gguf(path, {"a": ("Q4_K", blocks)}))["a"]
+
+
+def test_a_split_model_opens_from_any_shard_or_its_folder(path):
+    write_gguf(path, {name: normal(8) for name in "abc"}, split_max_tensors=1)
+    first, second, third = sorted(path.parent.iterdir())
+    assert list(qa.load(second)) == list(qa.load(path.parent)) == ["a", "b", "c"]
+    third.rename(path)
+    for source in first, path:
+        with pytest.raises(ValueError, match="missing"):
+            qa.load(source)
+
+
+@pytest.mark.parametrize("preset", ["q4_0", "q8_0", "iq4_nl", "mxfp4"])
+def test_gguf_reads_what_we_write(path, preset):
+    q = qa.quantize(varied(2, 9, 160), preset)
+    plain = {"f": normal(3, 5).T, "h": normal(3).astype(BFLOAT16), "i": np.arange(5, dtype=">i4")}
+    arrays = {"q": q, "view": q[1, ::2], **plain}
+    qa.save(path, arrays)
+    theirs, ours = gguf.GGUFReader(path).tensors, qa.load(path)
+    assert [tensor.name for tensor in theirs] == list(ours) == list(arrays)
+    assert theirs[0].tensor_type.name == preset.upper()
+    for tensor in theirs:
+        got = (
+            tensor.data if tensor.name == "i" else gguf.dequantize(tensor.data, tensor.tensor_type)
+        )
+        np.testing.assert_array_equal(got, np.asarray(arrays[tensor.name]).astype(np.float32))
+        np.testing.assert_array_equal(np.asarray(ours[tensor.name]).astype(np.float32), got)
+    assert ours["q"].scheme == q.scheme
+
+
+def test_what_gguf_cannot_hold_leaves_the_old_file(path):
+    path.write_bytes(b"old")
+    x = normal(32, 64)
+    for arrays, message in [
+        ({"w": qa.quantize(x, "nf4")}, "'w'.*nf4.*q4_0"),
+        ({"w": qa.quantize(x[:, :40], "q4_0")}, "whole blocks"),
+        ({"w": qa.quantize(x, "q4_0").T}, "along axis 0"),
+        ({"w": qa.quantize(x * np.inf, "q4_0", check_finite=False)}, "NaN"),
+        ({"w": x > 0}, "bool"),
+        ({"w": x.reshape(2, 2, 2, 2, -1)}, "4 axes"),
+        ({"w" * 64: x}, "63 bytes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            qa.save(path, {"fine": x, **arrays})
+        assert [each.read_bytes() for each in path.parent.iterdir()] == [b"old"]

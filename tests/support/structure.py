@@ -1,0 +1,110 @@
+"""What the tests of array behaviour share."""
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+
+from qarray._parts.packing import word_count
+from qarray._scheme import element_of
+from qarray._scheme.blocks import grid_shape
+
+from .helpers import quietly
+from .strategies import schemes, seeds, values_for
+from .targets import REFERENCE
+
+
+@pytest.fixture(autouse=True)
+def on_reference():
+    """Import this to run a module on the reference, which compiles nothing for each scheme."""
+    with REFERENCE.serving():
+        yield
+
+
+@st.composite
+def quantized_arrays(draw):
+    sizes = st.sampled_from([1, 2, 3, 4, 5, 6, 8, 12])
+    shape = draw(st.lists(sizes, max_size=3))
+    if shape:
+        long = st.sampled_from([0, 16, 32, 33, 48, 64, 96, 100, 128, 260])
+        shape[draw(st.integers(0, len(shape) - 1))] = draw(long)
+    scheme, axis = draw(schemes()), draw(st.integers(-1, max(len(shape) - 1, 0)))
+    x = values_for(scheme, shape, draw(seeds)).astype(draw(st.sampled_from(["f4", "f2"])))
+    return quietly(REFERENCE.quantize, x, scheme, axis=axis)
+
+
+def assert_well_formed(q):
+    """The invariants of `Parts`, on which the kernels rely."""
+    parts, bits = q._operand, element_of(q.scheme).bits
+    lines = parts.lines()
+    assert lines.words.shape == (*lines.shape[:-1], word_count(lines.shape[-1], bits))
+    assert lines.words.dtype == np.uint32
+    for grid in parts.scale_bits, parts.affine:
+        assert grid is None or grid.shape == grid_shape(q.shape, q.block_shape)
+    for array in lines.words, lines.scale_bits, lines.affine:
+        if array is not None and array.size and array.shape[-1] > 1:
+            assert array.strides[-1] == array.itemsize
+    if used := lines.shape[-1] * bits % 32:
+        assert not (lines.words[..., -1] >> used).any()
+    assert all(type(n) is int for n in (*q.shape, *q.block_shape, q.axis))
+
+
+@st.composite
+def _array_indices(draw, shape):
+    """One array, of integers or booleans, among integers, slices and new axes."""
+    key = [draw(st.slices(n) | st.integers(-n, n - 1) if n else st.slices(n)) for n in shape]
+    axis = draw(st.integers(0, len(shape) - 1))
+    extent = shape[axis]
+    kinds = [npst.arrays(bool, extent)]
+    if extent:
+        sizes = npst.array_shapes(max_dims=2, min_side=0)
+        kinds.append(npst.arrays(np.int32, sizes, elements=st.integers(-extent, extent - 1)))
+    key[axis] = draw(st.one_of(kinds))
+    for extra in draw(st.sets(st.sampled_from([None, ...]))):
+        key.insert(draw(st.integers(0, len(key))), extra)
+    return tuple(key)
+
+
+@st.composite
+def _shapes_of(draw, size):
+    shape = []
+    for _ in range(draw(st.integers(0, 3))):
+        shape.append(draw(st.sampled_from([n for n in range(1, 300) if size % n == 0])))
+        size //= shape[-1]
+    return draw(st.permutations([*shape, size]))
+
+
+@st.composite
+def operations(draw, shape):
+    """`(function, *arguments)`, for a structural operation that suits `shape`."""
+    ndim, size = len(shape), int(np.prod(shape))
+    axes, anywhere = st.integers(-ndim, max(ndim - 1, 0)), st.integers(0, ndim)
+    basic = npst.basic_indices(shape, allow_newaxis=True, max_dims=ndim + 1)
+    choices = [
+        st.tuples(st.just(index), basic),
+        st.tuples(st.just(np.reshape), _shapes_of(size), st.sampled_from("CF")),
+        st.tuples(st.just(np.transpose), st.permutations(range(ndim))),
+        st.tuples(st.just(np.expand_dims), anywhere),
+        st.tuples(st.sampled_from([np.squeeze, np.copy, np.ravel])),
+        st.tuples(st.just(stack_with_flipped), anywhere),
+    ]
+    if ndim:
+        cuts = st.lists(st.sampled_from([0, 1, 2, 3, 8, 16, 32, 40, 64]), max_size=3).map(sorted)
+        choices += [
+            st.tuples(st.just(index), _array_indices(shape)),
+            st.tuples(st.sampled_from([np.swapaxes, np.moveaxis]), axes, axes),
+            st.tuples(st.just(split_and_join_backwards), cuts, axes),
+        ]
+    return draw(st.one_of(choices))
+
+
+def index(a, key):
+    return a[key]
+
+
+def stack_with_flipped(a, axis):
+    return np.stack([a, np.flip(a) if a.ndim else a], axis)
+
+
+def split_and_join_backwards(a, cuts, axis):
+    return np.concatenate(np.split(a, cuts, axis)[::-1], axis)

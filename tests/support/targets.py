@@ -1,0 +1,104 @@
+"""A uniform face on a back end: NumPy arrays and host QuantizedArrays go in and come out."""
+
+from contextlib import nullcontext
+
+import numpy as np
+
+import qarray as qa
+from qarray import backends
+from qarray._scheme import as_scheme
+from qarray._scheme.blocks import spread
+from qarray._scheme.rules import auto_method
+from qarray.backends.reference import ReferenceBackend
+
+from .helpers import assert_same_array, assert_same_bits, quietly
+
+
+class Target:
+    """Runs the public API on one back end. A device overrides `serving`, `put` and `get`."""
+
+    def __init__(self, backend=None):
+        self.backend = backend
+
+    def serving(self):
+        return nullcontext() if self.backend is None else backends.host_replaced_by(self.backend)
+
+    def put(self, value):
+        """An array, with its strides, or a QuantizedArray on this target's device."""
+        return value
+
+    def get(self, value):
+        return value
+
+    def quantize(self, x, scheme, **options):
+        with self.serving():
+            return self.get(qa.quantize(self.put(x), scheme, **options))
+
+    def dequantize(self, q, dtype=None, out=None):
+        with self.serving():
+            return self._into(out, qa.dequantize, self.put(q), dtype=dtype)
+
+    def roundtrip(self, x, scheme, **options):
+        return self.dequantize(self.quantize(x, scheme, **options))
+
+    def matmul(self, a, b, dtype=None, out=None, preshuffle=False):
+        """`a @ b`. With `preshuffle`, `b` goes in as `preshuffle(b.T).T`."""
+        with self.serving():
+            b = qa.preshuffle(self.put(b.T)).T if preshuffle else self.put(b)
+            return self._into(out, qa.matmul, self.put(a), b, dtype=dtype)
+
+    def _into(self, out, function, *args, **options):
+        if out is None:
+            return self.get(function(*args, **options))
+        there = self.put(out)
+        assert function(*args, out=there, **options) is there
+        out[...] = self.get(there)
+        return out
+
+    def check_codec(self, x, scheme, **options):
+        """Quantize and dequantize as the reference does, bit for bit. Returns the array."""
+        # A search is held to the reference's error, not its bits; see test_search.py.
+        if auto_method(as_scheme(scheme)) == "search" and options.get("method", "auto") == "auto":
+            options["method"] = "peak"
+        q = quietly(self.quantize, x, scheme, **options)
+        assert_same_array(q, quietly(REFERENCE.quantize, x, scheme, **options))
+        assert_same_bits(self.dequantize(q), REFERENCE.dequantize(q))
+        return q
+
+    def check_matmul(self, a, b, **options):
+        """Multiply within the law's bound of the exact product. Returns the result."""
+        got = np.asarray(self.matmul(a, b, **options))
+        assert_obeys_law(got, a, b)
+        return got
+
+
+REFERENCE = Target(ReferenceBackend())
+
+
+def exact(operand):
+    if isinstance(operand, qa.QuantizedArray):
+        return REFERENCE.dequantize(operand, np.float64)
+    return np.asarray(operand).astype(np.float64)
+
+
+def magnitude(operand):
+    """The law's |operand|, in which an affine operand's two terms count separately."""
+    values = exact(operand)
+    if not isinstance(operand, qa.QuantizedArray) or not operand.scheme.affine:
+        return np.abs(values)
+    term = operand.offsets
+    if term is None:
+        outer = 1 if operand.global_scale is None else operand.global_scale
+        term = operand.zero_points.astype(np.float64) * -operand.scales * outer
+    term = spread(term, operand.shape, operand.block_shape)
+    return np.abs(values - term) + np.abs(term)
+
+
+def assert_obeys_law(got, a, b):
+    want = exact(a) @ exact(b)
+    assert got.shape == want.shape
+    bound = (a.shape[-1] + 8) * 2.0**-24 * (magnitude(a) @ magnitude(b))
+    # The one final rounding is monotonic, so it keeps the result between the rounded ends.
+    low, high = (np.asarray(end).astype(got.dtype) for end in (want - bound, want + bound))
+    inside = (low <= got) & (got <= high)
+    assert inside.all(), f"{np.sum(~inside)} outputs break the law: {np.argwhere(~inside)[:4]}"
