@@ -7,6 +7,7 @@ import dataclasses
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,8 +15,7 @@ import numpy as np
 
 from .._common import FLOAT32, Array
 from .._compare import DEFAULT_SCHEMES, Comparison, compare_each
-from .._files import load
-from .._files.tensors import Entry
+from .._files.entries import Entry
 from .._text import printable
 from . import sources
 from .progress import Progress
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
         table, skipped = _compare(source, entries, wanted, schemes, options.axis)
     else:
         source = options.source
-        with load(sources.locate(source)) as tensors:
+        with sources.open_source(source) as tensors:
             table, skipped = _compare(source, tensors._entries, wanted, schemes, options.axis)
     if options.json:
         tensors_json = {name: _as_json(each) for name, each in table.tensors.items()}
@@ -85,12 +85,12 @@ def _compare(
     schemes: list[str],
     axis: int,
 ) -> tuple[Comparison, list[str]]:
-    matching = {name: entry for name, entry in entries.items() if wanted.search(name)}
-    if entries and not matching:
-        raise ValueError(
-            f"{source}: no tensor matches --tensors {wanted.pattern!r}; "
-            f"its names are like {next(iter(entries))!r}"
-        )
+    matching = sources.matching(source, entries, wanted)
+    if unread := [name for name, entry in matching.items() if entry.problem]:
+        why = f"such as {unread[0]!r}: {matching[unread[0]].problem}"
+        if not any(entry.dtype is not None and len(entry.shape) > 1 for entry in matching.values()):
+            raise ValueError(f"{source}: its matrices cannot be read, {why}")
+        warnings.warn(f"{len(unread)} tensors cannot be read and are left out, {why}", stacklevel=1)
     sizes = {name: math.prod(entries[name].shape) for name in _choose(matching)}
     if not sizes:
         raise ValueError(f"{source}: no tensor holds real numbers to compare")

@@ -18,7 +18,8 @@ from .._files import load
 from .._files import writing as targets
 from .._files.containers import folders
 from .._files.entries import Entry
-from .._files.formats.checkpoint import table
+from .._files.formats.settings import table
+from .._files.reading import open_model
 from .._scheme import as_scheme
 from .._text import byte_size, printable
 from . import sources
@@ -72,7 +73,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"{target} exists; pass --overwrite to replace it, or choose another name")
 
     source = sources.locate(options.source)
-    with load(source) as tensors:
+    with open_model(source) as tensors:
         _check_source(source, target, format, tensors._entries)
         planned, converted = plan(tensors._entries, recipe)
         if format != "qarray" and not targets.has_metadata(format, source):

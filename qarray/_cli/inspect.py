@@ -7,7 +7,6 @@ import json
 import math
 from typing import Any
 
-from .._files import load
 from .._files.entries import Entry
 from .._scheme import Scheme, element_of, presets
 from .._text import byte_size, printable, text_table
@@ -22,13 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     wanted = sources.tensor_filter(options.tensors)
-    with load(sources.locate(options.source)) as tensors:
-        rows = {k: _describe(entry) for k, entry in tensors._entries.items() if wanted.search(k)}
-        if tensors and not rows:
-            raise ValueError(
-                f"{options.source}: no tensor matches --tensors {wanted.pattern!r}; "
-                f"its names are like {next(iter(tensors))!r}"
-            )
+    with sources.open_source(options.source) as tensors:
+        entries = sources.matching(options.source, tensors._entries, wanted)
+    rows = {name: _describe(entry) for name, entry in entries.items()}
     readable = [row for row in rows.values() if not row["problem"]]
     total = _sizes(*(sum(row[key] for row in readable) for key in ("size", "file_bytes", "nbytes")))
     if options.json:

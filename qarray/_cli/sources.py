@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from .._files.containers.folders import INDEX
+from .._files.entries import Entry
+from .._files.reading import open_model
+from .._files.tensors import Tensors
 from .._scheme import as_scheme, presets
 from .._text import optional_module
 
-HELP = "a .safetensors, .gguf or .npy file, a model folder or a Hugging Face OWNER/NAME"
+HELP = "a .safetensors, .gguf, .npy or .npz file, a model folder or a Hugging Face OWNER/NAME"
 _MODEL_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {".npy", ".npz", ".safetensors", ".gguf", ".bin", ".pt", ".pth", ".onnx", ".json"}
 # The config says how weights are quantized, and a converted model needs its tokenizer.
 _SETTINGS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*"]
+
+
+def open_source(source: str) -> Tensors:
+    """A command's SOURCE, with every scale applied."""
+    return open_model(locate(source))
 
 
 def locate(source: str) -> Path:
@@ -47,7 +56,10 @@ def _download(name: str) -> Path:
         raise ValueError(
             f"{name!r} is not a local path, and Hugging Face did not supply it: {reason}"
         ) from error
-    raise ValueError(f"the Hugging Face model {name!r} has no .safetensors weights")
+    raise ValueError(
+        f"the Hugging Face model {name!r} has no .safetensors weights; PyTorch .bin "
+        "and ONNX files are not read, and a GGUF file must be downloaded and passed by its path"
+    )
 
 
 def scheme_names(text: str) -> list[str]:
@@ -65,6 +77,19 @@ def add_tensor_filter(parser: argparse.ArgumentParser) -> None:
         default="",
         help="only tensors whose name contains a match, such as 'mlp|attn'",
     )
+
+
+def matching(
+    source: str, entries: Mapping[str, Entry], wanted: re.Pattern[str]
+) -> dict[str, Entry]:
+    """The tensors that --tensors picks, of which there must be one."""
+    found = {name: entry for name, entry in entries.items() if wanted.search(name)}
+    if entries and not found:
+        raise ValueError(
+            f"{source}: no tensor matches --tensors {wanted.pattern!r}; "
+            f"its names are like {next(iter(entries))!r}"
+        )
+    return found
 
 
 def tensor_filter(pattern: str) -> re.Pattern[str]:

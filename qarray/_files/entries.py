@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from .._array import QuantizedArray
-from .._common import Array, DType, Shape
+from .._common import FLOAT32, Array, DType, Shape
 from .._parts import Layout, Parts
 from .._parts.validation import flaw
+from .._scheme import Scheme
+
+RAW_ADVICE = "qarray.load(path, raw=True) gives the tensors as stored"
 
 
 def layout_of(q: QuantizedArray) -> Layout:
@@ -40,6 +44,7 @@ class Entry(NamedTuple):
     stored_bytes: int = 0
     problem: str = ""  # why it cannot be read
     ggml_blocks: Callable[[], Array] | None = None  # lets any GGUF type be copied to a GGUF file
+    ggml_tensors: dict[str, Entry] | None = None  # or what to copy, if blocks are not all of it
 
 
 def unreadable(source: object, name: str, problem: str, like: Entry) -> Entry:
@@ -64,6 +69,50 @@ def reader(
             raise ValueError(f"{source}: tensor {name!r}: {error}") from None
 
     return read
+
+
+def rebuilt(
+    source: object,
+    name: str,
+    entry: Entry,
+    layout: Layout,
+    change: Callable[[dict[str, Array]], dict[str, Array]],
+) -> Entry:
+    """A quantized entry in another layout, whose pieces `change` makes from its own."""
+
+    def pieces() -> dict[str, Array]:
+        lines = entry.read()._operand.lines()
+        return change({field: getattr(lines, field) for field in lines.layout.pieces()})
+
+    read = reader(source, name, layout, pieces)
+    return entry._replace(shape=layout.shape, read=read, layout=layout, ggml_blocks=None)
+
+
+def with_global_scale(source: object, name: str, inner: Entry, factor: Entry) -> Entry:
+    """One-level `inner`, times one number or one for each matrix of a stack."""
+    layout, count = inner.layout, math.prod(factor.shape)
+    assert layout is not None
+    old, matrices = layout.scheme, layout.shape[:-2]
+    if count == 1:
+        scheme = Scheme(old.element, block=old.block, scale=old.scale, two_level=True)
+    elif factor.shape in (matrices, (*matrices, 1), (*matrices, 1, 1)):
+        # Decoding rounds the product of both scales to float32 too, so no value changes.
+        scheme = Scheme(old.element, block=old.block)
+    else:
+        raise ValueError(
+            f"its global scale has shape {factor.shape}, but expected one number, "
+            f"or one for each matrix of shape {layout.shape}"
+        )
+
+    def scale(pieces: dict[str, Array]) -> dict[str, Array]:
+        factors = factor.read().astype(FLOAT32)
+        if count == 1:
+            return {**pieces, "global_scale": factors}
+        scales = layout.scale_type.to_float(pieces["scale_bits"])
+        with np.errstate(all="ignore"):  # a scale that is not finite is reported afterwards
+            return {**pieces, "scale_bits": scales * factors.reshape(*matrices, 1, 1)}
+
+    return rebuilt(source, name, inner, layout._replace(scheme=scheme), scale)
 
 
 def checked_lines(name: str, q: QuantizedArray) -> Parts:

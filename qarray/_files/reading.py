@@ -1,48 +1,55 @@
-"""`load`, which chooses a reader.
+"""`load`, which finds a model's files and chooses a reader for each by its content.
 
-A reader is a function from an open file to its `Entry` records, plus a row in `_READERS`.
-A quantized format inside safetensors files is a row in `foreign` instead.
+A quantized format inside safetensors files is a row in `formats.foreign` instead.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import warnings
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .containers import folders, gguf, npy, safetensors
+from .containers import folders, gguf, npy, others, safetensors
 from .containers.raw import RawFile
-from .formats import foreign, native
-from .tensors import Entry, Tensors
-
-Found = tuple[dict[str, Entry], bool]  # and whether they may be pieces of another tool's weights
-
-
-def _safetensors_entries(file: RawFile) -> Found:
-    stored, metadata = safetensors.read_header(file)
-    if native.KEY in metadata:
-        return native.assemble(file, stored, metadata[native.KEY]), False
-    return stored, True
+from .entries import Entry, unreadable
+from .formats import foreign, gguf_extras, native
+from .tensors import Tensors
 
 
-_READERS: tuple[tuple[Callable[[bytes], bool], Callable[[RawFile], Found]], ...] = (
-    (npy.recognizes, lambda file: (npy.entries(file), False)),
-    (gguf.recognizes, lambda file: (gguf.entries(file), False)),
-    (safetensors.recognizes, _safetensors_entries),
-)
+class _Contents(NamedTuple):
+    whole: dict[str, Entry]
+    pieces: dict[str, Entry]  # which may be parts of another tool's weights
+    metadata: dict[str, str]
+    stored_names: set[str]  # as an index lists them
 
 
-def _entries(file: RawFile) -> Found:
-    start = file.bytes_at(0, 64)
-    for recognizes, read in _READERS:
-        if recognizes(start):
-            return read(file)
+def _contents(file: RawFile, raw: bool) -> _Contents:
+    start, found = file.bytes_at(0, 512), None
+    if npy.recognizes(start):
+        found = npy.entries(file)
+    elif gguf.recognizes(start):
+        found = gguf.entries(file, raw)
+    elif safetensors.recognizes(start[:64]):
+        stored, metadata = safetensors.read_header(file, raw)
+        if raw:
+            return _Contents(stored, {}, {}, set(stored))
+        if native.KEY in metadata:
+            arrays = native.assemble(file, stored, metadata[native.KEY])
+            return _Contents(arrays, {}, {}, {*stored, *arrays})
+        return _Contents({}, stored, metadata, set(stored))
+    elif npy.recognizes_archive(start):
+        found = npy.archive_entries(file)
+    if found is not None:
+        return _Contents(found, {}, {}, set(found))
     file.refuse_pointer(start)
+    if kind := others.describe(file.path, start):
+        raise file.error(f"it is {kind}")
     cut = f"; at {len(start)} bytes it may be cut" if len(start) <= 8 else ""
     raise file.error(
-        f"it is not a safetensors or .npy file, nor GGUF: it starts with {start[:12]!r}{cut}"
+        f"it is not a safetensors or .npy file, nor .npz or GGUF: "
+        f"it starts with {start[:12]!r}{cut}"
     )
 
 
@@ -59,10 +66,11 @@ def as_path(path: Any, argument: str = "path") -> Path:
     return Path(path)
 
 
-def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Tensors:
-    """Open a safetensors, GGUF or .npy file, or a model folder, as a lazy mapping by name.
+def load(path: str | os.PathLike[str], *, mmap: bool = False, raw: bool = False) -> Tensors:
+    """Open a safetensors, GGUF, .npy or .npz file, or a model folder, as a lazy mapping by name.
 
-    Weights that another tool quantized come as QuantizedArrays under their logical names.
+    Weights that another tool quantized come as QuantizedArrays under their logical names. One
+    whose format is not known for certain raises when it is read.
 
     Headers and sizes are checked at once, and a tensor is read each time it is asked for. The
     mapping has `close()` and is a context manager; arrays already read outlive it.
@@ -73,24 +81,54 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Tensors:
         A file, recognized by its content, or a folder of safetensors shards.
     mmap
         Map the file read-only instead of copying from it.
+    raw
+        Give the tensors as they are stored: codes and scales apart, and none refused.
 
     Raises
     ------
     ValueError
         For a file that is cut, corrupt or of a newer version. It names the file and the tensor.
     """
-    source = as_path(path)
-    entries: dict[str, Entry] = {}
-    pieces: dict[str, Entry] = {}  # of all shards, since a weight and its scales may be apart
+    tensors = _open(as_path(path), mmap, raw)
+    if not raw and (apart := gguf_extras.separate_scales(tensors._entries)):
+        name, key = next(iter(apart.items()))
+        warnings.warn(
+            f"{path}: {len(apart)} NVFP4 weights have a global scale in a tensor of its own, which "
+            f"is not applied; multiply {name!r} by {key!r}, and likewise the others",
+            stacklevel=2,
+        )
+    return tensors
+
+
+def open_model(source: Path) -> Tensors:
+    """`load` for our own commands, in which every tensor has its true values."""
+    tensors = _open(source, mmap=False, raw=False)
+    tensors._entries = gguf_extras.with_scales_applied(source, tensors._entries)
+    return tensors
+
+
+def _open(source: Path, mmap: bool, raw: bool) -> Tensors:
+    # Of all shards, since a weight and its scales may be apart.
+    entries, pieces, metadata, stored_names = _Contents({}, {}, {}, set())
     with ExitStack() as resources:
-        for shard in _files(source):
+        for shard in (paths := _files(source)):
             file = resources.enter_context(closing(RawFile(shard, mmap)))
-            found, are_pieces = _entries(file)
-            for name in found:
+            found = _contents(file, raw)
+            for name in *found.whole, *found.pieces:
                 if name in entries or name in pieces:
                     raise file.error("another file in the folder has it too; pass one file", name)
-            (pieces if are_pieces else entries).update(found)
-        for name, entry in foreign.assemble(source, pieces).items():
+            entries |= found.whole
+            pieces |= found.pieces
+            metadata |= found.metadata
+            stored_names |= found.stored_names
+        places = folders.weight_map(source) if source.is_dir() and not raw else None
+        for name, place in (places or {}).items():
+            if name not in stored_names:
+                problem = f"the index puts it in {place!r}, but no shard has it; get them again"
+                pieces[name] = unreadable(source, name, problem, Entry((), None, bytes))
+        for name, entry in foreign.assemble(source, pieces, metadata).items():
             if entries.setdefault(name, entry) is not entry:
                 raise ValueError(f"{source}: two files hold the tensor {name!r}; pass one file")
-        return Tensors(str(source), entries, resources.pop_all())
+        paths += folders.settings_files(source if source.is_dir() else source.parent)
+        resolved = frozenset(each.resolve() for each in paths)
+        return Tensors(str(source), entries, resources.pop_all(), resolved)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self
 
-from .entries import Entry as Entry
+from .entries import Entry
 
 
 class Tensors(Mapping[str, Any]):
     """The arrays of a file or folder by name, each read whenever it is asked for."""
 
-    def __init__(self, source: str, entries: dict[str, Entry], resources: ExitStack) -> None:
+    def __init__(
+        self, source: str, entries: dict[str, Entry], resources: ExitStack, paths: frozenset[Path]
+    ) -> None:
         self._source, self._entries, self._resources = source, entries, resources
+        self._paths = paths  # of every file that the model is made of, with links resolved
         self._closed = False
 
     def __getitem__(self, name: str) -> Any:

@@ -47,13 +47,18 @@ def planes(stored: Array, run: int, bits: int) -> Array:
     return codes.reshape(-1).view(np.uint8)
 
 
-def mapped(stored: Array, change: Callable[[Array], Array]) -> Array:
-    """`change` applied to each uint32 word, without temporaries of the array's size."""
-    flat = stored.reshape(-1)
-    result = np.empty_like(flat)
+def each_word(change: Callable[[Array], Array], rows: Array) -> Array:
+    """Rows of bytes after `change` to each uint32 word, without temporaries of their size."""
+    words = as_words(rows)
+    flat, result = words.reshape(-1), np.empty(words.size, UINT32)
     for start in range(0, flat.size, step := CHUNK_BYTES // flat.itemsize):
         result[start : start + step] = change(flat[start : start + step])
-    return result.reshape(stored.shape)
+    return result.reshape(words.shape).view(np.uint8)[..., : rows.shape[-1]]
+
+
+def swapped_nibbles(words: Array) -> Array:
+    """For tools that keep the first code of a byte in its high half."""
+    return words >> 4 & 0x0F0F0F0F | (words & 0x0F0F0F0F) << 4
 
 
 def without_negative_zero(words: Array) -> Array:

@@ -3,31 +3,63 @@
 from __future__ import annotations
 
 import re
+import warnings
 from contextlib import closing
 from pathlib import Path, PurePath
 from typing import Any
 
+from . import others
 from .raw import RawFile
-from .safetensors import HEADER_LIMIT, parse_json
+from .text import LIMIT, parse_json
 
 INDEX, CONFIG, SINGLE = "model.safetensors.index.json", "config.json", "model.safetensors"
-QUANTIZER_CONFIGS = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+QUANTIZER_CONFIGS = (
+    "quantize_config.json",
+    "quantization_config.json",
+    "quant_config.json",
+    "hf_quant_config.json",
+)
+_BESIDE_A_MODEL = re.compile(r"mmproj|imatrix[^-_]*$", re.IGNORECASE)  # llama.cpp's names
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 
 
 def shards(folder: Path) -> list[Path]:
-    """The files that the index names, else model.safetensors, else every file of weights."""
-    if (folder / INDEX).exists():
-        return _indexed(folder)
+    """model.safetensors, else the files that the index names, else every file of weights."""
+    if (places := weight_map(folder)) is not None:
+        return _indexed(folder, places)
     if (single := folder / SINGLE).exists():
         return [single]
-    for suffix in ".safetensors", ".gguf":
-        # macOS leaves a hidden "._" twin of each file on a foreign disk.
-        if found := sorted(folder.glob(f"[!.]*{suffix}")):
-            return list(dict.fromkeys(shard for path in found for shard in numbered(path)))
-    raise ValueError(
-        f"{folder} holds no .safetensors or .gguf file; pass a model's folder, or a file"
-    )
+    # macOS leaves a hidden "._" twin of each file on a foreign disk.
+    if found := sorted(folder.glob("[!.]*.safetensors")):
+        return [shard for model in _models(found) for shard in model]
+    if found := sorted(folder.glob("[!.]*.gguf")):
+        return _gguf_model(folder, found)
+    by_size = sorted(filter(Path.is_file, folder.iterdir()), key=lambda path: -path.stat().st_size)
+    kinds = (f"{path.name!r} is {kind}" for path in by_size if (kind := others.describe(path)))
+    advice = next(kinds, "pass a model's folder, or a file")
+    raise ValueError(f"{folder} holds no .safetensors or .gguf file; {advice}")
+
+
+def _models(paths: list[Path]) -> list[list[Path]]:
+    """The files, in their numbered sets."""
+    models: list[list[Path]] = []
+    seen: set[Path] = set()
+    for path in paths:
+        if path not in seen:
+            models.append(numbered(path))
+            seen.update(models[-1])
+    return models
+
+
+def _gguf_model(folder: Path, paths: list[Path]) -> list[Path]:
+    """Unlike safetensors files, each GGUF file or numbered set is a model with its own metadata."""
+    models = _models([path for path in paths if not _BESIDE_A_MODEL.search(path.stem)] or paths)
+    if len(models) > 1:
+        names = f"{models[0][0].name!r} and {models[1][0].name!r}"
+        raise ValueError(f"{folder} holds several GGUF models, such as {names}; pass one file")
+    for path in sorted(set(paths) - set(models[0])):
+        warnings.warn(f"{path} is not part of the model, and is left out", stacklevel=1)
+    return models[0]
 
 
 def numbered(path: Path) -> list[Path]:
@@ -50,9 +82,18 @@ def numbered(path: Path) -> list[Path]:
 
 def read_json(path: Path) -> dict[str, Any]:
     with closing(RawFile(path, mapped=False)) as file:
-        text = file.bytes_at(0, min(file.size, HEADER_LIMIT))
+        if file.size > LIMIT:
+            raise file.error(f"it has {file.size} bytes, over the limit of {LIMIT} for JSON")
+        text = file.bytes_at(0, file.size)
     file.refuse_pointer(text)
-    return parse_json(file, text, "it")
+    return parse_json(text, str(path))
+
+
+def settings_files(folder: Path) -> list[Path]:
+    """The JSON files that reading a model may depend on."""
+    return [
+        path for name in (INDEX, CONFIG, *QUANTIZER_CONFIGS) if (path := folder / name).exists()
+    ]
 
 
 def model_config(folder: Path) -> dict[str, Any]:
@@ -60,19 +101,32 @@ def model_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
     text = config.get("text_config")
     settings = config.get("quantization_config") or config.get("compression_config")
-    settings = settings or (isinstance(text, dict) and text.get("quantization_config"))
+    settings = settings or (isinstance(text, dict) and text.get("quantization_config")) or {}
+    if not isinstance(settings, dict):
+        settings = {"quant_method": settings}
     for name in QUANTIZER_CONFIGS:
-        if not settings and (folder / name).exists():
-            settings = read_json(folder / name)
+        own = read_json(folder / name) if (folder / name).exists() else {}
+        if isinstance(own.get("quantization"), dict):  # ModelOpt's
+            own = {"quant_method": "modelopt", **own["quantization"]}
+        # The tool's own file may say more, such as its per-layer settings.
+        if not settings or own.get("quant_method") in (None, settings.get("quant_method")):
+            settings = {**own, **settings}
     return {**config, "quantization_config": settings} if settings else config
 
 
-def _indexed(folder: Path) -> list[Path]:
-    index = folder / INDEX
+def weight_map(folder: Path) -> dict[str, str] | None:
+    """The index's file for each tensor, unless there is no index or it is a stale one."""
+    if not (index := folder / INDEX).exists():
+        return None
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(v, str) for v in places.values()):
         raise ValueError(f"{index}: expected a weight_map from tensor names to file names")
-    names = sorted(set(places.values()))
+    # Tools copy a source model's index beside their one file, which transformers then prefers.
+    return None if (folder / SINGLE).exists() and SINGLE not in places.values() else places
+
+
+def _indexed(folder: Path, places: dict[str, str]) -> list[Path]:
+    index, names = folder / INDEX, sorted(set(places.values()))
     for name in names:
         # Judged by name, because a Hugging Face cache is made of links that leave the folder.
         if PurePath(name).anchor or ".." in PurePath(name).parts:

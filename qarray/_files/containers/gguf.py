@@ -1,13 +1,14 @@
-"""The GGUF container. The gguf package supplies the types, and `interop._gguf` the blocks.
+"""The GGUF container. The gguf package supplies the types, and `formats.gguf` the blocks.
 
 The package's own reader makes arrays for each token of a vocabulary, which costs seconds and
 hundreds of megabytes, and one unknown tensor type stops it. This one steps over the metadata and
-keeps it as bytes, which also lets a conversion copy it exactly.
+hands it out as bytes, which also lets a conversion copy it exactly.
 """
 
 from __future__ import annotations
 
 import math
+import struct
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -20,8 +21,9 @@ from ..._parts import Layout
 from ..._text import optional_module
 from ..entries import Entry, reader, unreadable
 from ..formats.gguf import BLOCK_TYPES, from_blocks
+from ..formats.gguf_extras import in_original_shape
 from .folders import numbered
-from .raw import RawFile, is_shape
+from .raw import DAMAGED, MAX_RANK, RawFile, is_shape
 from .safetensors import DTYPES
 
 Metadata = dict[str, bytes]  # each value as it is stored, its type first
@@ -30,12 +32,32 @@ MAGIC, ALIGNMENT, MOST_AXES = b"GGUF", 32, 4
 UINT32_TYPE, STRING_TYPE, ARRAY_TYPE = 4, 8, 9
 _SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}  # by value type
 PLAIN = {name: DTYPES[name] for name in ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")}
-_DAMAGED = "the file is cut or corrupt; copy or download it again"
+_INT32_TYPE = 5
+_LONGEST_NAME = 65535  # bytes; the format's limit for a key
+_MOST_ITEMS = 1 << 22  # strings and records in a header; a large vocabulary has under a million
+_WINDOW = 1 << 16  # bytes
 
 
 class Header(NamedTuple):
-    metadata: Metadata
+    file: RawFile
+    spans: dict[str, tuple[int, int]]  # where each value of the metadata starts, and its size
     tensors: dict[str, tuple[Shape, int, int]]  # shape, type and where the data starts
+
+    @property
+    def metadata(self) -> Metadata:
+        """All of it, read from the open file."""
+        return {key: self.file.bytes_at(*span) for key, span in self.spans.items()}
+
+    def short_value(self, key: str) -> Metadata:
+        """Just `key`, if it is there, which should hold a number or a shape."""
+        if key not in self.spans:
+            return {}
+        if (size := self.spans[key][1]) > 16 + 8 * MAX_RANK:
+            raise self.file.error(f"its metadata has {size} bytes under {key!r}; {DAMAGED}")
+        return {key: self.file.bytes_at(*self.spans[key])}
+
+    def integer(self, key: str, default: int) -> int:
+        return integer(self.short_value(key), key, default)
 
 
 def recognizes(start: bytes) -> bool:
@@ -47,36 +69,49 @@ def gguf_library() -> Any:
 
 
 class _Cursor:
-    """Walks a header of unknown length, and never past the end of the file."""
+    """Walks a header of unknown length. No length in it costs memory, or leads past the end."""
 
     def __init__(self, file: RawFile) -> None:
-        self.file, self.at, self.seen = file, 0, bytearray()
+        self.file, self.at, self._items = file, 0, 0
+        self._window, self._window_start = b"", 0
+
+    def advance(self, count: int) -> None:
+        self.at += count
+        if self.at > self.file.size:
+            raise self.file.error(f"the header runs past byte {self.file.size}; {DAMAGED}")
 
     def take(self, count: int) -> bytes:
-        start, self.at = self.at, self.at + count
-        if self.at > len(self.seen):
-            if self.at > self.file.size:
-                raise self.file.error(f"the header runs past byte {self.file.size}; {_DAMAGED}")
-            self.seen += self.file.bytes_at(len(self.seen), count + (1 << 16))
-        return bytes(self.seen[start : self.at])
+        start = self.at
+        self.advance(count)
+        if self.at > self._window_start + len(self._window):
+            self._window, self._window_start = self.file.bytes_at(start, count + _WINDOW), start
+        return self._window[start - self._window_start : self.at - self._window_start]
 
     def number(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
 
-    def text(self) -> str:
-        return self.take(self.number(8)).decode(errors="backslashreplace")
+    def items(self, count: int) -> range:
+        self._items += count
+        if self._items > _MOST_ITEMS:
+            raise self.file.error(f"the header claims over {_MOST_ITEMS} items; {DAMAGED}")
+        return range(count)
+
+    def name(self) -> str:
+        if (length := self.number(8)) > _LONGEST_NAME:
+            raise self.file.error(f"the header claims a name of {length} bytes; {DAMAGED}")
+        return self.take(length).decode(errors="backslashreplace")
 
     def skip(self, kind: int, count: int = 1, depth: int = 0) -> None:
         if kind in _SIZES:
-            self.take(count * _SIZES[kind])
+            self.advance(count * _SIZES[kind])
         elif kind == STRING_TYPE:
-            for _ in range(count):
-                self.take(self.number(8))
+            for _ in self.items(count):
+                self.advance(self.number(8))
         elif kind == ARRAY_TYPE and depth < 8:
-            for _ in range(count):
+            for _ in self.items(count):
                 self.skip(self.number(4), self.number(8), depth + 1)
         else:
-            raise self.file.error(f"its metadata has a value of type {kind}; {_DAMAGED}")
+            raise self.file.error(f"its metadata has a value of type {kind}; {DAMAGED}")
 
 
 def integer(metadata: Metadata, key: str, default: int) -> int:
@@ -92,24 +127,31 @@ def read_header(file: RawFile) -> Header:
         raise file.error("it is a big-endian GGUF file; use the model's little-endian file")
     if version not in (2, 3):
         raise file.error(f"it is GGUF version {version}, but only 2 and 3 can be read")
-    tensor_count, key_count, metadata, found = cursor.number(8), cursor.number(8), {}, {}
-    for _ in range(key_count):
-        key, start = cursor.text(), cursor.at
+    tensor_count, key_count, header, found = (
+        cursor.number(8),
+        cursor.number(8),
+        Header(file, {}, {}),
+        {},
+    )
+    # A damaged length often leads into zeros, which would pass for a record with no name.
+    for _ in cursor.items(key_count):
+        key, start = cursor.name(), cursor.at
         cursor.skip(cursor.number(4))
-        if key in metadata:
-            raise file.error(f"its metadata has {key!r} twice; {_DAMAGED}")
-        metadata[key] = bytes(cursor.seen[start : cursor.at])
-    for _ in range(tensor_count):
-        name, rank = cursor.text(), cursor.number(4)
+        if not key or key in header.spans:
+            raise file.error(f"its metadata has an empty or repeated key, {key!r}; {DAMAGED}")
+        header.spans[key] = start, cursor.at - start
+    for _ in cursor.items(tensor_count):
+        name, rank = cursor.name(), min(cursor.number(4), MAX_RANK + 1)
         shape = tuple(np.frombuffer(cursor.take(8 * rank), "<u8")[::-1].tolist())
-        if name in found or not is_shape(shape):
-            raise file.error(f"it appears twice or has an impossible shape; {_DAMAGED}", name)
+        if name in found or not is_shape(shape) or not (name or shape):
+            raise file.error(f"it appears twice or has an impossible shape; {DAMAGED}", name)
         found[name] = shape, cursor.number(4), cursor.number(8)
-    alignment = integer(metadata, "general.alignment", ALIGNMENT)
+    alignment = header.integer("general.alignment", ALIGNMENT)
     if alignment.bit_count() != 1:
-        raise file.error(f"general.alignment is not a power of two; {_DAMAGED}")
+        raise file.error(f"general.alignment is not a power of two; {DAMAGED}")
     base = round_up(cursor.at, alignment)
-    return Header(metadata, {k: (shape, kind, base + at) for k, (shape, kind, at) in found.items()})
+    header.tensors.update({k: (shape, kind, base + at) for k, (shape, kind, at) in found.items()})
+    return header
 
 
 def splits(path: Path) -> list[Path]:
@@ -117,7 +159,7 @@ def splits(path: Path) -> list[Path]:
     if len(paths := numbered(path)) > 1:
         return paths
     with closing(RawFile(path, mapped=False)) as file:
-        if (count := integer(read_header(file).metadata, "split.count", 1)) > 1:
+        if (count := read_header(file).integer("split.count", 1)) > 1:
             raise file.error(
                 f"it is one of {count} shards, and the others are missing; "
                 f"keep their names, which end like -00001-of-{count:05}.gguf"
@@ -125,11 +167,11 @@ def splits(path: Path) -> list[Path]:
     return paths
 
 
-def entries(file: RawFile) -> dict[str, Entry]:
+def entries(file: RawFile, raw: bool = False) -> dict[str, Entry]:
     sizes = {int(kind): (kind.name, *n) for kind, n in gguf_library().GGML_QUANT_SIZES.items()}
     found, reached = {}, 0
-    tensors = read_header(file).tensors
-    for name, (shape, kind, start) in sorted(tensors.items(), key=lambda item: item[1][2]):
+    header = read_header(file)
+    for name, (shape, kind, start) in sorted(header.tensors.items(), key=lambda item: item[1][2]):
         if kind not in sizes:
             problem = f"its ggml type {kind} is unknown to the gguf package; upgrade that"
             like = Entry(shape, None, bytes, stored_as=f"type {kind}")
@@ -138,13 +180,23 @@ def entries(file: RawFile) -> dict[str, Entry]:
         label, values, block_bytes = sizes[kind]
         size = math.prod(shape) // values * block_bytes
         if (shape[-1] if shape else 1) % values:
-            raise file.error(f"shape {shape} is not whole blocks of {label}; {_DAMAGED}", name)
+            raise file.error(f"shape {shape} is not whole blocks of {label}; {DAMAGED}", name)
         if size and start + size > file.size:
-            raise file.error(f"ends at byte {start + size} of {file.size}; {_DAMAGED}", name)
+            raise file.error(f"ends at byte {start + size} of {file.size}; {DAMAGED}", name)
         if size and start < reached:
-            raise file.error(f"it overlaps the tensor before it; {_DAMAGED}", name)
+            raise file.error(f"it overlaps the tensor before it; {DAMAGED}", name)
         found[name], reached = _entry(file, name, shape, label, start, size), start + size
-    return {name: found[name] for name in tensors}
+        if not raw and (original := _original_shape(header, name)) is not None:
+            found[name] = in_original_shape(file.path, name, found[name], original)
+    return {name: found[name] for name in header.tensors}
+
+
+def _original_shape(header: Header, name: str) -> Shape | None:
+    for key, value in header.short_value(f"comfy.gguf.orig_shape.{name}").items():
+        if not value.startswith(struct.pack("<II", ARRAY_TYPE, _INT32_TYPE)):
+            raise header.file.error(f"{key!r} is not an array of int32; {DAMAGED}")
+        return tuple(np.frombuffer(value[16:], "<i4").tolist())
+    return None
 
 
 def _entry(file: RawFile, name: str, shape: Shape, label: str, start: int, size: int) -> Entry:

@@ -16,6 +16,7 @@ import numpy as np
 from ..._common import Array, DType, Shape
 
 MAX_RANK = 32
+DAMAGED = "the file is cut or corrupt; copy or download it again"
 
 
 def is_shape(value: Any) -> bool:
@@ -52,28 +53,38 @@ class RawFile:
         if start.startswith(b"version https://git-lfs"):
             raise self.error("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
+    def read_into(self, buffer: memoryview, start: int) -> int:
+        """Fill `buffer` as far as the file goes, and return how many bytes that took."""
+        done = 0
+        while done < len(buffer):  # one call reads at most 2 GiB
+            rest, at = buffer[done : done + (1 << 30)], start + done
+            if hasattr(os, "preadv"):  # a forked child shares the offset, so it is never used
+                count = os.preadv(self._file.fileno(), [rest], at)
+            else:  # Windows, which does not fork
+                with self._lock:
+                    self._file.seek(at)
+                    count = self._file.readinto(rest)
+            if not count:
+                break
+            done += count
+        return done
+
     def bytes_at(self, start: int, count: int) -> bytes:
         """Up to `count` bytes."""
-        with self._lock:
-            self._file.seek(start)
-            return self._file.read(count)
+        buffer = memoryview(bytearray(max(min(count, self.size - start), 0)))
+        return bytes(buffer[: self.read_into(buffer, start)])
 
     def array_at(self, start: int, shape: Shape, dtype: DType, tensor: str) -> Array:
         """A C-ordered, aligned array. If it is mapped, it is read-only."""
         count = math.prod(shape) * dtype.itemsize
         cut = "the file was cut after it was opened; load it again"
-        with self._lock:
-            if os.fstat(self._file.fileno()).st_size < self.size:
-                raise self.error(cut, tensor)
-            if self._mapped and count and start % dtype.alignment == 0:
-                if self._map is None:
-                    self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-                return np.frombuffer(self._map, np.uint8, count, start).view(dtype).reshape(shape)
-            array = np.empty(shape, dtype)
-            unread = array.reshape(-1).view(np.uint8).data
-            self._file.seek(start)
-            while unread:  # one call reads at most 2 GiB
-                if not (done := self._file.readinto(unread)):
-                    raise self.error(cut, tensor)
-                unread = unread[done:]
-            return array
+        if os.fstat(self._file.fileno()).st_size < self.size:
+            raise self.error(cut, tensor)
+        if self._mapped and count and start % dtype.alignment == 0:
+            if (view := self._map) is None:
+                view = self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+            return np.frombuffer(view, np.uint8, count, start).view(dtype).reshape(shape)
+        array = np.empty(shape, dtype)
+        if self.read_into(array.reshape(-1).view(np.uint8).data, start) < count:
+            raise self.error(cut, tensor)
+        return array

@@ -19,10 +19,9 @@ import numpy as np
 
 from ..._common import Array, DType
 from ..._parts import Pieces
-from ..entries import Entry, unreadable
-from .raw import RawFile, is_shape
-
-HEADER_LIMIT = 100_000_000  # bytes; the format's own limit
+from ..entries import RAW_ADVICE, Entry, unreadable
+from .raw import DAMAGED, RawFile, is_shape
+from .text import LIMIT, parse_json
 
 DTYPES: dict[str, DType] = {
     "BOOL": np.dtype(bool),
@@ -36,74 +35,59 @@ DTYPES: dict[str, DType] = {
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
-_DAMAGED = "the file is cut or corrupt; copy or download it again"
+_LONG_HEADER = 1 << 20  # bytes
 
 
 def recognizes(start: bytes) -> bool:
     return start[8:].lstrip()[:1] == b"{"
 
 
-def parse_json(file: RawFile, text: str | bytes, what: str) -> dict[str, Any]:
-    """A JSON object. A repeated key is refused, since one of its values would be lost."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found:
-                raise ValueError(f"{key!r} appears twice")
-            found[key] = value
-        return found
-
-    try:
-        parsed = json.loads(text, object_pairs_hook=unique)
-    except (ValueError, RecursionError) as error:
-        raise file.error(f"{what} is not valid JSON ({error}); {_DAMAGED}") from None
-    if not isinstance(parsed, dict):
-        raise file.error(f"{what} is not a JSON object; {_DAMAGED}")
-    return parsed
-
-
-def read_header(file: RawFile) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The stored tensors, and the header's metadata."""
+def read_header(file: RawFile, raw: bool = False) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The stored tensors, and the header's metadata. If `raw`, unknown types come as bytes."""
     length = int.from_bytes(file.bytes_at(0, 8), "little")
-    if length > HEADER_LIMIT:
-        raise file.error(f"the header claims {length} bytes, over the limit of {HEADER_LIMIT}")
+    if length > LIMIT:
+        raise file.error(f"the header claims {length} bytes, over the limit of {LIMIT}")
     if (base := 8 + length) > file.size:
-        raise file.error(f"the header ends at byte {base} of {file.size}; {_DAMAGED}")
-    header = parse_json(file, file.bytes_at(8, length), "the header")
+        raise file.error(f"the header ends at byte {base} of {file.size}; {DAMAGED}")
+    # A damaged length should not cost the memory that it claims.
+    if length > _LONG_HEADER and file.bytes_at(base - 64, 64).rstrip()[-1:] not in b"}":
+        raise file.error(f"the header claims {length} bytes, but does not end there; {DAMAGED}")
+    header = parse_json(file.bytes_at(8, length), f"{file.path}: the header")
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
-        raise file.error(f"the header's metadata is not a table of strings; {_DAMAGED}")
+        raise file.error(f"the header's metadata is not a table of strings; {DAMAGED}")
 
-    entries = {name: _entry(file, base, name, record) for name, record in header.items()}
+    entries = {name: _entry(file, base, name, record, raw) for name, record in header.items()}
     reached = 0
     for (start, stop), name in sorted((r["data_offsets"], name) for name, r in header.items()):
         if start != reached:
-            raise file.error(f"starts at offset {start}, but expected {reached}; {_DAMAGED}", name)
+            raise file.error(f"starts at offset {start}, but expected {reached}; {DAMAGED}", name)
         if base + stop > file.size:
-            raise file.error(f"ends at byte {base + stop} of {file.size}; {_DAMAGED}", name)
+            raise file.error(f"ends at byte {base + stop} of {file.size}; {DAMAGED}", name)
         reached = stop
     if spare := file.size - base - reached:
-        raise file.error(f"{spare} bytes follow the last tensor; {_DAMAGED}")
+        raise file.error(f"{spare} bytes follow the last tensor; {DAMAGED}")
     return entries, metadata
 
 
-def _entry(file: RawFile, base: int, name: str, record: Any) -> Entry:
+def _entry(file: RawFile, base: int, name: str, record: Any, raw: bool) -> Entry:
     match record:
         case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]} if (
             is_shape(shape) and 0 <= start <= stop
         ):
             shape, dtype = tuple(shape), DTYPES.get(code)
         case _:
-            raise file.error(f"its record {reprlib.repr(record)} is not valid; {_DAMAGED}", name)
+            raise file.error(f"its record {reprlib.repr(record)} is not valid; {DAMAGED}", name)
+    if dtype is None and raw:
+        shape, dtype = shape if math.prod(shape) == stop - start else (stop - start,), DTYPES["U8"]
     if dtype is None:
-        problem = f"its type {code!r} is not one of {', '.join(DTYPES)}"
+        problem = f"its type {code!r} is not one of {', '.join(DTYPES)}; {RAW_ADVICE}"
         return unreadable(
             file.path, name, problem, Entry(shape, None, bytes, None, code, stop - start)
         )
     if (expected := math.prod(shape) * dtype.itemsize) != stop - start:
         problem = f"has {stop - start} bytes, but {code} of shape {shape} needs {expected}"
-        raise file.error(f"{problem}; {_DAMAGED}", name)
+        raise file.error(f"{problem}; {DAMAGED}", name)
     read = partial(file.array_at, base + start, shape, dtype, name)
     return Entry(shape, dtype, read, stored_as=dtype.name, stored_bytes=stop - start)
 

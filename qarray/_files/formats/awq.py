@@ -5,33 +5,42 @@ from __future__ import annotations
 import numpy as np
 
 from ..._common import UINT32, Array, round_up
-from ..._parts import Layout
 from ..._parts.packing import unpack
-from ..._scheme import Scheme
 from ..bits.fields import transposed
 from ..entries import Entry
-from .checkpoint import FLOATS, INT32, Stored, Weight, block_edge, float_type
+from . import gptq
+from .checkpoint import FLOATS, INT32, Checkpoint, Weight
+from .settings import Settings, require, sizes
 
 _OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # which of its eight outputs each field of a word holds
 _BAND = 256  # inputs repacked at a time
+_SUPPORTED = {
+    **dict.fromkeys(["version", "format", "checkpoint_format"], r"(\w+\.)?gemm"),
+    **dict.fromkeys(["bits", "w_bit"], r"4(\.0)?"),
+    "backend": "(?!llm.awq).*",
+}
 
 
-def weight_name(key: str, stored: Stored) -> str | None:
+def weight_name(key: str, checkpoint: Checkpoint) -> str:
     """GPTQ has the same names, but a word of its `qweight` holds one output rather than eight."""
-    module = key.removesuffix("qweight")
-    if not key.endswith(".qweight") or f"{module}scales" not in stored:
-        return None
-    words, grid = stored[key].shape, stored[f"{module}scales"].shape
-    return f"{module}weight" if len(words) == len(grid) == 2 and 8 * words[1] == grid[1] else None
+    name, stored = gptq.weight_name(key, checkpoint), checkpoint.stored
+    if not name or checkpoint.method:
+        return name
+    scales = stored.get(name.removesuffix("weight") + "scales")
+    words, grid = stored[key].shape, scales.shape if scales else ()
+    return name if len(words) == len(grid) == 2 and 8 * words[1] == grid[1] else ""
 
 
-def entry(weight: Weight) -> Entry:
-    module, settings = weight.module, weight.settings
-    if (version := str(settings.get("version", "gemm")).lower()) in ("gemv", "gemv_fast", "marlin"):
-        raise ValueError(f"AWQ's version {version!r} is not supported; export it as gemm")
-    packed, scales = weight.take(f"{module}qweight", INT32), weight.take(f"{module}scales", *FLOATS)
-    columns, (count, rows) = packed.shape[0], scales.shape
-    points = weight.take(f"{module}qzeros", INT32, shape=(count, rows // 8))
+def entry(weight: Weight, settings: Settings | None = None) -> Entry:
+    """`settings` are the layer's, if another tool has put them in AWQ's terms."""
+    prefix, settings = weight.prefix, settings or weight.own_settings(gptq.dynamic)
+    require(settings, _SUPPORTED)
+    packed = weight.take(f"{prefix}qweight", INT32, rank=2)
+    scales = weight.take(f"{prefix}scales", *FLOATS, rank=2)
+    columns, count, rows = packed.shape[0], scales.shape[0], 8 * packed.shape[-1]
+    weight.take(f"{prefix}qweight", shape=(columns, rows // 8))
+    weight.take(f"{prefix}scales", shape=(count, rows))
+    points = weight.take(f"{prefix}qzeros", INT32, shape=(count, rows // 8))
 
     def pieces() -> dict[str, Array]:
         zeros = unpack(points.read().view(UINT32), 4, rows).reshape(count, -1, 8)
@@ -41,10 +50,8 @@ def entry(weight: Weight) -> Entry:
             "affine": transposed(zeros[..., np.argsort(_OUTPUTS)].reshape(count, rows)),
         }
 
-    sizes = [settings.get("group_size"), settings.get("q_group_size")]
-    dtype, block = float_type(scales), block_edge(columns, count, sizes)
-    scheme = Scheme("uint4", block=block, scale=dtype.name, affine="zero_point")
-    return weight.entry("AWQ", Layout.in_rows(scheme, (rows, columns), dtype), pieces)
+    declared = sizes(settings, "group_size", "q_group_size")
+    return weight.entry("AWQ", gptq.group_layout(scales, 4, columns, declared, whole=True), pieces)
 
 
 def _along_inputs(packed: Array) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from typing import Any
 
@@ -13,24 +12,27 @@ from ..._parts import Layout
 from ..._parts.packing import pack
 from ..._scheme import Scheme
 from ..._scheme.elements import named_element
-from ..bits.fields import as_words, mapped, planes
+from ..bits.fields import as_words, each_word, planes, swapped_nibbles
 from ..entries import Entry
-from .checkpoint import FLOATS, UINT8, Stored, Weight
+from .checkpoint import FLOATS, UINT8, Checkpoint, Weight
+from .settings import require
 
 _STATE = ".quant_state.bitsandbytes__"
 _LARGE = 1 << 20  # bytes
 
 
-def weight_name(key: str, stored: Stored) -> str | None:
+def weight_name(key: str, checkpoint: Checkpoint) -> str:
+    stored = checkpoint.stored
     marks = (".absmax", f"{_STATE}nf4", f"{_STATE}fp4")
     marked = any(key + mark in stored for mark in marks[1:])
-    return key if marked or (key + marks[0] in stored and f"{key}.quant_map" in stored) else None
+    return key if marked or (key + marks[0] in stored and f"{key}.quant_map" in stored) else ""
 
 
 def entry(weight: Weight) -> Entry:
     name = weight.name
     kind = "fp4" if f"{name}{_STATE}fp4" in weight.stored else "nf4"
-    state = json.loads(weight.take(f"{name}{_STATE}{kind}", UINT8).read().tobytes())
+    state = weight.json(f"{name}{_STATE}{kind}")
+    require(state, {"quant_type": kind})
     match state:
         case {"shape": [*sizes], "blocksize": int(block), "dtype": str(wanted)} if (
             sizes and block > 0 and all(type(size) is int and size > 0 for size in sizes)
@@ -89,9 +91,7 @@ def _element(weight: Weight, kind: str) -> str | tuple[float, ...]:
 
 def _words(packed: Array, shape: Shape) -> Array:
     """The first code of a byte is its high half, and rows are not padded."""
-    packed = as_words(packed.reshape(-1).view(np.uint8))
-    packed = mapped(packed, lambda words: words >> 4 & 0x0F0F0F0F | (words & 0x0F0F0F0F) << 4)
-    size, stream = math.prod(shape), packed.view(np.uint8)
+    size, stream = math.prod(shape), each_word(swapped_nibbles, packed.reshape(-1).view(np.uint8))
     if shape[-1] % 2:
         return pack(planes(stream, 1, 4)[:size].reshape(shape), 4)
     return as_words(stream[: size // 2].reshape(*shape[:-1], -1))

@@ -1,77 +1,130 @@
-"""compressed-tensors, the format of vLLM and transformers. `_fp8` reads its unpacked weights."""
+"""Reading compressed-tensors, the format of vLLM and transformers."""
 
 from __future__ import annotations
 
-import math
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..._common import BFLOAT16, FLOAT32, UINT32, Array
+from ..._common import UINT32, Array
 from ..._parts import Layout
 from ..._parts.packing import clear_padding, pack, sign_extend, unpack, word_count
-from ..._scheme import Scheme, presets
-from ..._scheme.blocks import grid_shape
-from ..bits.fields import as_words
+from ..._scheme import Scheme
+from ..._scheme.blocks import Block
 from ..entries import Entry
+from . import act_order, scaled
 from .checkpoint import (
     E4M3,
     E8M0,
     FLOATS,
     INT8,
     INT32,
+    INT64,
     UINT8,
-    Stored,
+    Checkpoint,
     Weight,
-    block_edge,
     float_type,
-    grouped,
-    table,
+    reciprocal,
 )
+from .grids import block_of
+from .settings import Override, Settings, listed, require, sizes, table
 
-INT64 = np.dtype(np.int64)
+_FORMATS = {
+    "format": "dense|mixed-precision|(int|float|naive|pack|mxfp8|(nv|mx)fp4-pack)-quantized"
+}
+_SUPPORTED = {
+    "type": "int|float",
+    "strategy": "tensor|channel|group|tensor_group|block",
+    "sub_block_structure": "",
+}
+_WHOLE: dict[str, Block] = {"tensor": None, "channel": -1}
 
 
-def weight_name(key: str, stored: Stored) -> str | None:
-    return key.removesuffix("_packed") if key.endswith("weight_packed") else None
+def weight_name(key: str, checkpoint: Checkpoint) -> str:
+    if key.endswith("weight_packed"):
+        return key.removesuffix("_packed")
+    return scaled.weight_name(key, checkpoint) if checkpoint.method else ""
 
 
-def declared(weight: Weight, field: str) -> list[Any]:
-    """A field's value in each of the config's groups of weights."""
-    groups = table(weight.settings.get("config_groups")).values()
-    return [args.get(field) for group in groups if (args := table(table(group).get("weights")))]
+def keeps_floats(settings: Settings) -> bool:
+    """Whether weights are saved as they were, beside the scales that would quantize them."""
+    status = settings.get("quantization_status")
+    return settings.get("format") == "dense" or status in ("initialized", "calibration", "frozen")
 
 
-def has_zero_points(weight: Weight) -> bool:
-    """Whether they are stored, or should have been."""
-    symmetric = declared(weight, "symmetric")
-    asymmetric = bool(symmetric) and all(each is False for each in symmetric)
-    return asymmetric or f"{weight.name}_zero_point" in weight.stored
+def _all_groups(settings: Settings) -> list[Settings]:
+    groups = map(table, table(settings.get("config_groups")).values())
+    return [group for group in groups if table(group.get("weights"))]
+
+
+def _targets(checkpoint: Checkpoint) -> Iterator[Override]:
+    """In the tool's order: names before patterns, and a later group replaces an earlier one."""
+    groups = _all_groups(checkpoint.settings)
+    targets = {str(each): group for group in groups for each in listed(group.get("targets"))}
+    for target in sorted(targets, key=lambda each: (each.startswith("re:"), each)):
+        yield Override(target.removeprefix("re:"), target.startswith("re:"), targets[target])
+
+
+def _groups(weight: Weight) -> list[Settings]:
+    """The group that targets the layer. Its class is not stored, so there may be several."""
+    if group := weight.checkpoint.override(_targets, weight.layer):
+        return [group]
+    groups = _all_groups(weight.settings)
+    by_class = [
+        group
+        for group in groups
+        if any(re.fullmatch(r"[A-Z]\w*", str(each)) for each in listed(group.get("targets"))[:16])
+    ]
+    return by_class or groups
+
+
+def declared_blocks(weight: Weight) -> list[Block]:
+    blocks: list[Block] = []
+    for group in _groups(weight):
+        strategy = str(group["weights"].get("strategy"))
+        keys = ["group_size"] * (strategy != "block") + ["block_structure"] * (
+            "group" not in strategy
+        )
+        blocks += [_WHOLE[strategy]] if strategy in _WHOLE else sizes(group["weights"], *keys)
+    return blocks
 
 
 def entry(weight: Weight) -> Entry:
-    kind = str(weight.settings.get("format"))
-    if any(word in kind for word in ("marlin", "sparse", "mxfp6", "lut")):
-        raise ValueError(f"compressed-tensors' format {kind!r} is not supported")
-    packed = weight.take(f"{weight.name}_packed", INT32, UINT8, rank=2)
-    return _integers(weight, packed) if packed.dtype == INT32 else _fp4(weight, packed)
+    groups, name, declared = _groups(weight), weight.name, declared_blocks(weight)
+    require(weight.settings, _FORMATS)
+    for group in groups:
+        require(group, _FORMATS)
+        require(group["weights"], _SUPPORTED)
+    arguments = [group["weights"] for group in groups]
+    if arguments and all(
+        a.get("symmetric") is False and a.get("type") != "float" for a in arguments
+    ):
+        weight.take(f"{name}_zero_point")
+    if f"{name}_packed" not in weight.stored:
+        codes = weight.take(name, rank=2)
+        scales = weight.take(f"{name}_scale", *scaled.SCALE_TYPES)
+        layout = scaled.bytes_layout(weight, codes, scales, declared, whole_groups=True)
+        if _column_groups(weight, codes.shape[-1]) is not None:
+            raise ValueError("act-order is supported only in pack-quantized weights")
+        return scaled.entry(weight, "", layout, codes, scales)
+    packed = weight.take(f"{name}_packed", INT32, UINT8, rank=2)
+    if len(arguments) == 1:
+        fp4_only = {"type": "float", "num_bits": r"4(\.0)?"}
+        require(arguments[0], {"type": "int"} if packed.dtype == INT32 else fp4_only)
+    if packed.dtype == INT32:
+        return _integers(weight, packed, arguments, declared)
+    return fp4(weight, "compressed-tensors", declared)
 
 
-def _fp4(weight: Weight, packed: Entry) -> Entry:
-    shape, key = (*packed.shape[:-1], 2 * packed.shape[-1]), f"{weight.name}_scale"
-    preset = "nvfp4" if weight.take(key, E4M3, UINT8, E8M0).dtype == E4M3 else "mxfp4"
-    layout = Layout.in_rows(presets[preset], shape, BFLOAT16)
-    scales = weight.take(key, shape=grid_shape(shape, layout.block_shape))
-    divisor = weight.scalar(f"{weight.name}_global_scale") if preset == "nvfp4" else None
-
-    def pieces() -> dict[str, Array]:
-        stored = {"words": as_words(packed.read()), "scale_bits": scales.read()}
-        if divisor is not None:
-            with np.errstate(all="ignore"):
-                stored["global_scale"] = 1 / divisor.read().astype(FLOAT32)
-        return stored
-
-    return weight.entry(f"compressed-tensors {preset.upper()}", layout, pieces)
+def fp4(weight: Weight, tool: str, declared: Sequence[Block]) -> Entry:
+    codes = weight.take(f"{weight.name}_packed", UINT8, rank=2)
+    scales, factor = weight.take(f"{weight.name}_scale", E4M3, UINT8, E8M0), None
+    if scales.dtype == E4M3:  # its global scale divides
+        factor = reciprocal(weight.take(f"{weight.name}_global_scale", *FLOATS))
+    layout = scaled.fp4_layout(codes, scales, declared)
+    return scaled.entry(weight, tool, layout, codes, scales, factor)
 
 
 def top_bits(bits: int, length: int) -> Array:
@@ -79,13 +132,24 @@ def top_bits(bits: int, length: int) -> Array:
     return pack(np.full(length, 1 << (bits - 1), np.uint8), bits)
 
 
-def _integers(weight: Weight, packed: Entry) -> Entry:
+def _column_groups(weight: Weight, columns: int) -> Array | None:
+    if (key := f"{weight.name}_g_idx") not in weight.stored:
+        return None
+    groups = weight.take(key, INT32, INT64, shape=(columns,)).read()
+    return groups if (groups != -1).any() else None  # -1 throughout is the tool's "never set"
+
+
+def _integers(
+    weight: Weight, packed: Entry, arguments: list[Settings], declared: list[Block]
+) -> Entry:
     name, rank = weight.name, len(packed.shape)
     shape = tuple(weight.take(f"{name}_shape", INT64, INT32, shape=(rank,)).read().tolist())
+    allowed = [bits for each in arguments for bits in sizes(each, "num_bits")]
     widths = [
         bits
         for bits in range(2, 9)
-        if bits in (declared(weight, "num_bits") or [bits])
+        if bits in (allowed or [bits])
+        and shape[-1] >= 0
         and packed.shape == (*shape[:-1], word_count(shape[-1], bits))
     ]
     if len(widths) != 1:
@@ -94,33 +158,30 @@ def _integers(weight: Weight, packed: Entry) -> Entry:
             "num_bits from 2 to 8 in config.json; keep the model's own config.json beside it"
         )
     bits, scales = widths[0], weight.take(f"{name}_scale", *FLOATS)
-    grid, block = scales.shape, None
-    if math.prod(grid) > 1:
-        weight.take(f"{name}_scale", shape=(*shape[:-1], grid[-1]))
-        block = block_edge(shape[-1], grid[-1], declared(weight, "group_size"))
-    points = None
-    if has_zero_points(weight):
+    grid, points = scaled.grid_of(weight, shape, scales.shape), None
+    block = block_of(shape, grid, declared, whole_groups=True)
+    if f"{name}_zero_point" in weight.stored:
         points = weight.take(f"{name}_zero_point", INT32, INT8)
-        along_rows = (*shape[:-2], word_count(shape[-2], bits), *grid[-1:])
-        weight.take(f"{name}_zero_point", shape=grid if points.dtype == INT8 else along_rows)
+        along_rows = (*grid[:-2], word_count(grid[-2], bits), grid[-1])
+        weight.take(
+            f"{name}_zero_point", shape=scales.shape if points.dtype == INT8 else along_rows
+        )
 
     def pieces() -> dict[str, Array]:
-        words = packed.read().view(UINT32) ^ top_bits(bits, shape[-1])
+        words = packed.read().view(UINT32)
+        if words.size:  # a matrix with no rows may claim any number of columns
+            words = words ^ top_bits(bits, shape[-1])
         clear_padding(words, bits, shape[-1])
         stored = {"words": words, "scale_bits": scales.read()}
         if points is not None and points.dtype == INT8:
             stored["affine"] = points.read()
         elif points is not None:
-            fields = unpack(points.read().view(UINT32).mT, bits, shape[-2]).mT
+            fields = unpack(points.read().view(UINT32).mT, bits, grid[-2]).mT
             stored["affine"] = sign_extend(fields ^ 1 << (bits - 1), bits)
         return stored
 
-    dtype, label = float_type(scales), f"compressed-tensors int{bits}"
+    dtype = float_type(scales)
     affine: Any = None if points is None else "zero_point"
     scheme = Scheme(f"int{bits}", block=block, scale=dtype.name, affine=affine)
-    layout = Layout.in_rows(scheme, shape, dtype)
-    if f"{name}_g_idx" in weight.stored:
-        groups = weight.take(f"{name}_g_idx", INT32, INT64, shape=shape[-1:]).read()
-        if (groups != -1).any():  # -1 throughout is the tool's "never set"
-            return grouped(weight, label, layout, pieces, groups)
-    return weight.entry(label, layout, pieces)
+    layout, groups = Layout.in_rows(scheme, shape, dtype), _column_groups(weight, shape[-1])
+    return act_order.entry(weight, f"compressed-tensors int{bits}", layout, pieces, groups)

@@ -16,9 +16,10 @@ from ..entries import Entry
 from .checkpoint import (
     E4M3,
     INT32,
+    INT64,
     UINT8,
 )
-from .compressed_tensors import INT64, top_bits
+from .compressed_tensors import top_bits
 
 
 def scheme_group(scheme: Scheme) -> dict[str, Any]:

@@ -1,84 +1,75 @@
-"""One code per byte beside a grid of scales: FP8 from any tool, and compressed-tensors' int8."""
+"""The `fp8` family of transformers, vLLM, DeepSeek, fbgemm and GPTQModel."""
 
 from __future__ import annotations
 
-import math
-
-from ..._common import Array, Shape
-from ..._parts import Layout
-from ..._scheme import Scheme
-from ..._scheme.blocks import Block, grid_shape
-from ..bits.fields import as_words
+from ..._scheme.blocks import Block
 from ..entries import Entry
-from .checkpoint import (
-    E4M3,
-    E5M2,
-    E8M0,
-    FLOATS,
-    INT8,
-    UINT8,
-    Stored,
-    Weight,
-    block_edge,
-    float_type,
-)
-from .compressed_tensors import declared, has_zero_points
+from . import gptq, scaled
+from .checkpoint import E4M3, E5M2, E8M0, FLOATS, INT8, Checkpoint, Weight, reciprocal
+from .settings import Settings, require, sizes
 
-_ELEMENTS = {E4M3: "e4m3", E5M2: "e5m2", INT8: "int8"}
-_USUAL_TILE = [128, 128]
+_SUPPORTED = {
+    "fmt": "e4m3(fn)?|e5m2",
+    "format": "fp8|(float8_)?(e4m3(fn)?|e5m2)",
+    "scale_fmt": "float|ue8m0",
+    "expert_dtype": "fp[48]",
+    "weight_scale_method": "tensor|row|block",
+    "weight_scale_semantics": "inverse",
+}
+_TILE = (128, 128)
 
 
-def weight_name(key: str, stored: Stored) -> str | None:
-    dtype, scaled = stored[key].dtype, f"{key}_scale" in stored
-    if dtype == INT8:  # under `_scale_inv` it is packed FP4, and under other names anything
-        return key if scaled and key.endswith("weight") else None
-    return key if dtype in _ELEMENTS and (scaled or f"{key}_scale_inv" in stored) else None
+def _scale_keys(name: str, checkpoint: Checkpoint) -> list[str]:
+    keys = [f"{name}_scale_inv", f"{name}_scale"]
+    if name.endswith(".weight"):  # DeepSeek's own name, and one that transformers renames
+        keys += [name.removesuffix("weight") + leaf for leaf in ("scale", "qscale_weight")]
+    return [key for key in keys if key in checkpoint.stored]
+
+
+def weight_name(key: str, checkpoint: Checkpoint) -> str:
+    codes, keys = checkpoint.stored[key], _scale_keys(key, checkpoint)
+    if not keys or len(codes.shape) < 2:
+        return ""
+    if codes.dtype in (E4M3, E5M2) or (codes.dtype == INT8 and keys[0] == f"{key}_scale"):
+        return key if key.endswith("weight") or codes.dtype != INT8 else ""
+    # DeepSeek packs FP4 in int8. With no config, only the type of its scales says so.
+    known = checkpoint.method or checkpoint.stored[keys[0]].dtype == E8M0
+    return key if codes.dtype == INT8 and known else ""
 
 
 def entry(weight: Weight) -> Entry:
-    name = weight.name
-    codes = weight.take(name, rank=2)
-    # Despite its name, `_scale_inv` multiplies too.
-    key = f"{name}_scale_inv" if f"{name}_scale_inv" in weight.stored else f"{name}_scale"
-    scales = weight.take(key, *FLOATS, E8M0, UINT8)
-    points = None
-    if codes.dtype == INT8 and has_zero_points(weight):
-        points = weight.take(f"{name}_zero_point", INT8, shape=scales.shape)
-    assert codes.dtype is not None
-    scheme = Scheme(
-        _ELEMENTS[codes.dtype],
-        block=_block(weight, codes.shape, scales.shape),
-        scale=float_type(scales).name if scales.dtype in FLOATS else "e8m0",
-        affine=None if points is None else "zero_point",
+    settings = weight.own_settings(gptq.dynamic)
+    require(settings, _SUPPORTED)
+    codes, key = weight.take(weight.name, rank=2), _scale_keys(weight.name, weight.checkpoint)[0]
+    scales, tiled = weight.take(key, *scaled.SCALE_TYPES), key != f"{weight.name}_scale"
+    if codes.dtype == INT8 and tiled:
+        return scaled.entry(weight, "DeepSeek", scaled.fp4_layout(codes, scales), codes, scales)
+    method = weight.checkpoint.method
+    # `_scale_inv` multiplies, despite its name. Only GPTQModel's divides.
+    if settings.get("weight_scale_semantics") or settings.get("weight_scale_method"):
+        scales = reciprocal(weight.take(f"{weight.name}_scale_inv", *FLOATS))
+    elif not method and key.endswith("_inv") and scales.shape == codes.shape[:-1] != (1,):
+        raise ValueError(
+            f"only a config says whether {key!r}, one for each row, multiplies or divides; "
+            "keep the model's own config.json beside its weights"
+        )
+    if method == "fbgemm-fp8" and weight.name.endswith("experts.down_proj"):
+        scales = _one_for_each_output(codes, scales)
+    default = _TILE if (tiled or method == "fp8") else None
+    layout = scaled.bytes_layout(
+        weight, codes, scales, _blocks(settings), default=default, whole_groups=codes.dtype == INT8
     )
-
-    def pieces() -> dict[str, Array]:
-        affine = {} if points is None else {"affine": points.read()}
-        return {"words": as_words(codes.read()), "scale_bits": scales.read(), **affine}
-
-    layout = Layout.in_rows(scheme, codes.shape, float_type(scales))
-    return weight.entry("int8" if codes.dtype == INT8 else "FP8", layout, pieces)
+    return scaled.entry(weight, "", layout, codes, scales)
 
 
-def _block(weight: Weight, shape: Shape, grid: Shape) -> Block:
-    if math.prod(grid) == 1:
-        return None
-    if grid in (shape[:-1], (*shape[:-1], 1)):
-        return -1
-    if len(grid) != len(shape) or grid[:-2] != shape[:-2]:
-        raise ValueError(f"its scales have shape {grid}, which is no grid over shape {shape}")
-    if grid[:-1] == shape[:-1]:
-        return block_edge(shape[-1], grid[-1], declared(weight, "group_size"))
-    given = [weight.settings.get("weight_block_size"), *declared(weight, "block_structure")]
-    tiles = [tile for tile in given if isinstance(tile, list) and len(tile) == 2]
-    # A partial last tile makes the grid ambiguous, so it is never inferred.
-    for tile in tiles or [_USUAL_TILE]:
-        if (
-            all(type(n) is int and n > 0 for n in tile)
-            and grid_shape(shape[-2:], tuple(tile)) == grid[-2:]
-        ):
-            return tuple(tile)
-    raise ValueError(
-        f"its scales have shape {grid}, which is not tiles of {tiles or _USUAL_TILE} over shape "
-        f"{shape}; keep the model's own config.json beside its weights"
-    )
+def _blocks(settings: Settings) -> list[Block]:
+    tiles = sizes(settings, "weight_block_size")
+    return [tile[1] if isinstance(tile, tuple) and tile[:-1] == (1,) else tile for tile in tiles]
+
+
+def _one_for_each_output(codes: Entry, scales: Entry) -> Entry:
+    """fbgemm keeps this weight as [experts, in, out], but its scales as [experts, out, 1]."""
+    experts, outputs = codes.shape[0], codes.shape[-1]
+    if scales.shape == (experts, outputs, 1):
+        return scales._replace(shape=(experts, 1, outputs))
+    return scales

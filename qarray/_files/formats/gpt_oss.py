@@ -7,13 +7,13 @@ from ..._parts import Layout
 from ..._scheme import presets
 from ..bits.fields import as_words
 from ..entries import Entry
-from .checkpoint import E8M0, UINT8, Stored, Weight
+from .checkpoint import E8M0, UINT8, Checkpoint, Weight
 
 
-def weight_name(key: str, stored: Stored) -> str | None:
-    entry = stored[key]
+def weight_name(key: str, checkpoint: Checkpoint) -> str:
+    entry = checkpoint.stored[key]
     blocks = entry.dtype == UINT8 and len(entry.shape) > 2 and entry.shape[-1] == 16
-    return key[: -len("_blocks")] if blocks and key.endswith(("_blocks", ".blocks")) else None
+    return key[: -len("_blocks")] if blocks and key.endswith(("_blocks", ".blocks")) else ""
 
 
 def entry(weight: Weight) -> Entry:

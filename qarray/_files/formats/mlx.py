@@ -2,41 +2,52 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ..._common import UINT32, Array
 from ..._parts import Layout
 from ..._scheme import Scheme
 from ..entries import Entry
-from .checkpoint import FLOATS, Stored, Weight, float_type, table
+from .checkpoint import FLOATS, Checkpoint, Weight, float_type
+from .settings import Override, Settings, require, sizes, table
 
 
-def weight_name(key: str, stored: Stored) -> str | None:
-    module = key.removesuffix("weight")
-    paired = f"{module}scales" in stored or f"{module}biases" in stored
-    return key if module != key and stored[key].dtype == UINT32 and paired else None
+def weight_name(key: str, checkpoint: Checkpoint) -> str:
+    prefix, stored = key.removesuffix("weight"), checkpoint.stored
+    paired = f"{prefix}scales" in stored or f"{prefix}biases" in stored
+    return key if prefix != key and stored[key].dtype == UINT32 and paired else ""
+
+
+def _model_settings(checkpoint: Checkpoint) -> Settings:
+    return table(checkpoint.config.get("quantization")) or checkpoint.settings
+
+
+def _overrides(checkpoint: Checkpoint) -> Iterator[Override]:
+    for layer, settings in _model_settings(checkpoint).items():
+        if isinstance(settings, dict):
+            yield Override(layer, False, settings)
 
 
 def entry(weight: Weight) -> Entry:
-    module = weight.module
-    model = table(weight.config.get("quantization")) or weight.settings
-    settings = table(model.get(module.removesuffix("."))) or model  # a layer may have its own
-    if (mode := settings.get("mode", "affine")) != "affine":
-        raise ValueError(f"MLX's mode {mode!r} is not supported, only 'affine'")
+    checkpoint, prefix = weight.checkpoint, weight.prefix
+    settings = checkpoint.override(_overrides, weight.layer) or _model_settings(checkpoint)
+    require(settings, {"mode": "affine"})
     packed = weight.take(weight.name, rank=2)
-    scales = weight.take(f"{module}scales", *FLOATS, rank=2)
-    bits, block, count = settings.get("bits"), settings.get("group_size"), scales.shape[-1]
+    scales = weight.take(f"{prefix}scales", *FLOATS, rank=2)
     # The shapes give only the product of the two.
-    if type(bits) is not int or type(block) is not int:
+    if [type(each) for each in sizes(settings, "bits", "group_size")] != [int, int]:
         raise ValueError(
             "MLX records bits and group_size only in config.json, under 'quantization'; "
             "keep the model's own config.json beside its weights"
         )
+    (bits, block), count = sizes(settings, "bits", "group_size"), scales.shape[-1]
     if count * block * bits != 32 * packed.shape[-1] or scales.shape[:-1] != packed.shape[:-1]:
         raise ValueError(
             f"words of shape {packed.shape} and scales of shape {scales.shape} do not match "
             f"bits={bits} and group_size={block} in config.json"
         )
     dtype = float_type(scales)
-    offsets = weight.take(f"{module}biases", dtype, shape=scales.shape)
+    offsets = weight.take(f"{prefix}biases", dtype, shape=scales.shape)
     scheme = Scheme(f"uint{bits}", block=block, scale=dtype.name, affine="offset")
 
     def pieces() -> dict[str, Array]:

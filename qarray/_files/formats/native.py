@@ -18,7 +18,8 @@ from ..._ops.matmul import Quantized
 from ..._parts import Layout
 from ..._scheme import Scheme
 from ..containers.raw import RawFile, is_shape
-from ..containers.safetensors import DTYPES, parse_json
+from ..containers.safetensors import DTYPES
+from ..containers.text import parse_json
 from ..entries import Entry, checked_lines, layout_of, reader
 
 KEY, VERSION = "qarray", 1
@@ -95,7 +96,7 @@ def _plain(name: str, value: Any) -> Array:
 
 def assemble(file: RawFile, stored: dict[str, Entry], description: str) -> dict[str, Entry]:
     """The arrays that `description` makes of the stored tensors, with every size checked."""
-    header = parse_json(file, description, "the qarray metadata")
+    header = parse_json(description, f"{file.path}: the qarray metadata")
     version, records = header.get("version"), header.get("arrays")
     if type(version) is int and version > VERSION:
         raise file.error(f"it is version {version}, but this reads up to {VERSION}; upgrade qarray")

@@ -1,0 +1,45 @@
+"""cuBLAS's order of block scales.
+
+The grid is padded to tiles of 128 rows by 4 columns, which follow each other row by row. Within
+a tile, scale (r, c) is at ``16 * (r % 32) + 4 * (r // 32) + c``.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..._common import Array, Shape, round_up
+
+TILE_ROWS, TILE_COLUMNS = 128, 4
+_BAND = 32  # rows that are this far apart lie side by side
+
+
+def swizzled_shape(shape: Shape) -> Shape:
+    """The shape of a grid once it is padded to whole tiles."""
+    if len(shape) != 2:
+        raise ValueError(f"a grid of scales must be a matrix, but its shape is {shape}")
+    return round_up(shape[0], TILE_ROWS), round_up(shape[1], TILE_COLUMNS)
+
+
+def swizzle(grid: Array) -> Array:
+    """A NumPy or CuPy matrix of scales as flat tiles, padded with zero bits."""
+    rows, columns = swizzled_shape(grid.shape)
+    padded = np.zeros_like(grid, shape=(rows, columns), order="C")
+    padded[: grid.shape[0], : grid.shape[1]] = grid
+    bands = TILE_ROWS // _BAND
+    tiles = padded.reshape(rows // TILE_ROWS, bands, _BAND, columns // TILE_COLUMNS, TILE_COLUMNS)
+    return tiles.swapaxes(1, 3).reshape(-1)
+
+
+def unswizzle(flat: Array, shape: Shape) -> Array:
+    """The matrix of `shape` that `swizzle` turned into `flat`."""
+    rows, columns = padded = swizzled_shape(shape)
+    if flat.size != math.prod(padded):
+        raise ValueError(
+            f"flat has {flat.size} scales, but the tiles of shape {shape} hold {math.prod(padded)}"
+        )
+    bands = TILE_ROWS // _BAND
+    tiles = flat.reshape(rows // TILE_ROWS, columns // TILE_COLUMNS, _BAND, bands, TILE_COLUMNS)
+    return tiles.swapaxes(1, 3).reshape(padded)[: shape[0], : shape[1]].copy()
