@@ -1,15 +1,17 @@
 """GGUF files, against the gguf package's own reader, writer and decoder."""
 
 import struct
+import tracemalloc
 
-import gguf
 import numpy as np
 import pytest
 
 import qarray as qa
+from qarray._cli import main
 from qarray._files.formats import gguf as _gguf
+from qarray._files.reading import open_model
 
-from ..support.foreign_files import GGML, HALVES, random_blocks, write_gguf
+from ..support.foreign_files import GGML, HALVES, gguf, random_blocks, write_gguf
 from ..support.helpers import BFLOAT16, assert_same_bits, normal, varied
 from ..support.structure import assert_well_formed, on_reference  # noqa: F401
 
@@ -79,6 +81,86 @@ def test_a_split_model_opens_from_any_shard_or_its_folder(path):
     for source in first, path:
         with pytest.raises(ValueError, match="missing"):
             qa.load(source)
+
+
+def test_a_folder_holds_one_model_and_its_projector_is_left_out(tmp_path):
+    write_gguf(tmp_path / "model.gguf", {"a": normal(8)})
+    write_gguf(tmp_path / "mmproj-model.gguf", {"v": normal(8)})
+    with pytest.warns(UserWarning, match="mmproj-model.gguf is not part"):
+        assert list(qa.load(tmp_path)) == ["a"]
+    write_gguf(tmp_path / "draft.gguf", {"b": normal(8)})
+    with pytest.raises(ValueError, match="several GGUF models"):
+        qa.load(tmp_path)
+
+
+@pytest.mark.parametrize(("shape", "count"), [((2, 64), 1), ((3, 2, 64), 3)])
+def test_nvfp4s_separate_scale_is_warned_of_and_commands_apply_it(path, shape, count):
+    blocks, factors = random_blocks("NVFP4", *shape), np.abs(normal(count))
+    write_gguf(path, {"a.weight": ("NVFP4", blocks), "a.scale": factors})
+    unscaled = gguf.dequantize(blocks, GGML.NVFP4)
+    with pytest.warns(UserWarning, match="multiply 'a.weight' by 'a.scale'"):
+        assert_same_bits(qa.load(path)["a.weight"].dequantize(), unscaled)
+    assert list(qa.load(path, raw=True)) == ["a.weight", "a.scale"]
+    with open_model(path) as model:
+        assert list(model) == ["a.weight"]
+        assert_well_formed(model["a.weight"])
+        want = unscaled * factors.reshape(*shape[:-2], 1, 1)
+        np.testing.assert_array_max_ulp(model["a.weight"].dequantize(), want, 2)
+
+
+def test_a_separate_scale_of_another_shape_is_not_applied_or_dropped(path, capsys):
+    write_gguf(path, {"a.weight": ("NVFP4", random_blocks("NVFP4", 2, 64)), "a.scale": normal(5)})
+    assert main(["compare", str(path)]) == 1
+    assert "global scale has shape (5,)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q5_1", "Q4_K", "F32"])
+@pytest.mark.parametrize("shape", [(36, 64), (48, 48), (16, 16, 3, 3), (5, 64)])
+def test_comfyuis_original_shape_is_restored(path, kind, shape):
+    blocks = normal(9, 256) if kind == "F32" else random_blocks(kind, 9, 256)
+    write_gguf(path, {"a": (kind, blocks)}, lambda w: w.add_array("comfy.gguf.orig_shape.a", shape))
+    assert qa.load(path, raw=True)["a"].shape == (9, 256)
+    with qa.load(path) as model:
+        if shape == (5, 64):
+            with pytest.raises(ValueError, match=r"orig_shape gives shape \(5, 64\)"):
+                model["a"]
+        else:
+            want = gguf.dequantize(blocks, GGML[kind]).reshape(shape)
+            assert_same_bits(np.asarray(model["a"]), want)
+
+
+@pytest.mark.parametrize("bit", [15, 25, 40])
+def test_a_flipped_bit_in_any_length_is_refused_cheaply(path, bit):
+    def describe(writer):
+        writer.add_string("text", "t")
+        writer.add_array("words", ["word"])
+        writer.add_array("numbers", [7])
+
+    data = write_gguf(path, {"name": np.zeros(8, np.float32)}, describe).read_bytes()
+    places = {
+        "tensor count": 8,
+        "key count": 16,
+        "key": data.index(b"text") - 8,
+        "string": data.index(b"text") + 8,
+        "string count": data.index(b"words") + 13,
+        "item": data.rindex(b"word") - 8,
+        "number count": data.index(b"numbers") + 15,
+        "name": data.index(b"name") - 8,
+        "rank": data.index(b"name") + 4 - (bit > 31) * 2,
+    }
+    for what, place in places.items():
+        damaged = bytearray(data)
+        damaged[place + bit // 8] ^= 1 << bit % 8
+        with path.open("wb") as file:
+            file.write(damaged)
+            file.truncate(1 << 28)
+        tracemalloc.start()
+        try:
+            with pytest.raises(ValueError, match=r"model\.gguf.*corrupt"):
+                qa.load(path)
+            assert tracemalloc.get_traced_memory()[1] < 1 << 20, what
+        finally:
+            tracemalloc.stop()
 
 
 @pytest.mark.parametrize("preset", ["q4_0", "q8_0", "iq4_nl", "mxfp4"])

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import qarray as qa
 from qarray._files.bits.fields import joined
@@ -20,6 +19,7 @@ from ..support.structure import assert_well_formed, on_reference  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 
+COMFYUI_FORMATS = ("nvfp4", "mxfp8", "float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
 LAYERS = {
     **{f"gptq{bits}": partial(files.gptq, bits) for bits in (2, 3, 4, 8)},
     "gptq_v2": partial(files.gptq, version="gptq_v2"),
@@ -31,6 +31,10 @@ LAYERS = {
     "nvfp4_multiplier": partial(files.nvfp4, False),
     "fp8": files.fp8,  # two tiles over 192 rows are not 96 each
     "fp8_64": partial(files.fp8, tile=64),
+    "deepseek_fp8": files.deepseek_fp8,
+    "deepseek_fp4": files.deepseek_fp4,
+    **{f"{method}_mxfp4": partial(files.mxfp4, method) for method in ("quark", "modelopt")},
+    **{f"comfyui_{kind}": partial(files.comfyui, kind) for kind in COMFYUI_FORMATS},
     "gpt_oss": files.gpt_oss,
     "gpt_oss_original": partial(files.gpt_oss, "."),
     **{f"mlx{bits}": partial(files.mlx, bits) for bits in (3, 4, 6)},
@@ -57,12 +61,42 @@ def test_a_layer_loads_under_its_logical_name(tmp_path, layer, mmap):
 
 
 @every_layer
+def test_raw_gives_the_tensors_as_they_are_stored(tmp_path, layer):
+    tensors, _, _ = LAYERS[layer]()
+    write_folder(tmp_path, tensors, files.quantized_by("unheard-of"))
+    with qa.load(tmp_path, raw=True) as model:
+        assert sorted(model) == sorted(tensors)
+        for name, array in tensors.items():
+            assert_same_bits(model[name], array)
+
+
+@every_layer
+@pytest.mark.parametrize("sibling", ["m.pre_quant_scale", "m.weight_offset", "m.weight.zeros"])
+def test_a_sibling_that_no_reader_claims_is_refused(tmp_path, layer, sibling):
+    tensors, config, _ = LAYERS[layer]()
+    with qa.load(write_folder(tmp_path, {**tensors, sibling: normal(3)}, config)) as model:
+        with pytest.raises(ValueError, match=f"'{sibling}' may scale it.*raw=True"):
+            model["m.weight"]
+
+
+@every_layer
+def test_scales_of_activations_are_no_obstacle(tmp_path, layer):
+    tensors, config, values = LAYERS[layer]()
+    others = ["input_scale", "input_global_scale", "input_zero_point", "scale_input", "k_scale"]
+    tensors |= {f"m.{leaf}": normal(1) for leaf in others}
+    with qa.load(write_folder(tmp_path, tensors, config)) as model:
+        assert len(model) == 1 + len(others)
+        assert_same_bits(model["m.weight"].dequantize(), values)
+
+
+@every_layer
 def test_a_missing_or_misshapen_piece_is_an_error_for_that_weight_only(tmp_path, layer):
     tensors, config, _ = LAYERS[layer]()
     for key in list(tensors)[1:]:
         rest = {name: array for name, array in tensors.items() if name != key}
         longer = {**rest, key: np.concatenate([np.atleast_1d(tensors[key])] * 3)}
-        for damaged in [longer] if key == "m.g_idx" else [rest, longer]:  # g_idx is optional
+        optional = key in ("m.g_idx", "m.comfy_quant")
+        for damaged in [longer] if optional else [rest, longer]:
             with qa.load(write_folder(tmp_path, {**damaged, "b": normal(3)}, config)) as model:
                 assert_same_bits(model["b"], normal(3))
                 with pytest.raises(ValueError, match=r"tensor 'm\.weight'") as caught:
@@ -100,8 +134,9 @@ def test_a_bad_scale_names_its_tensor(tmp_path, layer, key, value):
     ],
 )
 def test_what_the_config_leaves_open_is_not_guessed(tmp_path, layer, config, message):
-    with pytest.raises(ValueError, match=message):
-        qa.load(write_folder(tmp_path, LAYERS[layer]()[0], config))["m.weight"]
+    with qa.load(write_folder(tmp_path, LAYERS[layer]()[0], config)) as model:
+        with pytest.raises(ValueError, match=message):
+            model["m.weight"]
 
 
 def test_act_order_is_exact_and_warns_of_its_size(tmp_path):
@@ -157,7 +192,7 @@ def test_a_cache_of_links_with_windows_json_and_scales_in_another_shard(tmp_path
     blobs.mkdir(), folder.mkdir()
     places = {key: f"model-{n:05}-of-00004.safetensors" for n, key in enumerate(tensors, 1)}
     for key, shard in places.items():
-        safetensors.numpy.save_file({key: np.ascontiguousarray(tensors[key])}, blobs / key)
+        files.save_file({key: np.ascontiguousarray(tensors[key])}, blobs / key)
         (folder / shard).symlink_to(f"../blobs/{key}")
     index = folder / "model.safetensors.index.json"
     settings = config if settings_file == "config.json" else config["quantization_config"]

@@ -2,14 +2,16 @@
 
 import json
 
-import gguf
 import ml_dtypes
 import numpy as np
-import safetensors.numpy
+import pytest
 
 from .helpers import BFLOAT16, varied
 
-E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+gguf = pytest.importorskip("gguf")
+save_file = pytest.importorskip("safetensors.numpy").save_file
+
+E4M3, E8M0 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e8m0fnu)
 E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 GGML = gguf.GGMLQuantizationType
 # Where each block type keeps its float16 fields.
@@ -20,13 +22,22 @@ HALVES = {
 }  # fmt: skip
 
 
-def write_folder(folder, tensors, config=None):
+def write_folder(folder, tensors, config=None, metadata=None):
     folder.mkdir(exist_ok=True)
     contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    safetensors.numpy.save_file(contiguous, folder / "model.safetensors")
+    save_file(contiguous, folder / "model.safetensors", metadata)
     if config is not None:
         (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def quantized_by(method, **settings):
+    """A config.json."""
+    return {"quantization_config": {"quant_method": method, **settings}}
+
+
+def json_bytes(**fields):
+    return np.frombuffer(json.dumps(fields).encode(), np.uint8)
 
 
 def write_gguf(path, tensors, describe=None, **options):
@@ -77,6 +88,22 @@ def scales(dtype, *shape):
 def spread(grid, shape, rows=1, columns=1):
     wide = grid.astype(np.float32).repeat(rows, -2).repeat(columns, -1)
     return wide[..., : shape[-2], : shape[-1]]
+
+
+def swizzled(grid):
+    """cuBLAS's order of block scales: tiles of 128 by 4, with rows 32 apart side by side."""
+    rows, columns = np.indices(grid.shape)
+    shape = -(-grid.shape[0] // 128) * 128, -(-grid.shape[1] // 4) * 4
+    tile = rows // 128 * (shape[1] // 4) + columns // 4
+    flat = np.zeros(shape[0] * shape[1], np.uint8).view(grid.dtype)
+    flat[512 * tile + rows % 32 * 16 + rows % 128 // 32 * 4 + columns % 4] = grid
+    return flat.reshape(shape)
+
+
+def powers(*shape):
+    """E8M0 bytes, and their values."""
+    exponents = codes(3, *shape, seed=2) + np.uint8(120)
+    return exponents, (2.0 ** (exponents - 127.0)).astype(np.float32)
 
 
 # Each builder returns the tensors of a layer `m`, its config and the values of `m.weight`.
@@ -142,6 +169,42 @@ def fp8(shape=(192, 130), tile=128):
     return {"m.weight": q, "m.weight_scale_inv": s}, config, values
 
 
+def mxfp4(method="quark", shape=(5, 96)):
+    q, (e, s) = codes(4, *shape), powers(*shape[:-1], shape[-1] // 32)
+    tensors = {"m.weight": stream(q, 4, np.uint8), "m.weight_scale": e}
+    return tensors, quantized_by(method), (E2M1[q] * spread(s, shape, 1, 32)).astype(BFLOAT16)
+
+
+def deepseek_fp4():
+    tensors, config, values = mxfp4("fp8")
+    packed, exponents = tensors.values()
+    return {"m.weight": packed.view(np.int8), "m.scale": exponents.view(E8M0)}, config, values
+
+
+def deepseek_fp8(shape=(130, 384)):
+    q, (e, s) = varied(*shape).astype(E4M3), powers(*(-(-n // 128) for n in shape))
+    config = quantized_by("fp8", scale_fmt="ue8m0", weight_block_size=[128, 128])
+    values = (q.astype(np.float32) * spread(s, shape, 128, 128)).astype(BFLOAT16)
+    return {"m.weight": q, "m.scale": e.view(E8M0)}, config, values
+
+
+def comfyui(kind, shape=(144, 96)):
+    if kind == "nvfp4":
+        q, s, g = codes(4, *shape), scales(E4M3, shape[0], shape[1] // 16), np.float32(0.3)
+        tensors = {"m.weight": q[:, ::2] << 4 | q[:, 1::2], "m.weight_scale": swizzled(s)}
+        tensors["m.weight_scale_2"] = g
+        values = (E2M1[q] * (spread(s, shape, 1, 16) * g)).astype(BFLOAT16)
+    elif kind == "mxfp8":
+        q, (e, s) = varied(*shape).astype(E4M3), powers(shape[0], shape[1] // 32)
+        tensors = {"m.weight": q, "m.weight_scale": swizzled(e)}
+        values = (q.astype(np.float32) * spread(s, shape, 1, 32)).astype(BFLOAT16)
+    else:
+        q = varied(*shape).astype(np.int8 if "int8" in kind else np.dtype(kind))
+        tensors = {"m.weight": q, "m.weight_scale": scales(np.float32, shape[0], 1)}
+        values = q.astype(np.float32) * tensors["m.weight_scale"]
+    return {**tensors, "m.comfy_quant": json_bytes(format=kind)}, None, values
+
+
 def gpt_oss(joint="_", shape=(2, 3, 64)):
     q, e = codes(4, *shape), codes(3, *shape[:-1], shape[-1] // 32) + np.uint8(120)
     blocks = stream(q, 4, np.uint8).reshape(*e.shape, 16)
@@ -159,8 +222,7 @@ def mlx(bits=4, shape=(3, 128)):
 
 
 def bitsandbytes_state(kind, shape, **nested):
-    state = {"quant_type": kind, "blocksize": 64, "dtype": "float32", "shape": shape, **nested}
-    text = np.frombuffer(json.dumps(state).encode(), np.uint8)
+    text = json_bytes(quant_type=kind, blocksize=64, dtype="float32", shape=shape, **nested)
     return {f"m.weight.quant_state.bitsandbytes__{kind}": text}
 
 

@@ -28,6 +28,8 @@ def shards(folder: Path) -> list[Path]:
     if (places := weight_map(folder)) is not None:
         return _indexed(folder, places)
     if (single := folder / SINGLE).exists():
+        if (folder / INDEX).exists() and any(folder.glob("model-*-of-*.safetensors")):
+            warnings.warn(f"{single} is read, and not the shards beside it", stacklevel=1)
         return [single]
     # macOS leaves a hidden "._" twin of each file on a foreign disk.
     if found := sorted(folder.glob("[!.]*.safetensors")):

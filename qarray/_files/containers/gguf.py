@@ -97,9 +97,11 @@ class _Cursor:
         return range(count)
 
     def name(self) -> str:
-        if (length := self.number(8)) > _LONGEST_NAME:
+        length = self.number(8)
+        # A name that runs on takes in the zeros of the numbers after it.
+        if length > _LONGEST_NAME or b"\0\0" in (name := self.take(length)):
             raise self.file.error(f"the header claims a name of {length} bytes; {DAMAGED}")
-        return self.take(length).decode(errors="backslashreplace")
+        return name.decode(errors="backslashreplace")
 
     def skip(self, kind: int, count: int = 1, depth: int = 0) -> None:
         if kind in _SIZES:

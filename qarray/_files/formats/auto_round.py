@@ -15,11 +15,11 @@ _PACKINGS = {
     **dict.fromkeys(["auto", "auto_gptq", "auto_round:auto_gptq", "auto_round:gptq"], "gptq"),
     **dict.fromkeys(["auto_awq", "auto_round:auto_awq", "auto_round:awq"], "gemm"),
 }
-_INTEGERS = {"data_type": r"((opt_)?rtn_)?int\d?(_a?sym)?"}
+_INTEGERS = {"data_type": r"((opt_)?rtn_)?int\d?(_a?sym)?(_gptq|_neuqi)?"}
 _FLOATS = {
     "packing_format": "auto_round(:(llm_compressor|fp8|fp8_static|(mx|nv)_fp[48]?))?",
     "data_type": r"((opt_)?rtn_)?(mx_|nv_|block_)?fp[48]?(_?e2m1|_?e4m3|_?e5m2)?"
-    "(_sym|_rceil|_with_static_gs)?",
+    "(_sym|_rtn|_rceil|_unit_scale|_with_static_gs)?",
 }
 _SCALES = ("_scale", "_scale_inv")
 

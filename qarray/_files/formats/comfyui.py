@@ -15,7 +15,7 @@ from . import scaled
 from .checkpoint import E4M3, E5M2, E8M0, FLOATS, INT8, UINT8, Checkpoint, Weight, changed
 from .settings import Override, Settings, require, table
 
-METADATA_KEY = "_quantization_metadata"
+_METADATA_KEY = "_quantization_metadata"
 _SUPPORTED = {
     "format": "float8_e4m3fn|float8_e5m2|int8_tensorwise|nvfp4|mxfp8",
     "hi_first": "true",
@@ -24,8 +24,10 @@ _TRANSFORM = re.compile(r"convrot|.*(rotat|hadamard|transpose)(?!.*size).*")
 
 
 def _overrides(checkpoint: Checkpoint) -> Iterator[Override]:
-    text = checkpoint.metadata.get(METADATA_KEY, "{}")
-    for layer, marker in table(parse_json(text, METADATA_KEY).get("layers")).items():
+    text = checkpoint.metadata.get(_METADATA_KEY, "{}")
+    for layer, marker in table(
+        parse_json(text, f"{checkpoint.source}: {_METADATA_KEY}").get("layers")
+    ).items():
         yield Override(layer, False, marker if isinstance(marker, dict) else {"format": marker})
 
 
@@ -33,10 +35,13 @@ def weight_name(key: str, checkpoint: Checkpoint) -> str:
     layer, _, leaf = key.rpartition(".")
     if leaf != "weight":
         return ""
-    marked = any(f"{layer}.{mark}" in checkpoint.stored for mark in ("comfy_quant", "scale_weight"))
+    stored = checkpoint.stored
+    if f"{layer}.comfy_quant" in stored or f"{layer}.scale_weight" in stored:
+        return key
+    if _METADATA_KEY not in checkpoint.metadata or stored[key].dtype in FLOATS:
+        return ""
     # A layer that the header should list, and does not, must not pass for another tool's.
-    listed = METADATA_KEY in checkpoint.metadata and f"{key}_scale" in checkpoint.stored
-    return key if marked or listed else ""
+    return key if f"{key}_scale" in stored or checkpoint.override(_overrides, layer) else ""
 
 
 def _marker(weight: Weight) -> Settings:

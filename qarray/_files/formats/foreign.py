@@ -6,12 +6,14 @@ A tool is a module with `weight_name(key, checkpoint)`, which recognizes a tenso
 
 from __future__ import annotations
 
+import re
 import reprlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 
+from ..._common import UINT32
 from ..containers.folders import model_config
 from ..entries import RAW_ADVICE, Entry, unreadable
 from . import (
@@ -27,23 +29,25 @@ from . import (
     modelopt,
     quark,
 )
-from .checkpoint import E4M3, E5M2, Checkpoint, Weight
+from .checkpoint import Checkpoint, Weight
 from .settings import Settings, listed, require, table
 from .unclaimed import Siblings, may_be_codes
 
+# Their tensors say what they are, under any config.
+_MARKED = (comfyui, bitsandbytes, gpt_oss)
 _READERS: dict[str, tuple[ModuleType, ...]] = {
     # With no config, a tool has only what its tensors' names, types and shapes prove.
-    "": (modelopt, fp8, compressed_tensors, gpt_oss, bitsandbytes, awq, gptq, mlx),
+    "": (modelopt, fp8, compressed_tensors, awq, gptq, mlx),
     "auto-round": (auto_round,),
     "awq": (awq,),
-    "bitsandbytes": (bitsandbytes,),
+    "bitsandbytes": (),
     "compressed-tensors": (compressed_tensors,),
     "fbgemm-fp8": (fp8,),
     "fp8": (modelopt, fp8),  # NVIDIA's NVFP4 versions of FP8 models keep the model's config
     "gptq": (gptq,),
     "mlx": (mlx,),
-    "modelopt": (modelopt,),
-    "mxfp4": (gpt_oss,),
+    "modelopt": (modelopt, fp8),
+    "mxfp4": (),
     "mxfp8": (fp8,),
     "quark": (quark,),
 }
@@ -63,30 +67,35 @@ _ROTATIONS = (
     "transform_config",
 )
 _PACKINGS = ("quant_method", "format", "checkpoint_format", "packing_format", "quant_algo")
+_WEIGHT_LEAF = re.compile(r"(weight|proj|packed|codes)[^.]*$")
 
 
 def assemble(source: Path, stored: dict[str, Entry], metadata: dict[str, str]) -> dict[str, Entry]:
     """The logical tensors. One that cannot be put together raises when it is read."""
-    config = _config(source, stored)
-    checkpoint = Checkpoint(str(source), stored, config, metadata)
+    checkpoint = Checkpoint(str(source), stored, _config(source, stored), metadata)
     try:
-        method = checkpoint.method = _method(config)
-        _check_model(checkpoint.settings, method)
+        checkpoint.method = _method(checkpoint)
+        _check_model(checkpoint)
     except ValueError as error:
         # Nothing says which matrices such a tool changed, and which it left alone.
-        suspects = (key for key, entry in stored.items() if _is_matrix(key, entry))
+        suspects = (key for key, entry in stored.items() if _is_matrix(entry))
         return _refusing(source, stored, dict.fromkeys(suspects, str(error)))
+    entries, readers, problems = _joined(checkpoint)
+    return _refusing(source, entries, dict(_doubts(checkpoint, entries, readers)) | problems)
 
-    entries: dict[str, Entry] = {}
-    problems: dict[str, str] = {}
-    claimed: set[str] = set()
-    readers: dict[str, ModuleType] = {}
-    for key, entry in stored.items():
-        name, reader = _recognize(key, checkpoint, (comfyui, *_READERS[method]))
-        if name in entries or (name != key and name in stored):
-            if reader is None:
-                continue  # reported with the key that claims this name
-            raise ValueError(f"{source}: both {name!r} and {key!r} hold one weight; remove one")
+
+def _joined(
+    checkpoint: Checkpoint,
+) -> tuple[dict[str, Entry], dict[str, ModuleType], dict[str, str]]:
+    """Every tensor but the claimed ones, the reader of each weight, and why some failed."""
+    entries, readers, problems, claimed = {}, {}, {}, set()
+    for key, entry in checkpoint.stored.items():
+        name, reader = _recognize(key, checkpoint)
+        if name in entries or (name != key and name in checkpoint.stored):
+            raise ValueError(
+                f"{checkpoint.source}: both {name!r} and {key!r} hold one weight; remove one. "
+                + RAW_ADVICE
+            )
         entries[name] = entry
         if reader is not None:
             weight, readers[name] = Weight(checkpoint, name), reader
@@ -95,15 +104,10 @@ def assemble(source: Path, stored: dict[str, Entry], metadata: dict[str, str]) -
                 claimed |= weight.claimed
             except ValueError as error:
                 problems[name] = str(error)
-    entries = {k: entry for k, entry in entries.items() if k in readers or k not in claimed}
-    quantized = bool(method or checkpoint.settings) or bool({*readers.values()} - {comfyui})
-    siblings = Siblings(key for key in entries if key not in readers)
-    for name, entry in entries.items():
-        if name not in problems and (
-            problem := _doubt(checkpoint, name, entry, siblings, quantized)
-        ):
-            problems[name] = problem
-    return _refusing(source, entries, problems)
+    kept = {
+        name: entry for name, entry in entries.items() if name in readers or name not in claimed
+    }
+    return kept, readers, problems
 
 
 def _config(source: Path, stored: Mapping[str, Entry]) -> Settings:
@@ -119,10 +123,10 @@ def _config(source: Path, stored: Mapping[str, Entry]) -> Settings:
         return {}
 
 
-def _method(config: Settings) -> str:
-    settings = table(config.get("quantization_config"))
-    if "bits" in table(config.get("quantization")):  # MLX leaves its source's settings in place
-        return "mlx"
+def _method(checkpoint: Checkpoint) -> str:
+    settings, dtypes = checkpoint.settings, {entry.dtype for entry in checkpoint.stored.values()}
+    if "bits" in table(checkpoint.config.get("quantization")) and UINT32 in dtypes:
+        return "mlx"  # which leaves its source's quantization_config in place
     told = next((method for key, method in _TELLTALES.items() if key in settings), "")
     given = settings.get("quant_method") or settings.get("method") or told
     method = str(given).lower().replace("_", "-")
@@ -132,52 +136,54 @@ def _method(config: Settings) -> str:
     return method
 
 
-def _check_model(settings: Settings, method: str) -> None:
+def _check_model(checkpoint: Checkpoint) -> None:
     """Refuse the options that bear on every matrix, quantized or not."""
-    if method == "mlx":
-        return
+    settings = checkpoint.settings
     require(settings, dict.fromkeys(_ROTATIONS, "false"))
     require(table(settings.get("sparsity_config")), {"format": "dense"})
     for step in map(table, listed(settings.get("algo_config"))):  # Quark's
         require(step, dict.fromkeys(("online_r1_rotation", "r3", "r4"), "false"))
 
 
-def _is_matrix(key: str, entry: Entry) -> bool:
+def _is_matrix(entry: Entry) -> bool:
     return len(entry.shape) > 1 or (entry.dtype is not None and entry.dtype.kind in "iu")
 
 
-def _recognize(
-    key: str, checkpoint: Checkpoint, readers: tuple[ModuleType, ...]
-) -> tuple[str, ModuleType | None]:
-    for reader in readers if checkpoint.stored[key].dtype is not None else ():
-        if name := reader.weight_name(key, checkpoint):
-            return name, reader
+def _recognize(key: str, checkpoint: Checkpoint) -> tuple[str, ModuleType | None]:
+    if checkpoint.stored[key].dtype is not None:
+        for reader in *_MARKED, *_READERS[checkpoint.method]:
+            if name := reader.weight_name(key, checkpoint):
+                return name, reader
     return key, None
 
 
-def _doubt(
-    checkpoint: Checkpoint, name: str, entry: Entry, siblings: Siblings, quantized: bool
-) -> str:
-    """Why a tensor may not be the values that its name promises, if there is a reason."""
-    settings, bare = checkpoint.settings, entry.layout is None and may_be_codes(name, entry)
-    if entry.layout or bare:
-        sibling = siblings.of_codes(name, integers=bare and entry.dtype not in (E4M3, E5M2))
-    elif entry.dtype is None or compressed_tensors.keeps_floats(settings):
-        return ""
-    else:
-        sibling = siblings.of_floats(name)
-    if not sibling and not (bare and quantized and (settings or name.endswith(".weight"))):
-        return ""
+def _doubts(
+    checkpoint: Checkpoint, entries: dict[str, Entry], readers: dict[str, ModuleType]
+) -> Iterator[tuple[str, str]]:
+    """The tensors that may not be the values that their names promise, and why."""
+    settings = checkpoint.settings
     said = ", ".join(f"{k}={reprlib.repr(settings[k])}" for k in _PACKINGS if settings.get(k))
     under = f"under {said}" if said else "without the model's config.json"
-    if sibling:
-        return (
-            f"{sibling!r} may scale its {entry.stored_as}, in a way that is not supported {under}"
+    siblings = Siblings({key: entry for key, entry in entries.items() if key not in readers})
+    # ComfyUI marks each layer that has a scale, and casts others to FP8 with none.
+    quantized = bool(settings or checkpoint.method or {*readers.values()} - {comfyui})
+    understood = any(entry.layout for entry in entries.values())
+    for name, entry in entries.items():
+        bare, sibling = not entry.layout and may_be_codes(name, entry), None
+        if entry.layout or bare:
+            # compressed-tensors stores a module's other parameters beside its quantized weight.
+            closed = not bare and checkpoint.method == "compressed-tensors"
+            sibling = siblings.of_codes(name, entry, whatever_its_name=not closed)
+        elif entry.dtype is not None and not compressed_tensors.keeps_floats(settings):
+            sibling = siblings.of_floats(name)
+        weighty = name.endswith(".weight") or (
+            settings and (_WEIGHT_LEAF.search(name) or not understood)
         )
-    return (
-        f"it holds {entry.stored_as} codes, but their scale tensor is missing or is not supported "
-        f"{under}; load the model's whole folder"
-    )
+        if sibling:
+            yield name, f"{sibling!r} may scale it, in a way that is not supported {under}"
+        elif bare and quantized and weighty:
+            problem = f"their scale tensor is missing, or is not supported {under}"
+            yield name, f"it holds {entry.stored_as} codes, but {problem}; load the whole folder"
 
 
 def _refusing(

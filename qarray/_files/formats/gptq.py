@@ -69,8 +69,10 @@ def entry(weight: Weight, settings: Settings | None = None) -> Entry:
     if f"{prefix}g_idx" in weight.stored:
         groups = weight.take(f"{prefix}g_idx", INT32, INT64).read().reshape(-1)
         columns = len(groups) or columns
-        if count > 1 and (groups <= 0).all() and settings.get("desc_act") is False:
-            groups = None  # never filled in, and engines ignore it
+        if (groups <= 0).all() and (count > 1 or not groups.size):
+            if settings.get("desc_act") is not False:
+                raise ValueError("g_idx was never filled in, and its config lacks desc_act=false")
+            groups = None  # engines ignore it
     weight.take(f"{prefix}qweight", shape=(ceil_div(columns * bits, word_bits), rows))
     weight.take(f"{prefix}qzeros", shape=(count, ceil_div(rows * bits, word_bits)))
     weight.take(f"{prefix}scales", shape=(count, rows))
@@ -87,8 +89,6 @@ def entry(weight: Weight, settings: Settings | None = None) -> Entry:
 
     declared = sizes(settings, "group_size")
     if groups is not None:  # the better witness, since a layer may have a size of its own
-        if count > 1 and (groups <= 0).all():
-            raise ValueError("g_idx was never filled in, and its config lacks desc_act=false")
         declared = [int((groups == 0).sum()) or 1]
     layout = group_layout(scales, bits, columns, declared, whole=False)
     return act_order.entry(weight, "GPTQ", layout, pieces, groups)

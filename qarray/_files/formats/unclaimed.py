@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from ..entries import Entry
 from .checkpoint import E4M3, E5M2
@@ -14,17 +14,15 @@ _HARMLESS = re.compile(
     r"(_global)?_(scales?|zero_point|amax|offset)(_ub|_inv)?)"
     r"|scale_input|weight_shape|running_(mean|var)|num_batches_tracked|scaled_fp8|tid2eid"
 )
-_TERMS = (
-    "scale|scaling|zero|offset|absmax|amax|scb|quant|codebook|lut|biases|g_idx|min|max|exponent"
-)
-_SCALING = re.compile(rf"(^|[._])q?({_TERMS})(e?s)?($|[._\d])", re.IGNORECASE)
+_TERMS = "scale|scaling|zero|offset|absmax|amax|scb|quant|codebook|lut|biases|g_idx|min|max|smooth"
+_SCALING = re.compile(rf"(^|[._])q?({_TERMS})s?($|[._\d])", re.IGNORECASE)
 _ONLY_SCALING = re.compile(rf"_?((w|weight)_)?q?({_TERMS})s?(_inv|_2|_points?)?", re.IGNORECASE)
-# A float layer may have a learned `scale`, so only these names show that it holds codes.
-_OF_FLOATS = re.compile(
-    r"(.*weight)[._](?:(?:global_)?scales?(?:_inv|_2)?|zero_point|absmax)|(.*)_(?:weight_scale|scale_inv)"
+_OWN_SCALE = re.compile(
+    r"(.*weight)[._](?:(?:global_)?scales?(?:_inv|_2)?|zero_point|absmax)"
+    r"|(.*)_(?:weight_scale|scale_inv)"
 )
 _NOT_WEIGHTS = re.compile(r"bias|mask|(^|_)(ids?|idx|index|indices|positions?)$|2eid$")
-_DEEPEST = 6  # words that a tool adds to a weight's name
+_MOST_SUFFIXES = 6  # words that a tool adds to a weight's name
 
 
 def may_be_codes(key: str, entry: Entry) -> bool:
@@ -39,40 +37,46 @@ def may_be_codes(key: str, entry: Entry) -> bool:
 class Siblings:
     """Unclaimed tensors, indexed by the weights that they may belong to."""
 
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._of_floats: dict[str, str] = {}  # by the weight's name
+    def __init__(self, unclaimed: Mapping[str, Entry]) -> None:
+        # By a weight's name: its scale by any reading, and scaling tensors named after it.
+        self._own: dict[str, str] = {}
         self._named_after: dict[str, str] = {}
-        self._any: dict[str, str] = {}  # by the layer's name
+        # By a layer's name: any tensor, one with a scaling word in its name, one with no other.
+        self._any: dict[str, str] = {}
         self._scaling: dict[str, str] = {}
         self._only_scaling: dict[str, str] = {}
-        for key in keys:
-            layer, _, leaf = key.rpartition(".")
-            if leaf == "weight" or _HARMLESS.fullmatch(leaf):
-                continue
-            if match := _OF_FLOATS.fullmatch(key):
-                self._of_floats[match[1] or match[2]] = key
-            if leaf in ("scale_weight", "SCB"):
-                self._of_floats[f"{layer}.weight"] = key
-            for cut in list(re.finditer("[._]", key))[-_DEEPEST:]:
-                rest = key[cut.end() :]
-                if _SCALING.search(rest) and not rest.startswith("input"):
-                    self._named_after[key[: cut.start()]] = key
-            self._any[layer] = key
-            if _SCALING.search(leaf):
-                self._scaling[layer] = key
-            if _ONLY_SCALING.fullmatch(leaf):
-                self._only_scaling[layer] = key
+        for key, entry in unclaimed.items():
+            leaf = key.rpartition(".")[2]
+            if leaf != "weight" and not _HARMLESS.fullmatch(leaf):
+                self._add(key, len(entry.shape))
+
+    def _add(self, key: str, rank: int) -> None:
+        layer, _, leaf = key.rpartition(".")
+        if match := _OWN_SCALE.fullmatch(key):
+            self._own[match[1] or match[2]] = key
+        # A layer may have a learned `scale`, but that is a number or a vector.
+        if leaf in ("scale_weight", "SCB") or (leaf in ("scale", "scales") and rank == 2):
+            self._own[f"{layer}.weight"] = key
+        for cut in list(re.finditer("[._]", key))[-_MOST_SUFFIXES:]:
+            if _SCALING.search(rest := key[cut.end() :]) and not rest.startswith("input"):
+                self._named_after[key[: cut.start()]] = key
+        self._any[layer] = key
+        if _SCALING.search(leaf) or leaf.startswith("weight_"):
+            self._scaling[layer] = key
+        if _ONLY_SCALING.fullmatch(leaf):
+            self._only_scaling[layer] = key
 
     def of_floats(self, name: str) -> str | None:
-        return self._of_floats.get(name)
+        """A tensor which shows that the floats `name` are codes that were widened."""
+        return self._own.get(name)
 
-    def of_codes(self, name: str, integers: bool) -> str | None:
+    def of_codes(self, name: str, entry: Entry, whatever_its_name: bool) -> str | None:
         """A tensor that may scale the codes `name`, if there is one."""
         layer, _, leaf = name.rpartition(".")
-        nearby = [self._scaling if integers else self._only_scaling]
-        if leaf == "weight" and layer:  # whatever else its layer holds is about it
-            nearby = [self._scaling, self._any]
-        elif not layer and leaf != "weight":  # arrays at the top of a file need not be related
-            nearby = [self._only_scaling]
+        integers = entry.dtype is not None and entry.dtype.kind in "iu"
+        if leaf == "weight":
+            nearby = [self._scaling, self._any] if layer and whatever_its_name else [self._scaling]
+        else:  # whole models are cast to FP8, and arrays at the top of a file may be unrelated
+            nearby = [self._scaling if layer and integers else self._only_scaling]
         found = [self._named_after.get(name), *(index.get(layer) for index in nearby)]
         return next((key for key in found if key not in (None, name)), None)
