@@ -14,14 +14,16 @@ _BAR = 20
 class Progress:
     """Drawn only on a terminal, and erased at the end, so that logs and pipes stay clean."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int = 1) -> None:
         self._total, self._done, self._drawn = max(total, 1), 0, 0
 
     def start(self, label: str, work: int) -> None:
         """Show what is finished so far, and begin a step that counts `work` of the total."""
-        share = self._done / self._total
-        self._draw(f"[{'#' * int(share * _BAR):{_BAR}}] {share:4.0%} {printable(label)}")
+        self.show(label, self._done / self._total)
         self._done += work
+
+    def show(self, label: str, share: float) -> None:
+        self._draw(f"[{'#' * int(share * _BAR):{_BAR}}] {share:4.0%} {printable(label)}")
 
     def _draw(self, line: str) -> None:
         if sys.stderr.isatty():

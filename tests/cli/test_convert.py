@@ -3,20 +3,24 @@
 import json
 import os
 import signal
+import struct
 import tracemalloc
+import warnings
+from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 
 import qarray as qa
-from qarray._cli import convert_plan, main
-from qarray._files import writing as targets
+from qarray._files import recipes, sharding
 
 from ..support import foreign_files as files
+from ..support.commands import quantized_names, tree
 from ..support.foreign_files import random_blocks, write_folder, write_gguf
 from ..support.helpers import BFLOAT16, assert_same_array, assert_same_bits, normal, varied
 from ..support.structure import on_reference  # noqa: F401
+
+gguf = pytest.importorskip("gguf")
 
 pytestmark = [
     pytest.mark.usefixtures("on_reference"),
@@ -53,44 +57,26 @@ def model(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.fixture
-def run(capsys):
-    def command(*arguments, status=0):
-        got = main([str(argument) for argument in arguments])
-        out, err = capsys.readouterr()
-        assert got == status, err
-        return out + err
-
-    return command
-
-
-def quantized_names(path):
-    return {name for name, value in qa.load(path).items() if isinstance(value, qa.QuantizedArray)}
-
-
-def tree(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
 @pytest.mark.filterwarnings("ignore")  # the other tools' own
 @pytest.mark.parametrize(
     "schemes",
     [
-        ["nvfp4"], ["mxfp4"], ["fp8_row"], ["fp8_tensor"], ["fp8_block"], ["int4_g128"],
+        ["nvfp4"], ["mxfp4"], ["mxfp8"], ["fp8_row"], ["fp8_tensor"], ["fp8_block"], ["int4_g128"],
         [qa.Scheme("int4", block=32, scale="bfloat16", affine="zero_point")],
         ["nvfp4", "fp8_row", qa.Scheme("int3", block=-1)],
     ],
     ids=str,
 )  # fmt: skip
 def test_transformers_loads_a_saved_folder(model, schemes, monkeypatch):
-    import torch
-    import transformers
+    pytest.importorskip("compressed_tensors")
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 
-    monkeypatch.setattr(targets, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(sharding, "SHARD_BYTES", 40_000)
     arrays = dict(WEIGHTS)
     for number, name in enumerate(LINEAR):
         arrays[name] = qa.quantize(WEIGHTS[name], schemes[number % len(schemes)])
-    qa.save("out", arrays, format="compressed-tensors", like=model)
+    with warnings.catch_warnings(action="ignore"):  # of vLLM, which would not take these mixtures
+        qa.save("out", arrays, format="compressed-tensors", like=model)
     assert os.path.exists("out/model.safetensors.index.json")
     loaded = transformers.AutoModelForCausalLM.from_pretrained("out", dtype=torch.float32)
     loaded.hf_quantizer.compressor.decompress_model(loaded)
@@ -105,19 +91,19 @@ def test_transformers_loads_a_saved_folder(model, schemes, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 def test_gpt_oss_experts_decode_as_in_transformers(tmp_path):
-    import torch
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+    torch = pytest.importorskip("torch")
+    decode = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
 
     tensors, _, _ = files.gpt_oss()
-    want = convert_moe_packed_tensors(*map(torch.tensor, tensors.values())).float().numpy()
+    want = decode(*map(torch.tensor, tensors.values())).float().numpy()
     got = qa.load(write_folder(tmp_path, tensors))["m.weight"].dequantize()
     assert_same_bits(got.astype(np.float32), want)
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_converted_model_runs_in_transformers_as_its_decoded_weights_do(model, run):
-    import torch
-    import transformers
+    pytest.importorskip("compressed_tensors")
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 
     run("convert", model, "out", "--scheme", "nvfp4", "--method", "search")
     decoded = {name: np.asarray(value) for name, value in qa.load("out").items()}
@@ -224,6 +210,7 @@ def test_a_quantized_source_is_repacked_if_it_can_be(model, run):
         ("out --scheme nvfp4 --importance negative.safetensors", "not negative"),
         ("out --scheme nvfp4 --importance other.safetensors", "none of the weights"),
         ("out --scheme nvfp4 --importance other.safetensors --method peak", "drop one"),
+        ("other.safetensors --scheme nf4 --importance other.safetensors --overwrite", "destroy"),
         ("nowhere/out --scheme nvfp4", "No such folder"),
         ("other.safetensors --scheme nvfp4", "--overwrite"),
         ("notes --scheme nvfp4", "--overwrite"),
@@ -243,6 +230,188 @@ def test_a_mistake_changes_nothing(model, run, arguments, message):
     assert tree(model.parent) == before
 
 
+def test_a_folder_keeps_its_config_if_the_source_has_none(model, run):
+    qa.save("bare.safetensors", WEIGHTS)
+    run("convert", model, "out", "--scheme", "q8_0")
+    run("convert", "bare.safetensors", "out", "--scheme", "mxfp4", "--overwrite")
+    config = json.loads(Path("out/config.json").read_text())
+    assert config.pop("quantization_config")["format"] == "mxfp4-pack-quantized"
+    assert config == CONFIG and os.path.exists("out/tokenizer.json")
+
+
+def link(path, to):
+    path.parent.mkdir(exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.symlink_to(to)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("m-00001-of-00002.gguf", "m-00002-of-00002.gguf"),
+        ("m-00002-of-00002.gguf", "m-00001-of-00002.gguf"),
+        ("links", "model/model.safetensors"),
+        ("links", "model"),
+        ("links", "middle"),
+        ("links/model.safetensors", "model"),
+        ("model", "middle/model.safetensors"),
+        ("linked_config", "model"),
+        ("vision", "vision/mmproj-f16.gguf"),
+    ],
+)
+def test_overwriting_never_touches_a_file_of_the_source(model, run, source, target):
+    root = model.parent
+    for number in 1, 2:
+        qa.save(f"m-0000{number}-of-00002.gguf", {f"{number}.weight": normal(2, 32)})
+    link(root / "middle/model.safetensors", "../model/model.safetensors")
+    link(root / "links/model.safetensors", "../middle/model.safetensors")
+    write_folder(root / "linked_config", WEIGHTS)
+    link(root / "linked_config/config.json", model / "config.json")
+    link(root / "linked_config/tokenizer.json", model / "tokenizer.json")
+    os.mkdir("vision")
+    for name in "model", "mmproj":
+        qa.save(f"vision/{name}-f16.gguf", {f"{name}.weight": normal(2, 32)})
+    before = tree(root)
+    said = run("convert", source, target, "--scheme", "mxfp4", "--overwrite", status=1)
+    assert "destroy the source" in said and tree(root) == before
+
+
+@pytest.mark.parametrize(
+    "parts",
+    ["in_proj_qkv in_proj_z", "in_proj_b in_proj_a", "to_q to_k to_v", "query key value", "w1 w3"],
+)
+def test_layers_that_engines_fuse_share_a_global_scale_or_get_a_warning(model, run, parts):
+    names = [f"layers.{n}.attn.{part}.weight" for n in (0, 1) for part in parts.split()]
+    write_folder(model, {name: normal(4, 32) * size for size, name in enumerate(names, 1)})
+    assert "vLLM" not in run("convert", model, "out", "--scheme", "nvfp4")
+    scales = [float(q.global_scale) for q in qa.load("out").values()]
+    assert len(set(scales[: len(names) // 2])) == 1 and len(set(scales)) == 2
+    said = run("convert", model, "part", "--scheme", "q8_0", "--tensors", parts.split()[0])
+    assert "vLLM joins" in said and names[0] in said
+
+
+@pytest.mark.parametrize("target", ["out", "out.gguf", "out.safetensors"])
+@pytest.mark.parametrize(
+    ("file", "settings", "named"),
+    [
+        ("config.json", {"rotation": "hadamard"}, "rotation"),
+        ("config.json", {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        ("config.json", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        ("config.json", {"algo_config": [{"online_r1_rotation": True}]}, "online_r1_rotation"),
+        ("quantize_config.json", {"adapter": {"name": "lora", "rank": 8}}, "adapter"),
+    ],
+)
+def test_a_model_that_transforms_its_activations_is_refused(
+    model, run, target, file, settings, named
+):
+    usual = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+    write_folder(model, files.gptq()[0], {"quantization_config": usual})
+    settings = usual | settings
+    (model / file).write_text(
+        json.dumps({"quantization_config": settings} if file == "config.json" else settings)
+    )
+    assert repr(named) in run("convert", model, target, "--scheme", "q8_0", status=1)
+    assert not os.path.exists(target)
+
+
+def test_settings_that_transform_nothing_do_not_stop_a_conversion(model, run):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 64, "rotation": None}
+    settings |= {"transform_config": {}, "meta": {"transformers_version": "5"}}
+    write_folder(model, files.gptq()[0], {"quantization_config": settings})
+    assert "1 of 1 tensors" in run("convert", model, "out", "--scheme", "q8_0")
+
+
+@pytest.mark.parametrize("method", ["compressed-tensors", "hqq"])
+def test_tensors_packed_in_an_unknown_way_are_not_copied_without_their_config(model, run, method):
+    tensors = {"a.compressed": normal(4, 16).astype(files.E4M3), "a.bitmask": np.ones((4, 4), "u1")}
+    tensors["visual.proj.weight"] = normal(32, 32)
+    write_folder(model, tensors, {"quantization_config": {"quant_method": method}})
+    run("convert", model, "out", "--scheme", "q8_0", status=1)
+    assert not os.path.exists("out")
+
+
+def test_scales_of_activations_are_left_out_of_a_model_of_quantized_weights(model, run):
+    one = np.float32(1)
+    tensors = {"a.weight": normal(4, 32).astype(files.E4M3), "a.weight_scale": one}
+    tensors |= {"a.input_scale": one, "attn.k_scale": one, "layer_scale": one}
+    settings = {"quant_method": "fp8", "activation_scheme": "static"}
+    write_folder(model, tensors, {"quantization_config": settings})
+    assert "2 scales of activations" in run("convert", model, "out", "--scheme", "nvfp4")
+    assert set(qa.load("out")) == {"a.weight", "layer_scale"}
+
+
+def test_tensors_that_llama_cpp_never_quantizes_stay_float(model, run):
+    kept = """
+        enc.blk.0.attn_rel_b.weight altup_proj.weight blk.0.laurel_l.weight resampler.query
+        per_layer_model_proj.weight v.patch_embd.weight mm.patch_merger.weight
+        blk.0.indexer.k_proj.weight v.sam.neck.0.weight blk.0.ssm_a position_embd.weight
+    """.split()  # noqa: SIM905
+    taken = {"blk.0.ffn_up.weight", "token_embd.weight", "output.weight"}
+    tensors = dict.fromkeys([*kept, *taken], normal(2, 32)) | {"cls.weight": normal(1, 32)}
+    run("convert", write_gguf("in.gguf", tensors), "out.gguf", "--scheme", "q4_0", "--embeddings")
+    assert quantized_names("out.gguf") == taken
+
+
+def test_a_ggufs_separate_global_scale_is_applied_or_copied_with_its_blocks(model, run):
+    blocks = np.tile(np.uint8([0x7E] * 4 + [0x77] * 32), (2, 1))  # 448 times 6
+    tensors = {f"{x}.weight": ("NVFP4", blocks) for x in "ab"}
+    tensors |= {f"{x}.scale": np.float32([1 / 2688]) for x in "ab"}
+    run("convert", write_gguf("in.gguf", tensors), "out.gguf", "--scheme", "q4_0", "--tensors", "a")
+    written = {each.name: each for each in gguf.GGUFReader("out.gguf").tensors}
+    assert list(written) == ["a.weight", "b.weight", "b.scale"]
+    assert (gguf.dequantize(written["a.weight"].data, files.GGML.Q4_0) == 1).all()
+    assert_same_bits(written["b.weight"].data, blocks)
+    assert_same_bits(written["b.scale"].data, tensors["b.scale"])
+
+
+def test_comfyuis_shapes_survive_whether_a_tensor_is_copied_or_not(model, run):
+    def describe(writer):
+        for name in "ab":
+            writer.add_array(f"comfy.gguf.orig_shape.{name}.weight", (24, 64))
+
+    tensors = {f"{x}.weight": ("Q4_K", random_blocks("Q4_K", 6, 256)) for x in "ab"}
+    source = write_gguf("in.gguf", tensors, describe)
+    run("convert", source, "out.gguf", "--scheme", "q8_0", "--tensors", "a")
+    old, new = qa.load(source), qa.load("out.gguf")
+    assert_same_array(new["a.weight"], qa.quantize(old["a.weight"].dequantize(), "q8_0"))
+    assert_same_array(new["b.weight"], old["b.weight"])
+
+
+def test_a_models_projector_is_not_merged_into_it(model, run):
+    os.mkdir("in")
+    write_gguf("in/model-f16.gguf", {"blk.0.ffn_up.weight": normal(2, 32)})
+    qa.save("in/mmproj-model-f16.gguf", {"v.blk.0.ffn_up.weight": normal(2, 32)})
+    assert run("convert", "in", "out.gguf", "--scheme", "q8_0").count("is left out") == 1
+    written = gguf.GGUFReader("out.gguf")
+    assert written.fields["general.architecture"].contents() == "llama"
+    assert [each.name for each in written.tensors] == ["blk.0.ffn_up.weight"]
+
+
+@pytest.mark.parametrize("file", ["imatrix.gguf", "imatrix.dat", "gguf.dat"])
+def test_llama_cpps_imatrix_weighs_each_expert_by_its_own_inputs(model, run, file):
+    weights = {"blk.0.ffn_up.weight": varied(8, 32), "blk.0.ffn_up_exps.weight": varied(3, 8, 32)}
+    means = dict(zip(weights, [normal(1, 32) ** 4, normal(3, 32) ** 4], strict=True))
+    means["blk.0.ffn_up_exps.weight"][1] = 1  # no token reached it
+    if file == "imatrix.dat":
+        records = (
+            struct.pack("<i", len(name)) + name.encode() + struct.pack("<ii", 4, mean.size)
+            + (4 * mean).tobytes()
+            for name, mean in means.items()
+        )  # fmt: skip
+        Path(file).write_bytes(struct.pack("<i", 2) + b"".join(records))
+    else:
+        counts = dict(zip(weights, [np.float32([[8]]), np.float32([[2], [0], [64]])], strict=True))
+        sums = {f"{name}.in_sum2": means[name] * counts[name] for name in weights}
+        write_gguf(file, sums | {f"{name}.counts": counts[name] for name in weights})
+    convert = "convert", write_gguf("in.gguf", weights), "out.gguf", "--scheme", "q4_0"
+    run(*convert, "--importance", file)
+    for name, got in qa.load("out.gguf").items():
+        importance = means[name][:, None] if got.ndim == 3 else means[name]
+        assert_same_array(got, qa.quantize(weights[name], "q4_0", importance=importance))
+    os.truncate(file, 200)
+    assert "cut" in run(*convert, "--overwrite", "--importance", file, status=1)
+
+
 @pytest.mark.parametrize("target", ["out", "out.gguf", "out.safetensors"])
 def test_a_failure_or_a_kill_halfway_leaves_the_old_target(model, run, target, monkeypatch):
     convert = "convert", model, target, "--scheme", "q4_0", "--overwrite"
@@ -250,9 +419,7 @@ def test_a_failure_or_a_kill_halfway_leaves_the_old_target(model, run, target, m
     write_folder(model, {**WEIGHTS, DOWN: np.full(SHAPES[DOWN], np.nan, BFLOAT16)})
     before = tree(model.parent)
     assert f"tensor {DOWN!r}: x holds nan" in run(*convert, status=1)
-    monkeypatch.setattr(
-        convert_plan, "quantize", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
-    )
+    monkeypatch.setattr(recipes, "quantize", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     run(*convert, status=130)
     assert tree(model.parent) == before
 

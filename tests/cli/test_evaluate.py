@@ -6,18 +6,18 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-import tokenizers
-import torch
-import transformers
 
 import qarray as qa
 from qarray import backends
 from qarray._cli import main
 from qarray.backends.reference import ReferenceBackend
-from qarray.interop.torch import gather_importance, quantize_model
-from qarray.interop.torch._evaluation import start_token, token_times, windows
 
-from ..support.language_models import VOCABULARY, random_tokens, tiny_llama
+from ..support.language_models import VOCABULARY, random_tokens, tiny_llama, torch, transformers
+
+tokenizers = pytest.importorskip("tokenizers")
+
+from qarray.interop.torch import gather_importance, quantize_model  # noqa: E402
+from qarray.interop.torch._evaluation import start_token, token_times, windows  # noqa: E402
 
 TOKENS = random_tokens(100)
 SMALL = ("--tokens", 40, "--context", 24, "--generate", 0)

@@ -11,7 +11,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -80,10 +79,11 @@ def test_plain_arrays_keep_their_values_whatever_their_layout(path):
 
 
 def test_files_are_interchangeable_with_the_safetensors_library(path):
+    library = pytest.importorskip("safetensors.numpy")
     q = qa.quantize(varied(3, 64), "q4_0")
     qa.save(path, {"w": q})
-    assert_same_bits(safetensors.numpy.load_file(path)["w:words"], q.words)
-    safetensors.numpy.save_file({"b": normal(3).astype(BFLOAT16)}, path, {"format": "pt"})
+    assert_same_bits(library.load_file(path)["w:words"], q.words)
+    library.save_file({"b": normal(3).astype(BFLOAT16)}, path, {"format": "pt"})
     assert_same_bits(qa.load(path)["b"], normal(3).astype(BFLOAT16))
 
 
@@ -119,7 +119,7 @@ def test_mapping_copies_no_words_and_outlives_closing_and_saving_over(path):
 def test_a_save_that_stops_halfway_leaves_the_old_file_whole(path, handler):
     qa.save(path, {"old": normal(4)})
     script = f"""
-import resource, signal, sys, numpy, qarray, safetensors.numpy
+import resource, signal, sys, numpy, qarray
 signal.signal(signal.SIGXFSZ, signal.{handler})
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))

@@ -1,7 +1,11 @@
-"""Tiny random language models, which need no download."""
+"""Tiny random models of transformers, which need no download."""
 
-import torch
-import transformers
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 96
 
@@ -31,3 +35,52 @@ def tiny_gpt2(seed=0):
 
 def random_tokens(*shape, seed=0):
     return torch.randint(3, VOCABULARY, shape, generator=torch.Generator().manual_seed(seed))
+
+
+_SIZES = {
+    "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2,
+}  # fmt: skip
+_TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_TEXT = _SIZES | _TOKENS | {"num_key_value_heads": 2, "max_position_embeddings": 64}
+_IMAGE = _SIZES | {"image_size": 28, "patch_size": 14}
+_BOTH = _TOKENS | {"d_model": 64, "decoder_start_token_id": 1}
+for _side in "encoder", "decoder":
+    _BOTH |= {f"{_side}_layers": 1, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 64}
+_TOWERS = {"text_config": _TEXT, "vision_config": _IMAGE}
+_EXPERTS = _TEXT | {"num_local_experts": 2, "num_experts_per_tok": 2}
+# The real tower's 3420 columns are no whole number of blocks either.
+_QWEN_TOWER = {
+    "depth": 1, "hidden_size": 64, "num_heads": 2, "out_hidden_size": 64, "intermediate_size": 108,
+}  # fmt: skip
+_QWEN_EXPERTS = {
+    "num_experts": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
+}  # fmt: skip
+ARCHITECTURES = {
+    "llama": ("ForCausalLM", _TEXT),
+    "gpt_neox": ("ForCausalLM", _TEXT),
+    "falcon": ("ForCausalLM", _TEXT),
+    "mamba": ("ForCausalLM", _TEXT),
+    "bert": ("ForMaskedLM", _TEXT),
+    "nomic_bert": ("", _TEXT),
+    "t5": ("ForSeq2SeqLM", _TOKENS | {"d_model": 64, "d_ff": 64, "num_layers": 1, "num_heads": 2}),
+    "bart": ("ForSeq2SeqLM", _BOTH),
+    "whisper": ("ForSpeechSeq2Seq", _BOTH),
+    "wav2vec2": ("ForCTC", _TEXT | {"conv_dim": [32], "conv_stride": [5], "conv_kernel": [10]}),
+    "vit": ("ForImageClassification", _IMAGE),
+    "dinov2": ("", _IMAGE),
+    "siglip": ("", _TOWERS),
+    "llava": ("ForImageTextToText", _TOWERS),
+    "qwen2_5_vl": ("ForImageTextToText", _TOWERS | {"vision_config": _QWEN_TOWER}),
+    "mixtral": ("ForCausalLM", _EXPERTS),
+    "qwen2_moe": ("ForCausalLM", _EXPERTS | _QWEN_EXPERTS),
+    "gpt_oss": ("ForCausalLM", _EXPERTS),
+    "llama4_text": ("ForCausalLM", _EXPERTS | {"intermediate_size_mlp": 64}),
+}
+
+
+def tiny_model(kind):
+    """The Auto class that loads one of `ARCHITECTURES`, and a model of it."""
+    task, fields = ARCHITECTURES[kind]
+    auto = getattr(transformers, f"AutoModel{task}")
+    torch.manual_seed(0)
+    return auto, auto.from_config(transformers.AutoConfig.for_model(kind, **copy.deepcopy(fields)))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import errno
+import operator
 import os
 import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import reduce
 from pathlib import Path
 
 
@@ -42,12 +44,17 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` if the block ends without an error."""
+    """A folder to fill, which takes the place of `path` if the block ends without an error.
+
+    Each file gets the mode of the one that it replaces.
+    """
     target = path.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
     if target.exists() and not target.is_dir():
         raise ValueError(f"{path} exists and is not a folder; pass a folder's path")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, "The folder is read-only", str(path))
     if Path.cwd().is_relative_to(target):
         raise ValueError(f"{path} is the current folder, which cannot be replaced; name a new one")
     folder = Path(tempfile.mkdtemp(prefix=".qarray-partial-", dir=target.parent))
@@ -59,7 +66,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
             if file.is_file():
                 _sync(file, os.O_RDWR)
         if target.exists():
-            shutil.copymode(target, draft)
+            _copy_modes(target, draft)
             target.rename(old)
         draft.rename(target)
         with suppress(OSError):
@@ -68,6 +75,15 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         if old.exists() and draft.exists():  # stopped between the two renames
             old.rename(target)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _copy_modes(old: Path, new: Path) -> None:
+    for path in [*new.rglob("*"), new]:
+        twin = old / path.relative_to(new)
+        # Shards change their names with their number, and private weights must stay private.
+        peers = [twin] if twin.exists() else old.glob(f"*{path.suffix}") if path.suffix else []
+        if modes := [stat.S_IMODE(peer.stat().st_mode) for peer in peers if peer.exists()]:
+            path.chmod(reduce(operator.and_, modes))
 
 
 def _sync(path: Path, flags: int) -> None:

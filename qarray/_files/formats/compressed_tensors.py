@@ -31,6 +31,7 @@ from .checkpoint import (
 from .grids import block_of
 from .settings import Override, Settings, listed, require, sizes, table
 
+EXACT_GLOBAL_SCALES = "exact_global_scales"  # our own key: those that a reciprocal loses
 _FORMATS = {
     "format": "dense|mixed-precision|(int|float|naive|pack|mxfp8|(nv|mx)fp4-pack)-quantized"
 }
@@ -122,9 +123,19 @@ def fp4(weight: Weight, tool: str, declared: Sequence[Block]) -> Entry:
     codes = weight.take(f"{weight.name}_packed", UINT8, rank=2)
     scales, factor = weight.take(f"{weight.name}_scale", E4M3, UINT8, E8M0), None
     if scales.dtype == E4M3:  # its global scale divides
-        factor = reciprocal(weight.take(f"{weight.name}_global_scale", *FLOATS))
+        factor = _global_scale(weight, weight.take(f"{weight.name}_global_scale", *FLOATS))
     layout = scaled.fp4_layout(codes, scales, declared)
     return scaled.entry(weight, tool, layout, codes, scales, factor)
+
+
+def _global_scale(weight: Weight, divisor: Entry) -> Entry:
+    exact = table(weight.settings.get(EXACT_GLOBAL_SCALES)).get(weight.name)
+    if type(exact) is float and divisor.shape == (1,):
+        with np.errstate(all="ignore"):
+            scale = np.array([exact], np.float32)
+            if 1 / scale == divisor.read():  # else the weights have changed since
+                return divisor._replace(dtype=scale.dtype, read=scale.copy)
+    return reciprocal(divisor)
 
 
 def top_bits(bits: int, length: int) -> Array:

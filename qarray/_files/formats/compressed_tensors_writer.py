@@ -1,8 +1,7 @@
-"""Writing compressed-tensors: the tensors of a weight, and the config that describes them."""
+"""The schemes that compressed-tensors holds, and the tensors of a weight in each."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,18 @@ from ..._common import FLOAT32, Array
 from ..._parts import Layout, Parts, Pieces
 from ..._parts.packing import pack, word_count
 from ..._scheme import Scheme, element_of, presets, scale_type_of, scheme_name
-from ..._scheme.blocks import grid_shape
-from ..entries import Entry
-from .checkpoint import (
-    E4M3,
-    INT32,
-    INT64,
-    UINT8,
-)
+from .checkpoint import E4M3, E8M0, INT32, INT64, UINT8
 from .compressed_tensors import top_bits
+
+# The format's name for each scheme that it has only one of, and what its group adds.
+_FIXED = {
+    presets["nvfp4"]: (
+        "nvfp4-pack-quantized",
+        {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
+    ),
+    presets["mxfp4"]: ("mxfp4-pack-quantized", {"scale_dtype": "torch.uint8"}),
+    presets["mxfp8"]: ("mxfp8-quantized", {"scale_dtype": "torch.uint8"}),
+}
 
 
 def scheme_group(scheme: Scheme) -> dict[str, Any]:
@@ -39,12 +41,9 @@ def scheme_group(scheme: Scheme) -> dict[str, Any]:
         args |= {"strategy": "block", "block_structure": list(block)}
     floats = scale_type_of(scheme).storage.itemsize > 1 and not scheme.two_level
     tiles = not isinstance(block, tuple) or (len(block) == 2 and min(block) > 0)
-    if scheme == presets["nvfp4"]:
-        kind = "nvfp4-pack-quantized"
-        args |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
-    elif scheme == presets["mxfp4"]:
-        kind = "mxfp4-pack-quantized"
-        args["scale_dtype"] = "torch.uint8"
+    if scheme in _FIXED:
+        kind, more = _FIXED[scheme]
+        args |= more
     elif floats and element.name == "e4m3" and tiles and not scheme.affine:
         kind = "float-quantized"
     elif floats and element.kind == "int" and isinstance(block, int) and scheme.affine != "offset":
@@ -52,8 +51,8 @@ def scheme_group(scheme: Scheme) -> dict[str, Any]:
     else:
         raise ValueError(
             f"compressed-tensors cannot hold {scheme_name(scheme)}; use signed integers in rows "
-            "or groups (such as int4_g128), fp8_row, fp8_tensor, fp8_block, nvfp4 or mxfp4, "
-            "or write a .safetensors file"
+            "or groups (such as int4_g128), fp8_row, fp8_tensor, fp8_block, mxfp8, nvfp4 or "
+            "mxfp4, or write a .safetensors file"
         )
     return {"format": kind, "weights": args, "input_activations": None}
 
@@ -66,13 +65,16 @@ def planned(name: str, layout: Layout) -> Pieces:
             "compressed-tensors holds matrices named '….weight' and packed along axis 1, not "
             f"shape {shape} along axis {layout.axis} under this name; use a .safetensors file"
         )
+    if not layout.size:
+        raise ValueError(f"compressed-tensors holds no empty weight, and this has shape {shape}")
     if shape[1] % (size := group["weights"].get("group_size", 1)):
         raise ValueError(
             f"compressed-tensors needs whole groups, but {size} does not divide {shape[1]} "
             "columns; use a smaller block"
         )
-    grid, bits = grid_shape(shape, layout.block_shape), element_of(scheme).bits
-    scale_type = UINT8 if scheme.scale == "e8m0" else np.dtype(scale_type_of(scheme).dtype)
+    grid, bits = layout.grid, layout.element.bits
+    scale_type = np.dtype(layout.scale_type.dtype)
+    scale_type = UINT8 if scale_type == E8M0 else scale_type  # torch's tools take it as bytes
     pieces: Pieces = {f"{name}_scale": ((1,) if scheme.block is None else grid, scale_type)}
     if scheme.element == "e4m3":
         pieces[name] = shape, E4M3
@@ -110,28 +112,3 @@ def to_tensors(name: str, lines: Parts) -> dict[str, Array]:
             )
         tensors[f"{name}_global_scale"] = divisor
     return tensors
-
-
-def quantization_config(entries: Mapping[str, Entry]) -> dict[str, Any]:
-    """The section of config.json that describes these weights."""
-    modules: dict[Scheme, list[str]] = {}
-    ignore = {"lm_head"}  # a tied head has no tensor of its own
-    for name, entry in entries.items():
-        if entry.layout:
-            modules.setdefault(entry.layout.scheme, []).append(name.removesuffix(".weight"))
-        elif name.endswith(".weight") and len(entry.shape) == 2:
-            ignore.add(name.removesuffix(".weight"))
-    groups = {}
-    for number, (scheme, names) in enumerate(modules.items()):
-        ignore -= set(names)
-        by_class = len(modules) == 1 and not any("embed" in name for name in names)
-        targets = ["Linear"] if by_class else names
-        groups[f"group_{number}"] = {"targets": targets, **scheme_group(scheme)}
-    formats = {group["format"] for group in groups.values()}
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": groups,
-        "ignore": sorted(ignore),
-    }

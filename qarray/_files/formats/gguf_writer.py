@@ -10,7 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._common import Array, DType, round_up
+from ..._common import FLOAT32, Array, DType, round_up
+from ..._parts import Layout
+from ..._scheme import Scheme
 from ..containers.gguf import (
     ALIGNMENT,
     MAGIC,
@@ -23,9 +25,11 @@ from ..containers.gguf import (
     integer,
 )
 from ..entries import Entry, checked_lines
+from ..templates import Template
 from .gguf import to_blocks, type_name
 
 _LONGEST_NAME = 63
+_SHAPE_KEY = "comfy.gguf.orig_shape."
 _PLAIN_NAMES = {dtype: name for name, dtype in PLAIN.items()}
 
 
@@ -33,17 +37,23 @@ def _text(text: str) -> bytes:
     return struct.pack("<Q", len(encoded := text.encode())) + encoded
 
 
-def _plain_name(dtype: DType | None) -> str:
+def _plain_name(dtype: DType) -> str:
     if dtype not in _PLAIN_NAMES:
         known = ", ".join(each.name for each in _PLAIN_NAMES)
         raise ValueError(f"GGUF cannot hold {dtype}; use one of {known}")
     return _PLAIN_NAMES[dtype]
 
 
+def check_scheme(scheme: Scheme) -> None:
+    type_name(Layout.in_rows(scheme, (1, 32), FLOAT32))
+
+
 def stored_type(name: str, entry: Entry) -> str:
     """The ggml type that a tensor is written in. If there is none, a ValueError says why."""
-    if entry.ggml_blocks:
+    if entry.ggml_blocks or entry.ggml_tensors:
         return entry.stored_as
+    if entry.dtype is None:
+        raise ValueError(entry.problem)
     if len(entry.shape) > MOST_AXES:
         raise ValueError(f"GGUF holds up to {MOST_AXES} axes, not shape {entry.shape}; reshape it")
     if len(name.encode()) > _LONGEST_NAME:
@@ -54,7 +64,13 @@ def stored_type(name: str, entry: Entry) -> str:
 def _described(kept: Metadata, labels: Mapping[str, str], tensors: Mapping[str, Entry]) -> Metadata:
     """`kept`, with the keys that describe the tensors brought up to date."""
     library, sizes = gguf_library(), Counter[str]()
-    metadata = {key: value for key, value in kept.items() if not key.startswith("split.")}
+    # ComfyUI's record of a tensor's shape holds only for blocks that are copied as they are.
+    copied = {_SHAPE_KEY + name for name, entry in tensors.items() if entry.ggml_blocks}
+    metadata = {
+        key: value
+        for key, value in kept.items()
+        if key in copied or not key.startswith(("split.", _SHAPE_KEY))
+    }
     metadata.setdefault("general.architecture", struct.pack("<I", STRING_TYPE) + _text("unknown"))
     for name, label in labels.items():
         if label not in PLAIN and not tensors[name].ggml_blocks:
@@ -67,11 +83,16 @@ def _described(kept: Metadata, labels: Mapping[str, str], tensors: Mapping[str, 
     return metadata
 
 
-def write(path: Path, tensors: Mapping[str, Entry], kept: Metadata) -> None:
-    """Write the tensors, reading one at a time, under the `kept` metadata."""
+def write(path: Path, tensors: Mapping[str, Entry], like: Template) -> None:
+    """Write the tensors, reading one at a time, under the metadata of `like`."""
     library = gguf_library()
+    tensors = {
+        key: stored
+        for name, entry in tensors.items()
+        for key, stored in (entry.ggml_tensors or {name: entry}).items()
+    }
     labels = {name: stored_type(name, entry) for name, entry in tensors.items()}
-    metadata = _described(kept, labels, tensors)
+    metadata = _described(like.metadata, labels, tensors)
     alignment, offset = integer(metadata, "general.alignment", ALIGNMENT), 0
     with path.open("wb") as file:
         file.write(MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)))

@@ -8,42 +8,21 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from ... import backends
-from ..._array import QuantizedArray
 from ..._common import KERNEL_DTYPES, Array
-from ..._ops.inputs import is_torch_tensor, real_array
-from ..._ops.matmul import Quantized
-from ..._parts import Layout
+from ..._parts import Layout, Parts, Pieces
 from ..._scheme import Scheme
 from ..containers.raw import RawFile, is_shape
-from ..containers.safetensors import DTYPES
 from ..containers.text import parse_json
-from ..entries import Entry, checked_lines, layout_of, reader
+from ..entries import Entry, reader
 
 KEY, VERSION = "qarray", 1
 _SCHEME_FIELDS = ("element", "block", "scale", "two_level", "affine")
 _DECODED_TYPES = {dtype.name: dtype for dtype in KERNEL_DTYPES}
 
 
-def entries_of(arrays: Mapping[str, Any]) -> dict[str, Entry]:
-    """Arrays in memory as the entries that a writer takes."""
-
-    def entry(name: str, value: Any) -> Entry:
-        if not isinstance(name, str):
-            raise TypeError(f"each name in arrays must be a string, not {name!r}")
-        if isinstance(value, QuantizedArray):
-            return Entry(value.shape, value.dtype, lambda: value, layout_of(value))
-        array = _plain(name, value)
-        return Entry(array.shape, array.dtype, lambda: array)
-
-    return {name: entry(name, value) for name, value in arrays.items()}
-
-
-def describe(layouts: Mapping[str, Layout | None]) -> dict[str, str]:
-    """The metadata of a file of these arrays, where None is a plain one."""
-    records = {name: layout and _record(layout) for name, layout in layouts.items()}
+def describe(tensors: Mapping[str, Entry]) -> dict[str, str]:
+    """The metadata of a file of these tensors."""
+    records = {name: entry.layout and _record(entry.layout) for name, entry in tensors.items()}
     return {KEY: json.dumps({"version": VERSION, "arrays": records})}
 
 
@@ -57,41 +36,12 @@ def _record(layout: Layout) -> dict[str, Any]:
     }
 
 
-def flatten(entries: Mapping[str, Entry]) -> tuple[dict[str, Array], dict[str, str]]:
-    """The tensors and metadata of a safetensors file that holds them all."""
-    tensors: dict[str, Array] = {}
-    for name, entry in entries.items():
-        for key, piece in to_tensors(name, entry).items():
-            if key in tensors or key == "__metadata__":
-                raise ValueError(f"the name {key!r} is taken in this file; rename {name!r}")
-            # The safetensors library writes an array's memory, whatever its strides are.
-            tensors[key] = np.asarray(piece, order="C")
-    return tensors, describe({name: entry.layout for name, entry in entries.items()})
+def planned(name: str, layout: Layout) -> Pieces:
+    return {f"{name}:{field}": piece for field, piece in layout.pieces().items()}
 
 
-def to_tensors(name: str, entry: Entry) -> dict[str, Array]:
-    if entry.layout is None:
-        return {name: entry.read()}
-    lines = checked_lines(name, entry.read())
-    return {f"{name}:{field}": getattr(lines, field) for field in entry.layout.pieces()}
-
-
-def _plain(name: str, value: Any) -> Array:
-    argument = f"arrays[{name!r}]"
-    if isinstance(value, Quantized):
-        raise TypeError(f"{argument} is preshuffled for this machine; save its unshuffle()")
-    if backends.is_device_array(value):
-        value = backends.for_array(value).to_host(value)
-    elif is_torch_tensor(value) or isinstance(value, np.ma.MaskedArray):
-        value = real_array(value, argument)
-    array = np.asarray(value)
-    dtype = array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else array.dtype
-    if dtype not in DTYPES.values() or not is_shape(array.shape):
-        raise TypeError(
-            f"{argument} is {array.dtype} of rank {array.ndim}, which the file cannot hold; "
-            f"use one of {', '.join(known.name for known in DTYPES.values())}"
-        )
-    return array.astype(dtype, copy=False)
+def to_tensors(name: str, lines: Parts) -> dict[str, Array]:
+    return {f"{name}:{field}": getattr(lines, field) for field in lines.layout.pieces()}
 
 
 def assemble(file: RawFile, stored: dict[str, Entry], description: str) -> dict[str, Entry]:

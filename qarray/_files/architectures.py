@@ -1,0 +1,141 @@
+"""Asking transformers what a checkpoint's tensors are, by building its model without weights."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._text import optional_module
+from .entries import Entry
+
+# With these, building a model would fetch code or weights.
+_FETCHING = ("auto_map", "_implementation", "use_pretrained_backbone", "quantization_config")
+
+
+class Architecture(NamedTuple):
+    """A tensor goes by its name in the files, and a module by its name once loaded."""
+
+    modules: dict[str, str]  # for each weight that a Linear or Embedding has to itself, unchanged
+    linear: frozenset[str]  # every Linear module, tied or not
+    head: str | None  # the module that gives the logits
+    joined: frozenset[str]  # tensors that are put together with others as they load
+    experts: frozenset[str]  # those of them that are one expert's matrix
+    prefix: str  # what the model without its head leaves off each module's name
+    reads_weights: bool  # whether loading reads a layer's `weight`, which packing removes
+    encodes_first: bool  # whether `generate` runs an encoder without calling the model
+    problem: str  # why no compressed-tensors folder of this model loads
+
+
+def ask_transformers(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> Architecture:
+    """If transformers is absent or does not know the model, a LookupError says so."""
+    names = config.get("architectures")
+    if not isinstance(names, list) or not names:
+        raise LookupError("config.json names no architecture")
+    try:
+        optional_module("torch", "torch", "finding its layers")
+        transformers = optional_module("transformers", "torch", "finding its layers")
+    except ImportError as error:
+        raise LookupError(error) from error
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _survey(_skeleton(str(names[0]), _without_fetching(config)), tensors)
+    except Exception as error:  # these have no common base, and run to paragraphs
+        raise LookupError(
+            f"transformers {transformers.__version__} cannot build {names[0]!r} "
+            f"({type(error).__name__})"
+        ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _without_fetching(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {k: _without_fetching(v) for k, v in value.items() if not k.endswith(_FETCHING)}
+    return value
+
+
+def _skeleton(name: str, config: dict[str, Any]) -> Any:
+    import torch
+    import transformers
+
+    model_class = getattr(transformers, name)
+    if not issubclass(model_class, transformers.PreTrainedModel):
+        raise TypeError(f"{name} is not a model")
+    with torch.device("meta"):
+        return model_class(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config))
+
+
+def _survey(model: Any, tensors: Mapping[str, Entry]) -> Architecture:
+    import torch
+    from transformers import conversion_mapping, core_model_loading
+
+    steps = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [step for step in steps if isinstance(step, core_model_loading.WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, core_model_loading.WeightConverter)]
+    before = model.state_dict()
+    _separate_experts(model)
+    state, prefix = model.state_dict(), model.base_model_prefix
+    layers = dict(model.named_modules(remove_duplicate=False))
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+
+    rename, known = core_model_loading.rename_source_key, before | state
+    modules, joined, problem = {}, {}, ""
+    for name, entry in tensors.items():
+        key, pattern = rename(name, renamings, converters, prefix, known)
+        if key not in state and name in state:
+            key, pattern = name, None
+        module = key.removesuffix(".weight")
+        if key in before and key not in state:
+            problem = f"it expects a matrix for each expert, where the model has {name!r}"
+        elif pattern and pattern.endswith(".weight"):
+            joined[name] = pattern
+        elif not pattern and isinstance(layers.get(module), torch.nn.Linear | torch.nn.Embedding):
+            weight = layers[module].weight
+            if weight.shape == entry.shape and uses[id(weight)] == 1 and key not in tied:
+                modules[name] = module
+    for step in converters:
+        source = step.source_patterns[0]
+        if source.endswith(".weight") and "*" not in source and len(step.target_patterns) > 1:
+            problem = f"it has a rule to split {source!r}, which it cannot apply in this format"
+
+    linear = {name: each for name, each in layers.items() if isinstance(each, torch.nn.Linear)}
+    head = model.get_output_embeddings()
+    return Architecture(
+        modules=modules,
+        linear=frozenset(linear),
+        head=next((name for name, layer in linear.items() if layer is head), None),
+        joined=frozenset(joined),
+        experts=frozenset(name for name, pattern in joined.items() if "experts" in pattern),
+        prefix=f"{prefix}.",
+        reads_weights=_reads_weights(model, [linear[m] for m in linear.keys() & modules.values()]),
+        encodes_first=bool(getattr(model.config, "is_encoder_decoder", False)),
+        problem=problem,
+    )
+
+
+def _separate_experts(model: Any) -> None:
+    """Swap stacked experts for Linear layers, as transformers does for some quantized models."""
+    import torch
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as patches
+
+    for name, module in list(model.named_modules()):
+        patch: Any = patches.get(type(module).__name__)
+        if patch and "compressed-tensors" in patch["quantization_methods"]:
+            with torch.device("meta"):
+                model.set_submodule(name, patch["module_name"](model.config.get_text_config()))
+
+
+def _reads_weights(model: Any, layers: list[Any]) -> bool:
+    """Rehearse the last step of loading, with the layers as a packed format leaves them."""
+    for layer in layers:
+        del layer.weight
+    try:
+        model.initialize_weights()
+    except AttributeError:
+        return True
+    return False

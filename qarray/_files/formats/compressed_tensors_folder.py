@@ -1,0 +1,121 @@
+"""Writing a compressed-tensors folder, whose config tells an engine which layers are quantized."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._common import Array
+from ..._parts import Parts
+from ..._scheme import Scheme
+from .. import sharding
+from ..containers.folders import CONFIG
+from ..entries import Entry
+from ..templates import Template
+from . import engines
+from .compressed_tensors import EXACT_GLOBAL_SCALES
+from .compressed_tensors_writer import planned, scheme_group, to_tensors
+
+ENCODING = sharding.Encoding(planned, to_tensors, lambda _: {"format": "pt"})
+_TIED_HEADS = (
+    "lm_head",
+    "proj_out",
+    "decoder",
+    "output_projection",
+    "embed_out",
+    "vocab_projector",
+)
+
+
+def write(folder: Path, tensors: Mapping[str, Entry], like: Template) -> None:
+    global_scales: dict[str, Any] = {}
+
+    def noting(name: str, lines: Parts) -> dict[str, Array]:
+        if lines.global_scale is not None:
+            global_scales[name] = lines.global_scale[()]
+        return to_tensors(name, lines)
+
+    if not any(entry.layout for entry in tensors.values()):
+        sharding.write_folder(ENCODING, folder, tensors, like)
+        return
+    for gap in engines.transformers_gaps(tensors, like.architecture) if like.architecture else ():
+        warnings.warn(gap, stacklevel=2)
+    sharding.write_folder(ENCODING._replace(to_tensors=noting), folder, tensors, like)
+    for gap in engines.vllm_gaps(tensors, global_scales):
+        warnings.warn(gap, stacklevel=2)
+    settings = _settings(tensors, like)
+    # The format stores a reciprocal, and one float32 in seven is not the reciprocal of its own.
+    with np.errstate(all="ignore"):
+        if exact := {name: float(s) for name, s in global_scales.items() if 1 / (1 / s) != s}:
+            settings[EXACT_GLOBAL_SCALES] = exact
+    sharding.write_json(folder / CONFIG, like.config | {"quantization_config": settings})
+
+
+def _settings(tensors: Mapping[str, Entry], like: Template) -> dict[str, Any]:
+    model = like.architecture
+    quantized = {name: entry.layout.scheme for name, entry in tensors.items() if entry.layout}
+    layers: dict[Scheme, set[str]] = {}
+    for name, scheme in quantized.items():
+        layers.setdefault(scheme, set()).update(_module_names(name, like))
+    taken = {module for modules in layers.values() for module in modules}
+    if model:
+        linear = all(model.modules[n] in model.linear for n in quantized if n in model.modules)
+    else:
+        linear = not any("embed" in name for name in quantized)
+    # Only by their class does vLLM find experts under every name that it gives them.
+    by_class = linear and len(layers) == 1
+    groups = [
+        {"targets": ["Linear"] if by_class else sorted(modules), **scheme_group(scheme)}
+        for scheme, modules in layers.items()
+    ]
+    formats = {group["format"] for group in groups}
+    settings = {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": sorted(_ignored(tensors, like, taken)),
+    }
+    if model and len(layers) == 1 and engines.decodes_on_loading(model, layers):
+        settings["dequantize"] = True
+    return settings
+
+
+def _module_names(name: str, like: Template) -> set[str]:
+    """vLLM looks a layer up by its name in the files, and transformers by its name once loaded."""
+    stored = name.removesuffix(".weight")
+    return {stored, like.architecture.modules.get(name, stored) if like.architecture else stored}
+
+
+def _ignored(tensors: Mapping[str, Entry], like: Template, taken: set[str]) -> set[str]:
+    """The layers that are not `taken`, under each name by which an engine may know them."""
+    matrices = (name for name, entry in tensors.items() if len(entry.shape) == 2)
+    ignored = {name.removesuffix(".weight") for name in matrices if name.endswith(".weight")}
+    ignored = (ignored | {"lm_head"}) - taken  # a tied head has no tensor of its own
+    if model := like.architecture:
+        ignored |= model.linear - taken
+        # The model without its head has shorter names, and may have layers that this one lacks.
+        ignored |= {name.removeprefix(model.prefix) for name in ignored}
+        ignored -= taken
+    elif like.config.get("architectures"):
+        ignored |= _endings({*ignored, *_TIED_HEADS}, taken)
+    if any(".experts." in name for name in tensors) and not any(".experts." in m for m in taken):
+        ignored.add(r"re:.*\.experts(\..*)?$")  # vLLM has its own names for their matrices
+    return ignored
+
+
+def _endings(modules: Collection[str], others: Collection[str]) -> set[str]:
+    """For each module, the shortest ending that none of `others` has, as renaming spares it."""
+
+    def endings(module: str) -> list[str]:
+        parts = module.split(".")
+        return [".".join(parts[-count:]) for count in range(1, len(parts) + 1)]
+
+    used = {ending for module in others for ending in endings(module)}
+    free = ([ending for ending in endings(module) if ending not in used] for module in modules)
+    return {rf"re:(.*\.)?{re.escape(each[0])}$" for each in free if each}
