@@ -40,6 +40,7 @@ def quark(*stages):
         (GPTQ, quantized_by("gptq", format="bitblas"), "bitblas"),
         (GPTQ, quantized_by("gptq", pack_dtype="uint4"), "pack_dtype"),
         (GPTQ, quantized_by("gptq", dynamic={"+:(": {}}), "not a regular expression"),
+        (GPTQ, quantized_by("gptq", dynamic={"(.*)*x": {}}), "exponential time"),
         ({"m.B": np.ones((4, 8), np.int32)}, quantized_by("gptq", format="marlin"), "marlin"),
         (GPTQ, quantized_by("auto-round", rotation_config={"block_size": 32}), "rotation_config"),
         (GPTQ, quantized_by("auto-round", packing_format="itrex"), "itrex"),

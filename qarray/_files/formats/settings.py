@@ -13,6 +13,7 @@ Settings = dict[str, Any]
 # Loaders add, drop and reorder these, so a config and its weights often disagree on them.
 _WRAPPERS = frozenset({"model", "language_model", "diffusion_model"})
 _DEEPEST = 16  # parts of a layer's name
+_NESTED_REPEAT = re.compile(r"\([^()*+|]*[*+|][^()]*\)+[*+{]")  # as in (a+)+
 
 
 def table(value: Any) -> Settings:
@@ -96,6 +97,11 @@ def _unwrapped(layer: str) -> tuple[str, ...]:
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
+    if _NESTED_REPEAT.search(pattern):
+        raise ValueError(
+            f"{reprlib.repr(pattern)} in its config repeats a group that can match in several "
+            "ways, which may take exponential time; simplify it"
+        )
     try:
         return re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
