@@ -102,6 +102,7 @@ def test_comfyuis_other_formats_raise_by_name(tmp_path, marker, named):
         ("m.weight", np.int32, "m.weight_scale"),
         ("m.weight", np.uint8, "m.weight_scale"),
         ("m.weight", E4M3, "m.alpha"),
+        ("m.weight", np.int8, "m.weight_bias"),
         ("m.weight", E4M3, "m.weight_quantizer._amax"),
         ("m.weight._data", E4M3, "m.weight._scale"),
         ("m._weight_qdata", E4M3, "m._weight_scale"),
@@ -149,6 +150,12 @@ def test_comfyui_casts_unmarked_layers_without_a_scale(tmp_path):
     cast = normal(4, 8).astype(E4M3)
     write_folder(tmp_path, {**files.comfyui("mxfp8")[0], "other.weight": cast})
     assert_same_bits(qa.load(tmp_path)["other.weight"], cast)
+
+
+def test_nvfp4_that_lacks_its_marker_does_not_pass_for_modelopts(tmp_path):
+    tensors, _, _ = files.comfyui("nvfp4", (128, 64))
+    tensors["other.comfy_quant"] = tensors.pop("m.comfy_quant")
+    assert_refused(write_folder(tmp_path, tensors), "no format")
 
 
 def test_experts_whose_scales_are_in_another_shard_are_refused(tmp_path):

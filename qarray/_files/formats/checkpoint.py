@@ -39,6 +39,11 @@ class Checkpoint:
     def layers(self) -> set[str]:
         return {key.rpartition(".")[0] for key in self.stored}
 
+    @cached_property
+    def leaves(self) -> set[str]:
+        """The last part of each tensor's name."""
+        return {key.rpartition(".")[2] for key in self.stored}
+
     def override(self, rules: Rules, layer: str) -> Any:
         """What the first of `rules` that names `layer` says, or None."""
         if rules not in self._overrides:

@@ -38,10 +38,10 @@ def weight_name(key: str, checkpoint: Checkpoint) -> str:
     stored = checkpoint.stored
     if f"{layer}.comfy_quant" in stored or f"{layer}.scale_weight" in stored:
         return key
-    if _METADATA_KEY not in checkpoint.metadata or stored[key].dtype in FLOATS:
-        return ""
-    # A layer that the header should list, and does not, must not pass for another tool's.
-    return key if f"{key}_scale" in stored or checkpoint.override(_overrides, layer) else ""
+    # A layer that should have a marker, and has none, must not pass for another tool's.
+    if _METADATA_KEY in checkpoint.metadata and stored[key].dtype not in FLOATS:
+        return key if f"{key}_scale" in stored or checkpoint.override(_overrides, layer) else ""
+    return key if "comfy_quant" in checkpoint.leaves and stored[key].dtype == UINT8 else ""
 
 
 def _marker(weight: Weight) -> Settings:

@@ -10,7 +10,7 @@ from .checkpoint import E4M3, E5M2
 
 # These act on activations or on nothing, so a weight's values are complete without them.
 _HARMLESS = re.compile(
-    r"(.*_)?(bias|(input|output|act|activation|[qkv]|kv|kv_cache|prob|logit)"
+    r"(?!weight_|quant_|scale_)(.*_)?(bias|(input|output|act|activation|[qkv]|kv|kv_cache|prob|logit)"
     r"(_global)?_(scales?|zero_point|amax|offset)(_ub|_inv)?)"
     r"|scale_input|weight_shape|running_(mean|var)|num_batches_tracked|scaled_fp8|tid2eid"
 )
