@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._text import optional_module
+from .containers.folders import CONFIG
 from .entries import Entry
 
 # With these, building a model would fetch code or weights.
@@ -65,8 +69,13 @@ def _skeleton(name: str, config: dict[str, Any]) -> Any:
     model_class = getattr(transformers, name)
     if not issubclass(model_class, transformers.PreTrainedModel):
         raise TypeError(f"{name} is not a model")
+    with tempfile.TemporaryDirectory() as folder:  # only from a file does it decode every value
+        Path(folder, CONFIG).write_text(json.dumps(config), encoding="utf-8")
+        # Some models' default attention is a kernel that would be downloaded.
+        options: Any = {"trust_remote_code": False, "attn_implementation": "eager"}
+        loaded = transformers.AutoConfig.from_pretrained(folder, **options)
     with torch.device("meta"):
-        return model_class(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config))
+        return model_class(loaded)
 
 
 def _survey(model: Any, tensors: Mapping[str, Entry]) -> Architecture:

@@ -73,11 +73,13 @@ def convert(
         refuse_transforms(source, like, entries)
         refuse_destroying(target.path, _files_of(source, like, tensors._paths))
         if target.folder and not like.files and (target.path / folders.CONFIG).is_file():
-            like = template_of(target.path)  # with nothing to replace its config, it keeps that
-            refuse_transforms(target.path, like, ())
+            own = template_of(target.path)  # with nothing to replace its config, it keeps that
+            refuse_transforms(target.path, own, ())
+            like = like._replace(config=own.config, files=own.files)
         if writer.linear_only:
             like = _with_architecture(source, like, entries)
-        if writer.needs:
+        # In a model that was never quantized, such a name is a parameter's.
+        if writer.needs and (like.settings or any(entry.layout for entry in entries.values())):
             entries = _without_activation_scales(entries)
         planned, count = apply_recipe(recipe, entries, like, writer)
         if writer.needs and not writer.has_needs(like):
@@ -141,8 +143,6 @@ def _with_architecture(source: Path, like: Template, entries: Mapping[str, Entry
 
 
 def _without_activation_scales(entries: dict[str, Entry]) -> dict[str, Entry]:
-    if not any(entry.layout for entry in entries.values()):
-        return entries  # in a float model, such a name is a parameter's
     if scales := list(filter(ACTIVATION_SCALE.search, entries)):
         _warn(
             f"{len(scales)} scales of activations, such as {scales[0]!r}, are left out: "

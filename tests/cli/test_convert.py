@@ -340,6 +340,17 @@ def test_scales_of_activations_are_left_out_of_a_model_of_quantized_weights(mode
     assert set(qa.load("out")) == {"a.weight", "layer_scale"}
 
 
+@pytest.mark.parametrize("quantized_cache", [False, True])
+def test_a_float_models_scales_are_left_out_only_if_its_config_quantizes(
+    model, run, quantized_cache
+):
+    settings = {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}
+    tensors = {"a.weight": normal(4, 32), "attn.k_scale": np.float32(1)}
+    write_folder(model, tensors, {"quantization_config": settings} if quantized_cache else {})
+    run("convert", model, "out", "--scheme", "q8_0")
+    assert ("attn.k_scale" in qa.load("out")) != quantized_cache
+
+
 def test_tensors_that_llama_cpp_never_quantizes_stay_float(model, run):
     kept = """
         enc.blk.0.attn_rel_b.weight altup_proj.weight blk.0.laurel_l.weight resampler.query

@@ -60,6 +60,7 @@ ARCHITECTURES = {
     "gpt_neox": ("ForCausalLM", _TEXT),
     "falcon": ("ForCausalLM", _TEXT),
     "mamba": ("ForCausalLM", _TEXT),
+    "mamba2": ("ForCausalLM", _TEXT | {"num_heads": 2, "n_groups": 1, "num_hidden_layers": 2}),
     "bert": ("ForMaskedLM", _TEXT),
     "nomic_bert": ("", _TEXT),
     "t5": ("ForSeq2SeqLM", _TOKENS | {"d_model": 64, "d_ff": 64, "num_layers": 1, "num_heads": 2}),
