@@ -152,6 +152,7 @@ def test_timing_generates_what_transformers_does():
         (["--calibration", "empty"], "under 2 tokens"),
         (["--calibration", "shifted"], "repeats the scored part"),
         (["--save-importance", "text"], "must name a .safetensors file"),
+        (["--save-importance", "model/model.safetensors"], "destroy the source"),
     ],
 )
 def test_a_mistake_gets_one_line(evaluate, arguments, message):

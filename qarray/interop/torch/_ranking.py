@@ -6,9 +6,11 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._files import save
+from ..._files.converting import refuse_destroying
 from . import _evaluation
 from ._importance import gather_importance
 from ._layers import choose_layers, weight_name
@@ -56,6 +58,8 @@ def rank_formats(
 
     `report` takes each step that starts, and the share of the work that is done.
     """
+    if experiment.save_importance is not None:
+        refuse_destroying(Path(experiment.save_importance), Path(source).glob("model*.safetensors"))
     model, tokenizer = _evaluation.load_language_model(source)
     names = [weight_name(name) for name in choose_layers(model, experiment.layers)]
     context = _context(experiment, model)
