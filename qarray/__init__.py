@@ -3,11 +3,16 @@
 import typing as _typing
 from importlib import import_module as _import_module
 
-from ._array.constructors import from_codes, from_words
-from ._array.preshuffled import PreshuffledMatrix, preshuffle
-from ._array.quantized import QuantizedArray, dequantize
-from ._array.quantizing import quantize
-from ._ops.matmul import matmul
+from ._array import (
+    PreshuffledMatrix,
+    QuantizedArray,
+    dequantize,
+    from_codes,
+    from_words,
+    matmul,
+    preshuffle,
+    quantize,
+)
 from ._scheme import Scheme, presets
 
 if _typing.TYPE_CHECKING:

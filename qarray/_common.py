@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import difflib
 import operator
+import sys
+import warnings
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -42,3 +45,12 @@ def unknown_name(argument: str, name: object, known: Iterable[str]) -> ValueErro
     closest = difflib.get_close_matches(str(name).lower(), known, n=3, cutoff=0.5)
     advice = f"did you mean {' or '.join(map(repr, closest))}? " if closest else ""
     return ValueError(f"unknown {argument} {name!r}: {advice}Choose from {', '.join(known)}")
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warn at the nearest caller outside this package."""
+    frame: FrameType | None = sys._getframe()
+    depth = 1
+    while frame and frame.f_globals.get("__name__", "").startswith("qarray."):
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(message, category, stacklevel=depth)

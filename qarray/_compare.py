@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import backends
-from ._array import QuantizedArray
-from ._array.quantizing import quantize
+from ._array import QuantizedArray, quantize
 from ._common import FLOAT32, Array
+from ._float_mode import keeps_subnormals
 from ._loss import Loss, measure
 from ._ops.inputs import real_array
 from ._scheme import Scheme, as_scheme, scheme_name
@@ -63,7 +63,7 @@ def _row(scheme: str, trials: list[_Trial]) -> Row:
 
 
 class Comparison(Mapping[str, Row]):
-    """A `Row` by scheme name, over all the tensors. It prints as a table.
+    """A `Row` by scheme or its name, over all the tensors. It prints as a table.
 
     `tensors` has the same for each tensor, and `size` counts the values.
     """
@@ -78,8 +78,8 @@ class Comparison(Mapping[str, Row]):
     def tensors(self) -> dict[str, Comparison]:
         return {name: Comparison({name: trials}) for name, trials in self._trials.items()}
 
-    def __getitem__(self, scheme: str) -> Row:
-        return self._rows[scheme]
+    def __getitem__(self, scheme: Scheme | str) -> Row:
+        return self._rows[scheme_name(scheme) if isinstance(scheme, Scheme) else scheme]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rows)
@@ -147,6 +147,7 @@ def compare(
     return compare_each(tensors, schemes, axis=axis, method=method)
 
 
+@keeps_subnormals
 def compare_each(
     tensors: Iterable[tuple[str, Any]],
     schemes: Iterable[Scheme | str] | Scheme | str,

@@ -9,10 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ._array import QuantizedArray
+from . import backends
 from ._common import Shape, as_integer
+from ._ops.dequantize import decode
+from ._ops.indexing import getitem
+from ._ops.operand import backend_of
+from ._ops.repacking import codes_of, moved_to
 from ._parts import Parts
-from ._scheme import Scheme, element_of, scheme_name
+from ._scheme import Scheme, scheme_name
 from ._text import byte_size, html_table
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 4, 8
@@ -31,38 +35,48 @@ def _dimensions(shape: Shape) -> str:
     return " × ".join(map(str, shape)) or "scalar"
 
 
-def _word_at(parts: Parts, index: Shape, word: int, q: QuantizedArray) -> tuple[Shape, int]:
+def _word_at(parts: Parts, index: Shape, word: int) -> tuple[Shape, int]:
     """The place and value of one word of the line through `index`."""
     place = (*index[: parts.axis], word, *index[parts.axis + 1 :])
-    return place, int(q._backend.to_host(parts.words[tuple(slice(i, i + 1) for i in place)]).item())
+    return place, int(
+        backend_of(parts).to_host(parts.words[tuple(slice(i, i + 1) for i in place)]).item()
+    )
 
 
-def _facts(q: QuantizedArray) -> list[list[str]]:
-    scheme, element = q.scheme, element_of(q.scheme)
-    scales = f"{scheme.scale}, grid {_dimensions(q._operand.scale_bits.shape)}"
+def _on_host(parts: Parts, index: tuple[Any, ...]) -> tuple[Parts, Any]:
+    """A few values on the host, and what they decode to."""
+    few = moved_to(backends.for_device("cpu"), getitem(parts, (*index, ...))[0])
+    return few, decode(backend_of(few), few, few.dtype)
+
+
+def _facts(parts: Parts) -> list[list[str]]:
+    scheme, element, backend = parts.scheme, parts.element, backend_of(parts)
+    scales = f"{scheme.scale}, grid {_dimensions(parts.scale_bits.shape)}"
     if scheme.affine:
         scales += f", each with its {scheme.affine.replace('_', ' ')}"
-    size = byte_size(q.nbytes) + (f", {q.bits_per_value:.3g} bits per value" if q.size else "")
+    size = byte_size(parts.nbytes) + (
+        f", {8 * parts.nbytes / parts.size:.3g} bits per value" if parts.size else ""
+    )
     facts = [
-        ["shape", f"{q.shape}, packed along axis {q.axis}"],
+        ["shape", f"{parts.shape}, packed along axis {parts.axis}"],
         ["element", f"{element.name}, {element.bits} bits, {element.bottom:g} to {element.top:g}"],
-        ["block", _dimensions(q.block_shape)],
+        ["block", _dimensions(parts.block_shape)],
         ["scales", scales],
         ["size", size],
-        ["decodes to", f"{q.dtype} on {q.device}"],
+        ["decodes to", f"{parts.dtype} on {backend.device}"],
     ]
-    if q._operand.global_scale is not None:
-        facts.insert(4, ["global scale", f"{q._backend.to_host(q._operand.global_scale):.6g}"])
+    if parts.global_scale is not None:
+        facts.insert(4, ["global scale", f"{backend.to_host(parts.global_scale):.6g}"])
     return facts
 
 
-def _word_layout(q: QuantizedArray) -> str:
+def _word_layout(parts: Parts) -> str:
     """The first word, highest bit on the left, with each field's number under it."""
-    parts, bits = q._operand, element_of(q.scheme).bits
-    digits = f"{_word_at(parts, (0,) * q.ndim, 0, q)[1]:032b}"
+    bits = parts.element.bits
+    digits = f"{_word_at(parts, (0,) * parts.ndim, 0)[1]:032b}"
     fields = []
     for number in reversed(range(math.ceil(32 / bits))):
-        used = number < (q.shape or (1,))[q.axis]
+        used = number < (parts.shape or (1,))[parts.axis]
         text = digits[max(32 - (number + 1) * bits, 0) : 32 - number * bits]
         label = f"{number}{'…' * (len(text) < bits)}" if used else "pad"
         fields.append(
@@ -73,12 +87,12 @@ def _word_layout(q: QuantizedArray) -> str:
     return f'<div style="display:flex;flex-wrap:wrap;gap:1px">{"".join(fields)}</div>'
 
 
-def _preview(q: QuantizedArray) -> str:
-    corner = (slice(_PREVIEW_ROWS), slice(_PREVIEW_COLUMNS))[2 - min(q.ndim, 2) :]
-    window = q[(*[0] * (q.ndim - 2), *corner, ...)].to_device("cpu")
-    height, width = (1, 1, *q.shape)[-2:]
+def _preview(parts: Parts) -> str:
+    corner = (slice(_PREVIEW_ROWS), slice(_PREVIEW_COLUMNS))[2 - min(parts.ndim, 2) :]
+    _, window = _on_host(parts, (*[0] * (parts.ndim - 2), *corner))
+    height, width = (1, 1, *parts.shape)[-2:]
     more = ["…"] * (width > _PREVIEW_COLUMNS)
-    values = np.atleast_2d(window.dequantize()).astype(np.float64)
+    values = np.atleast_2d(window).astype(np.float64)
     rows = [[str(i), *(f"{v:.4g}" for v in row), *more] for i, row in enumerate(values)]
     header = ["", *map(str, range(values.shape[1])), *more]
     if height > _PREVIEW_ROWS:
@@ -86,16 +100,16 @@ def _preview(q: QuantizedArray) -> str:
     return html_table([header, *rows], header=True)
 
 
-def array_html(q: QuantizedArray) -> str:
+def array_html(parts: Parts) -> str:
     def section(title: str, body: str) -> str:
         return f'<div style="margin:8px 0 2px;opacity:.75">{html.escape(title)}</div>{body}'
 
-    body = f"<b>QuantizedArray</b> {html.escape(short_name(q.scheme))}"
-    body += html_table(_facts(q), header=False, align="left")
-    if q.size:
-        body += section("first word, bit 31 to bit 0, with its field numbers", _word_layout(q))
-        body += section(f"values of [{'0, ' * (q.ndim - 2)}:, :]" if q.ndim > 2 else "values",
-                        _preview(q))  # fmt: skip
+    body = f"<b>QuantizedArray</b> {html.escape(short_name(parts.layout.with_true_block().scheme))}"
+    body += html_table(_facts(parts), header=False, align="left")
+    if parts.size:
+        corner = "0, " * (parts.ndim - 2)
+        body += section("first word, bit 31 to bit 0, with its field numbers", _word_layout(parts))
+        body += section(f"values of [{corner}:, :]" if corner else "values", _preview(parts))
     return f'<div style="font-size:13px;overflow-x:auto">{body}</div>'
 
 
@@ -149,33 +163,32 @@ class Explanation:
         return html_table(self._steps(), header=False, align="left")
 
 
-def explain(q: QuantizedArray, index: Any) -> Explanation:
+def explain(parts: Parts, index: Any) -> Explanation:
     given = index if isinstance(index, tuple | list) else (index,)
     index = tuple(as_integer(i, "each item of index") for i in given)
-    if len(index) != q.ndim:
-        raise IndexError(f"index {index} must have one integer for each axis of shape {q.shape}")
-    one = q[(*index, ...)].to_device("cpu")
-    index = tuple(i % extent for i, extent in zip(index, q.shape, strict=True))
-    parts, element = q._operand, element_of(q.scheme)
-    word, shift = divmod((index or (0,))[q.axis] * element.bits, 32)
-    found = [_word_at(parts, index, word + i, q) for i in range(1 + (shift + element.bits > 32))]
+    if len(index) != parts.ndim:
+        raise IndexError(
+            f"index {index} must have one integer for each axis of shape {parts.shape}"
+        )
+    one, result = _on_host(parts, index)
+    index = tuple(i % extent for i, extent in zip(index, parts.shape, strict=True))
+    element, affine = parts.element, parts.scheme.affine
+    word, shift = divmod((index or (0,))[parts.axis] * element.bits, 32)
+    found = [_word_at(parts, index, word + i) for i in range(1 + (shift + element.bits > 32))]
     field = int(one.words[0])
-
-    def scalar(value: Any) -> Any:
-        return None if value is None else value.item()
-
+    widened = parts.scale_type.to_float
     return Explanation(
         index=index,
         word_index=found[0][0],
         words=tuple(value for _, value in found),
         first_bit=shift,
         field=f"{field:0{element.bits}b}",
-        code=int(one.codes()),
+        code=int(codes_of(one)),
         element_value=float(element.table[field]),
-        block_index=tuple(i // edge for i, edge in zip(index, q.block_shape, strict=True)),
-        scale=scalar(one.scales),
-        global_scale=scalar(one.global_scale),
-        zero_point=scalar(one.zero_points),
-        offset=scalar(one.offsets),
-        result=one.dequantize()[()],
+        block_index=tuple(i // edge for i, edge in zip(index, parts.block_shape, strict=True)),
+        scale=widened(one.scale_bits).item(),
+        global_scale=None if one.global_scale is None else one.global_scale.item(),
+        zero_point=np.asarray(one.affine).item() if affine == "zero_point" else None,
+        offset=widened(one.affine).item() if affine == "offset" else None,
+        result=result[()],
     )

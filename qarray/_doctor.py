@@ -11,11 +11,8 @@ from typing import Any
 import numpy as np
 
 from . import backends
-from ._array import QuantizedArray
-from ._array.preshuffled import preshuffle
-from ._array.quantizing import quantize
+from ._array import QuantizedArray, matmul, preshuffle, quantize
 from ._common import FLOAT16, FLOAT32, FLOAT64, Array
-from ._ops.matmul import matmul
 from .backends.protocol import Backend
 from .backends.reference import ReferenceBackend
 

@@ -74,20 +74,13 @@ def block_terms(parts: Parts) -> tuple[Array, Array]:
     return slope, -slope * parts.affine
 
 
-def levels(parts: Parts) -> Array:
-    """The distinct table values that the encoder uses, in order."""
-    element = parts.element
-    table = element.table.astype(np.float64)
-    return np.unique(table[(element.bottom <= table) & (table <= element.top)])
-
-
 def measure(x: Array, decoded: Array, parts: Parts) -> Loss:
     """Compare `x` with `decoded`, the values of `parts`.
 
     A value is clipped if it lies more than half a step past the end of its block's range, so
     that saturating cost more than rounding would have. It is flushed if it alone is nonzero.
     """
-    table = levels(parts)
+    table = parts.element.levels
     ends = 1.5 * table[0] - 0.5 * table[1], 1.5 * table[-1] - 0.5 * table[-2]
     lines = parts.lines()
     order = axis_last(lines.ndim, parts.axis)

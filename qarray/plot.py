@@ -15,7 +15,7 @@ from ._array import QuantizedArray
 from ._common import FLOAT32, Array, ceil_div
 from ._compare import Comparison
 from ._display import short_name
-from ._loss import block_terms, levels, repeated, tiles
+from ._loss import block_terms, repeated, tiles
 from ._ops.inputs import host_array
 from ._ops.repacking import codes_of
 from ._scheme import element_of
@@ -56,7 +56,7 @@ def _with_original(x: Any, q: QuantizedArray) -> tuple[Array, QuantizedArray]:
 def element_grid(x: Any, q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
     """The element type's values, as lines over a histogram of `x` in units of its scales."""
     x, q = _with_original(x, q)
-    table = levels(q._operand)
+    table = q._operand.element.levels
     margin = 0.12 * (table[-1] - table[0])
     edges = np.linspace(table[0] - margin, table[-1] + margin, 181)
     counts = np.zeros(len(edges) - 1)

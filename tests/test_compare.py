@@ -16,6 +16,7 @@ from qarray._cli import main
 
 from .support.helpers import BFLOAT16, normal, sqnr, varied
 from .support.structure import on_reference, quantized_arrays  # noqa: F401
+from .support.targets import REFERENCE
 
 
 @pytest.mark.parametrize("axis", [0, -1])
@@ -154,3 +155,11 @@ runpy.run_module("qarray", run_name="__main__")"""
         lines = subprocess.check_output(command, text=True).splitlines()
         assert lines[0].startswith(first_line)
         assert lines[2].split()[:2] == ["q4_0", "4.50"]
+
+
+def test_a_comparison_is_indexed_by_a_scheme_as_by_its_name():
+    custom = qa.Scheme("e2m1", block=32, scale="ue4m3", two_level=True)
+    with REFERENCE.serving():
+        table = qa.compare(normal(8, 64), [custom, "q4_0"])
+    assert table[custom] is table[repr(custom)]
+    assert table[qa.presets["q4_0"]] is table["q4_0"]

@@ -1,46 +1,72 @@
 """The public names, the order of the layers, and what importing costs."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import qarray as qa
 
 PACKAGE = Path(qa.__file__).parent
+TREES = {
+    path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text("utf-8"))
+    for path in PACKAGE.rglob("*.py")
+}
 
 # As in docs/architecture.md. A module or package imports only from those before it.
 LAYERS = """
-    _common _text _scheme _parts backends _ops _array _preshuffled _display _loss _compare plot
-    _files interop _doctor _cli __main__
+    _common _text _float_mode _scheme _parts backends _ops _display _array _preshuffled
+    _loss _compare plot _files interop _doctor _cli __main__ __init__
 """.split()  # noqa: SIM905
+# These load Numba, CuPy or torch, and so are the only ones that a function may import.
+HEAVY = ("backends.cpu", "backends.cuda", "_files.bits.loops", "interop.torch", "_doctor")
 
 
-def layer_of(parts):
-    for length in 2, 1:
-        if (name := ".".join(parts[:length])) in LAYERS:
-            return LAYERS.index(name)
-    pytest.fail(f"{'.'.join(parts)} is in no layer")
-
-
-def imported_at_module_level(path):
-    package = path.relative_to(PACKAGE).parts[:-1]
-    for node in ast.parse(path.read_text("utf-8")).body:
+def imported(module, nodes):
+    """The package's modules that these nodes import."""
+    for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.level:
-            base = package[: len(package) - node.level + 1]
-            if node.module:
-                yield (*base, *node.module.split("."))
-            else:
-                yield from ((*base, alias.name) for alias in node.names)
+            base = (*module[: -node.level], *filter(None, (node.module or "").split(".")))
+            for alias in node.names:
+                named = [(*base, alias.name), (*base, alias.name, "__init__"), base]
+                if alias.name != "__version__":
+                    yield next((name for name in named if name in TREES), (*base, "__init__"))
+
+
+IMPORTS = {module: set(imported(module, ast.walk(tree))) for module, tree in TREES.items()}
+FUNCTIONS = [
+    (module, node)
+    for module, tree in TREES.items()
+    for node in ast.walk(tree)
+    if isinstance(node, ast.FunctionDef)
+]
 
 
 def test_each_module_imports_only_from_the_layers_above_it():
-    for path in sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}):
-        own = layer_of(path.relative_to(PACKAGE).with_suffix("").parts)
-        for target in set(imported_at_module_level(path)) - {("__version__",)}:
-            assert layer_of(target) <= own, f"{path.name} imports {'.'.join(target)}"
+    for module, targets in IMPORTS.items():
+        for target in targets:
+            assert LAYERS.index(target[0]) <= LAYERS.index(module[0]), (module, target)
+
+
+def test_there_is_no_circle_even_inside_functions():
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) == set(TREES)
+
+
+def test_only_heavy_modules_are_imported_late():
+    for module, function in FUNCTIONS:
+        for target in imported(module, ast.walk(function)):
+            assert ".".join(target).startswith(HEAVY), (module, target)
+
+
+def test_few_modules_lie_loose():
+    assert sum(len(module) == 1 for module in TREES) <= 12
+
+
+def test_no_function_has_more_than_ten_parameters():
+    for module, function in FUNCTIONS:
+        count = sum(isinstance(node, ast.arg) for node in ast.walk(function.args))
+        assert count <= 10, (module, function.name)
 
 
 def test_the_public_names():

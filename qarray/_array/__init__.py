@@ -1,5 +1,12 @@
 """The public classes and functions, and NumPy's dispatch to them."""
 
-from .quantized import QuantizedArray, _restore
+from .constructors import from_codes, from_words
+from .preshuffled import PreshuffledMatrix, preshuffle
+from .products import matmul
+from .quantized import QuantizedArray, _restore, dequantize
+from .quantizing import quantize
 
-__all__ = ["QuantizedArray", "_restore"]
+__all__ = [
+    "PreshuffledMatrix", "QuantizedArray", "_restore", "dequantize", "from_codes", "from_words",
+    "matmul", "preshuffle", "quantize",
+]  # fmt: skip

@@ -9,23 +9,18 @@ import numpy as np
 
 from .. import backends
 from .._common import FLOAT64, UINT32, Array, Shape, as_integer
+from .._float_mode import keeps_subnormals
 from .._ops.inputs import host_array, output_dtype, real_array
-from .._ops.supplied import (
-    affine_terms,
-    check_levels,
-    checked_global_scale,
-    integers_within,
-    refuse,
-    stored_bits,
-)
+from .._ops.supplied import Supplied, integers_within, refuse
 from .._parts import Layout, Parts
-from .._parts.packing import clear_padding, pack, word_count
-from .._scheme import Scheme, as_scheme, element_of, scale_type_of, scheme_name
-from .._scheme.blocks import check_axis, grid_shape, resolve_block
+from .._parts.packing import clear_padding, pack
+from .._scheme import Scheme, as_scheme, element_of, scheme_name
+from .._scheme.blocks import check_axis
 from .._scheme.elements import SMALL_FLOATS
 from .quantized import QuantizedArray
 
 
+@keeps_subnormals
 def from_codes(
     codes: Any,
     scales: Any,
@@ -69,13 +64,14 @@ def from_codes(
         )
     values = integers_within(values, *element.code_range, "codes")
     lines = np.moveaxis(np.atleast_1d(values), axis, -1).astype(element.code_dtype, copy=False)
+    layout = _layout(scheme, values.shape, axis, dtype)
     q = _assemble(
-        pack(lines, element.bits), scales, scheme, values.shape,
-        axis, global_scale, zero_points, offsets, dtype,
-    )  # fmt: skip
+        layout, pack(lines, element.bits), Supplied(scales, global_scale, zero_points, offsets)
+    )
     return q.to_device(backends.for_array(given).device)
 
 
+@keeps_subnormals
 def from_words(
     words: Any,
     scales: Any,
@@ -106,16 +102,16 @@ def from_words(
         raise TypeError(f"words must be uint32, not {values.dtype}; view packed bytes as '<u4'")
     if values.itemsize > 4:
         integers_within(values, 0, 2**32 - 1, "words")
-    extents = shape or (1,)
-    expected = (*extents[:axis], word_count(extents[axis], bits), *extents[axis + 1 :])
+    layout = _layout(scheme, shape, axis, dtype)
+    expected = layout.word_shape
     if values.shape not in (expected, (math.prod(expected),)):
         raise ValueError(
             f"words has shape {values.shape}, but expected {expected} for {bits}-bit codes "
             f"of shape {shape} packed along axis {axis}"
         )
     lines = np.moveaxis(values.reshape(expected), axis, -1).astype(UINT32, order="C")
-    clear_padding(lines, bits, extents[axis])
-    q = _assemble(lines, scales, scheme, shape, axis, global_scale, zero_points, offsets, dtype)
+    clear_padding(lines, bits, layout.lines().shape[-1])
+    q = _assemble(layout, lines, Supplied(scales, global_scale, zero_points, offsets))
     return q.to_device(backends.for_array(given).device)
 
 
@@ -126,45 +122,26 @@ def check_shape(shape: Any) -> Shape:
     return sizes
 
 
-def _assemble(
-    word_lines: Array,
-    scales: Any,
-    scheme: Scheme,
-    shape: Shape,
-    axis: int,
-    global_scale: Any,
-    zero_points: Any,
-    offsets: Any,
-    dtype: Any,
-) -> QuantizedArray:
-    """Check the terms, and join them with words that are ours and have the packed axis last."""
+def _layout(scheme: Scheme, shape: Shape, axis: int, dtype: Any) -> Layout:
     dtype = output_dtype(dtype)
     if dtype == FLOAT64:
         raise ValueError(
             "dtype is float64, but an array decodes in float32; use float32, float16 or bfloat16"
         )
-    if scales is None:
+    return Layout.along(axis, scheme, shape, dtype)
+
+
+def _assemble(layout: Layout, word_lines: Array, supplied: Supplied) -> QuantizedArray:
+    """Check the terms, and join them with words that are ours and have the packed axis last."""
+    scheme = layout.scheme
+    if supplied.scales is None:
         raise TypeError("scales is None; pass one scale per block, or a scalar")
-    check_levels(scheme, scales, global_scale, zero_points, offsets)
-    block_shape = resolve_block(scheme.block, shape, axis)
-    grid = grid_shape(shape, block_shape)
-    scale_bits = stored_bits(scales, grid, scheme, "scales", exact=True)
-    affine = affine_terms(zero_points, offsets, grid, scheme, exact=True)
-    if scheme.affine and affine is None:
+    terms = supplied.stored(layout, exact=True)
+    if scheme.affine and "affine" not in terms:
         raise ValueError(f"{scheme_name(scheme)} is affine, so pass {scheme.affine}s too")
-    if global_scale is not None:
-        global_scale = checked_global_scale(global_scale, may_be_zero=True)
+    parts = Parts(layout.lines(), word_lines, **terms).from_lines(layout.ndim, layout.axis)
+    if scheme.two_level:
         with np.errstate(over="ignore"):
-            products = scale_type_of(scheme).to_float(scale_bits) * global_scale
+            products = layout.scale_type.to_float(parts.scale_bits) * parts.global_scale
         refuse(np.isinf(products), products, "global_scale * scales", "expected a finite float32")
-
-    def along_lines(array: Array) -> Array:
-        if not shape:
-            return np.array(array)
-        return np.moveaxis(np.moveaxis(array, axis, -1).copy(order="C"), -1, axis)
-
-    parts = Parts(
-        Layout(scheme, shape, axis, block_shape, dtype), np.moveaxis(word_lines, -1, axis),
-        along_lines(scale_bits), None if affine is None else along_lines(affine), global_scale,
-    )  # fmt: skip
     return QuantizedArray(parts)

@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .._common import DType, Shape
-from .._ops.matmul import Oriented
+from .._ops.operand import Oriented
+from .decoding import ONLY_MULTIPLIES
+from .dispatch import Dispatching, array_function
 from .quantized import QuantizedArray
-from .torch_tensors import MultipliesTensors
 
 
-class PreshuffledMatrix(MultipliesTensors):
+class PreshuffledMatrix(Dispatching):
     """Quantized `[N, K]` weights in their back end's own layout, for use as ``x @ p.T``.
 
     Make one with `preshuffle`. It takes part in `matmul` and nothing else.
@@ -46,20 +47,17 @@ class PreshuffledMatrix(MultipliesTensors):
     @property
     def T(self) -> PreshuffledMatrix:
         """A transposed view."""
-        weights, transposed = self._operand
-        return PreshuffledMatrix(Oriented(weights, not transposed))
+        return PreshuffledMatrix(self._operand.swapped)
 
     def unshuffle(self) -> QuantizedArray:
         """The array that was preshuffled, bit for bit, transposed if this view is."""
         return QuantizedArray(self._operand.unshuffled())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError("a PreshuffledMatrix only multiplies; call unshuffle().dequantize()")
+        raise TypeError(ONLY_MULTIPLIES)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        from .dispatch import array_function
-
-        if function not in (np.dot, np.shape):
+        if function not in (np.dot, np.linalg.matmul, np.shape):
             self.__array__()
         return array_function(function, args, kwargs)
 

@@ -4,32 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .. import backends
+from .. import _display, backends
 from .._common import Array, DType, Shape
+from .._float_mode import keeps_subnormals
 from .._ops.dequantize import decode, decode_into
 from .._ops.indexing import getitem
 from .._ops.inputs import check_out, output_dtype
-from .._ops.matmul import Quantized
-from .._ops.repacking import codes_of, warn_if_grown
+from .._ops.operand import Quantized
+from .._ops.repacking import codes_of, moved_to, warn_if_grown
 from .._ops.reshaping import reshape, resolve_shape
 from .._parts import Layout, Parts
+from .._parts.validation import structural_flaw
 from .._scheme import Scheme
 from .._scheme.blocks import check_axis
 from ..backends.protocol import Backend
-from .torch_tensors import MultipliesTensors
-
-if TYPE_CHECKING:
-    from .._display import Explanation
-
-IMMUTABLE = (
-    "a QuantizedArray is immutable, since new values would need new scales; "
-    "change the result of dequantize(), and quantize that"
-)
+from .decoding import IMMUTABLE, decoding_type
+from .dispatch import Dispatching, array_function
 
 
 def _numpy_method(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,7 +36,7 @@ def _numpy_method(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-class QuantizedArray(MultipliesTensors, NDArrayOperatorsMixin):
+class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
     """An immutable array of packed codes, inner (block) scales and an optional global scale.
 
     Each value is ``(T[code] - zero_point) * (scale * global_scale) + offset``, rounded to float32
@@ -141,6 +136,7 @@ class QuantizedArray(MultipliesTensors, NDArrayOperatorsMixin):
             return None
         return self._widened(self._operand.affine)
 
+    @keeps_subnormals
     def _widened(self, bits: Array) -> Array:
         # Protected although it is a copy, so that assigning to it fails instead of doing nothing.
         return self._backend.protect(self._backend.widen(bits, self._operand))
@@ -149,6 +145,7 @@ class QuantizedArray(MultipliesTensors, NDArrayOperatorsMixin):
         """One code per byte: int8 for signed integers, uint8 bit patterns otherwise."""
         return codes_of(self._operand)
 
+    @keeps_subnormals
     def dequantize(self, *, dtype: Any = None, out: Array | None = None) -> Array:
         """The dense values. See `qarray.dequantize`."""
         parts, backend = self._operand, self._backend
@@ -159,13 +156,8 @@ class QuantizedArray(MultipliesTensors, NDArrayOperatorsMixin):
 
     def to_device(self, device: str) -> QuantizedArray:
         """This array on `device`, with the same bits."""
-        source, target = self._backend, backends.for_device(device)
-        if source.device == target.device:
-            return self
-        moved = self._operand.lines().converted(
-            lambda array: target.from_host(np.asarray(source.to_host(array), order="C"))
-        )
-        return QuantizedArray(moved.from_lines(self.ndim, self.axis))
+        parts = moved_to(backends.for_device(device), self._operand)
+        return self if parts is self._operand else QuantizedArray(parts)
 
     @property
     def T(self) -> QuantizedArray:
@@ -240,9 +232,9 @@ class QuantizedArray(MultipliesTensors, NDArrayOperatorsMixin):
         return self[(0,) * self.ndim]
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Array:
-        """A dense array: `dequantize()`, cast to `dtype`. It is new, whatever `copy` says."""
+        """The values as a dense array of `dtype`. It is new, whatever `copy` says."""
         with self._backend.active():
-            return self.dequantize().astype(dtype, copy=False)
+            return self.dequantize(dtype=decoding_type(dtype, self.dtype)).astype(dtype, copy=False)
 
     def copy(self) -> QuantizedArray:
         """The same bits in memory of their own, so that a larger array or a file can be freed."""
@@ -280,34 +272,27 @@ class QuantizedArray(MultipliesTensors, NDArrayOperatorsMixin):
     min, argmin, any = _numpy_method(np.min), _numpy_method(np.argmin), _numpy_method(np.any)
     max, argmax, all = _numpy_method(np.max), _numpy_method(np.argmax), _numpy_method(np.all)
 
-    def explain(self, index: Any) -> Explanation:
+    @keeps_subnormals
+    def explain(self, index: Any) -> _display.Explanation:
         """How the value at `index` decodes: its word, field, code, scales and result."""
-        from .._display import explain
-
-        return explain(self, index)
+        return _display.explain(self._operand, index)
 
     def _repr_html_(self) -> str:
-        from .._display import array_html
-
-        return array_html(self)
+        return _display.array_html(self._operand)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.device != "cpu":
             raise TypeError(f"this array is on {self.device}; call to_device('cpu') first")
         if copy is False:
             raise ValueError("a QuantizedArray cannot be decoded without a copy; drop copy=False")
-        return np.asarray(self.dequantize(), dtype)
+        return self.dequantize() if dtype is None else self.astype(dtype)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        from .dispatch import array_function
-
         return array_function(function, args, kwargs)
 
     def __repr__(self) -> str:
-        from .._display import short_name
-
         return (
-            f"QuantizedArray(shape={self.shape}, scheme={short_name(self.scheme)}, "
+            f"QuantizedArray(shape={self.shape}, scheme={_display.short_name(self.scheme)}, "
             f"axis={self.axis}, dtype={self.dtype}, device={self.device})"
         )
 
@@ -324,6 +309,8 @@ def _restore(
 ) -> QuantizedArray:
     """Unpickle. Old pickles name this function, so its arguments stay as they are."""
     lines = Parts(Layout(scheme, shape, len(shape) - 1, block_shape, np.dtype(dtype)), *stored)
+    if problem := structural_flaw(lines):
+        raise ValueError(f"the pickled QuantizedArray is corrupt: {problem}")
     aligned = lines.converted(lambda array: np.require(array, requirements="A"))
     return QuantizedArray(aligned.from_lines(ndim, axis)).to_device(device)
 

@@ -9,9 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._ops import joining
-from .._ops.indexing import index_array, with_new_axes
+from .._ops.indexing import in_bounds, index_array, values_at, with_new_axes
+from .._ops.operand import parts_of
 from .._ops.repacking import along, warn_if_grown
-from .quantized import QuantizedArray
+
+FEW_OF_MANY = 16  # to take fewer than one value in this many, flattening costs more than it saves
 
 
 def _no_out(out: Any) -> None:
@@ -23,7 +25,7 @@ def reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None
     return a.reshape(newshape if shape is None else shape, order=order)
 
 
-def ravel(a: QuantizedArray, order: str = "C") -> QuantizedArray:
+def ravel(a: Any, order: str = "C") -> Any:
     return a.reshape(-1, order=order)
 
 
@@ -31,20 +33,20 @@ def transpose(a: Any, axes: Any = None) -> Any:
     return a.transpose(axes)
 
 
-def swapaxes(a: QuantizedArray, axis1: int, axis2: int) -> QuantizedArray:
+def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
     first, second = (normalize_axis_index(axis, a.ndim) for axis in (axis1, axis2))
     order = list(range(a.ndim))
     order[first], order[second] = second, first
     return a.transpose(order)
 
 
-def moveaxis(a: QuantizedArray, source: Any, destination: Any) -> QuantizedArray:
+def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     # NumPy works out the permutation, on an array whose sizes name its axes.
     labelled = np.empty(range(a.ndim), bool)
     return a.transpose(np.moveaxis(labelled, source, destination).shape)
 
 
-def squeeze(a: QuantizedArray, axis: Any = None) -> QuantizedArray:
+def squeeze(a: Any, axis: Any = None) -> Any:
     ones = [i for i, size in enumerate(a.shape) if size == 1]
     axes = ones if axis is None else normalize_axis_tuple(axis, a.ndim)
     if not set(axes) <= set(ones):
@@ -52,36 +54,41 @@ def squeeze(a: QuantizedArray, axis: Any = None) -> QuantizedArray:
     return a[(*(0 if i in axes else slice(None) for i in range(a.ndim)), ...)]
 
 
-def expand_dims(a: QuantizedArray, axis: Any) -> QuantizedArray:
+def expand_dims(a: Any, axis: Any) -> Any:
     axes = axis if isinstance(axis, tuple | list) else (axis,)
     places = normalize_axis_tuple(axes, a.ndim + len(axes))
-    return QuantizedArray(with_new_axes(a._operand, list(places)))
+    return type(a)(with_new_axes(a._operand, list(places)))
 
 
-def flip(m: QuantizedArray, axis: Any = None) -> Any:
+def flip(m: Any, axis: Any = None) -> Any:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
 
 
 def take(
-    a: QuantizedArray, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise"
+    a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise"
 ) -> Any:
     _no_out(out)
-    if axis is None:
+    indices = index_array(indices)
+    if axis is None and (a.ndim < 2 or not 0 < indices.size * FEW_OF_MANY <= a.size):
         a, axis = a.reshape(-1), 0
-    axis, indices = normalize_axis_index(axis, a.ndim), index_array(indices)
+    axis = axis if axis is None else normalize_axis_index(axis, a.ndim)
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     if indices.dtype == bool or mode != "raise":  # to `take`, booleans are 0 and 1
         indices = indices.astype(np.int64)
-    if mode != "raise" and (extent := a.shape[axis]):
+    extent = a.size if axis is None else a.shape[axis]
+    if mode != "raise" and extent:
         indices = indices % extent if mode == "wrap" else indices.clip(0, extent - 1)
-    return a[along(axis, indices)]
+    if axis is not None:
+        return a[along(axis, indices)]
+    flat = type(a)(values_at(a._operand, in_bounds(indices, 0, extent).ravel()))
+    return flat.reshape(indices.shape) if indices.ndim else flat[0]
 
 
-def _all_quantized(arrays: Sequence[Any]) -> list[QuantizedArray]:
+def _all_quantized(arrays: Sequence[Any]) -> list[Any]:
     for number, array in enumerate(arrays := list(arrays)):
-        if not isinstance(array, QuantizedArray):
+        if not parts_of(array):
             raise TypeError(
                 f"array {number} is a {type(array).__name__}, which cannot be joined to quantized "
                 "ones; quantize() it, or dequantize() the others"
@@ -89,7 +96,7 @@ def _all_quantized(arrays: Sequence[Any]) -> list[QuantizedArray]:
     return arrays
 
 
-def concatenate(arrays: Sequence[Any], axis: int | None = 0, out: Any = None) -> QuantizedArray:
+def concatenate(arrays: Sequence[Any], axis: int | None = 0, out: Any = None) -> Any:
     _no_out(out)
     arrays = _all_quantized(arrays)
     if axis is None:
@@ -97,26 +104,26 @@ def concatenate(arrays: Sequence[Any], axis: int | None = 0, out: Any = None) ->
     pieces = [array._operand for array in arrays]
     joined = joining.concatenate(pieces, normalize_axis_index(axis, pieces[0].ndim or 1))
     warn_if_grown(joined, *pieces)
-    return QuantizedArray(joined)
+    return type(arrays[0])(joined)
 
 
-def stack(arrays: Sequence[Any], axis: int = 0, out: Any = None) -> QuantizedArray:
+def stack(arrays: Sequence[Any], axis: int = 0, out: Any = None) -> Any:
     arrays = _all_quantized(arrays)
     if len(shapes := {array.shape for array in arrays}) > 1:
         raise ValueError(f"arrays to stack must have one shape, but have {sorted(shapes)}")
     return concatenate([expand_dims(array, axis) for array in arrays], axis, out)
 
 
-def vstack(tup: Sequence[Any]) -> QuantizedArray:
+def vstack(tup: Sequence[Any]) -> Any:
     return concatenate([a[(None,) * (2 - a.ndim) + (...,)] for a in _all_quantized(tup)])
 
 
-def hstack(tup: Sequence[Any]) -> QuantizedArray:
+def hstack(tup: Sequence[Any]) -> Any:
     arrays = [a if a.ndim else a[None] for a in _all_quantized(tup)]
     return concatenate(arrays, min(arrays[0].ndim - 1, 1))
 
 
-def array_split(ary: QuantizedArray, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     axis = normalize_axis_index(axis, ary.ndim)
     if np.ndim(indices_or_sections):
         cuts = list(indices_or_sections)
@@ -128,7 +135,7 @@ def array_split(ary: QuantizedArray, indices_or_sections: Any, axis: int = 0) ->
     return [ary[along(axis, slice(*ends))] for ends in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
-def split(ary: QuantizedArray, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     pieces = array_split(ary, indices_or_sections, axis)
     if not np.ndim(indices_or_sections) and ary.shape[axis] % len(pieces):
         raise ValueError(

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from .._common import BFLOAT16
-from .._ops.inputs import is_torch_tensor
-from .._ops.matmul import Quantized, matmul
 
 
 def as_tensor(result: Any, operand: Any) -> Any:
@@ -26,19 +24,3 @@ def as_tensor(result: Any, operand: Any) -> Any:
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
-
-
-class MultipliesTensors(Quantized):
-    """`@` that answers a tensor with a tensor."""
-
-    __slots__ = ()
-
-    def __matmul__(self, other: Any) -> Any:
-        result = matmul(self, other)
-        if type(other) is np.ndarray or not is_torch_tensor(other):
-            return result
-        return as_tensor(result, other)
-
-    def __rmatmul__(self, other: Any) -> Any:
-        result = matmul(other, self)
-        return as_tensor(result, other) if is_torch_tensor(other) else result

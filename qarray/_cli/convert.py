@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .._array.quantizing import METHODS
 from .._files.converting import choose_target, convert, refuse_destroying
 from .._files.importance import read_importance
 from .._files.recipes import Recipe
 from .._files.writing import WRITERS
+from .._ops.quantize import METHODS
 from .._scheme import as_scheme
 from .._text import byte_size, printable
 from . import sources

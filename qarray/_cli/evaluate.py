@@ -8,8 +8,8 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._array.quantizing import METHODS
 from .._common import unknown_name
+from .._ops.quantize import METHODS
 from .._scheme import as_scheme
 from .._text import byte_size, optional_module, printable, text_table
 from . import sources

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._array import QuantizedArray
-from .._array.quantizing import quantize
+from .._array import QuantizedArray, quantize
 from .._common import BFLOAT16, FLOAT16, FLOAT32, Array
 from .._ops.inputs import first_where
 from .._parts import Layout

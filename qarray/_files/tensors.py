@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+from .._float_mode import keeps_subnormals
 from .entries import Entry
 
 
@@ -20,6 +21,7 @@ class Tensors(Mapping[str, Any]):
         self._paths = paths  # of every file that the model is made of, with links resolved
         self._closed = False
 
+    @keeps_subnormals
     def __getitem__(self, name: str) -> Any:
         entry = self._entries[name]
         if self._closed:

@@ -15,7 +15,7 @@ from .. import backends
 from .._array import QuantizedArray
 from .._common import Array, unknown_name
 from .._ops.inputs import is_torch_tensor, real_array
-from .._ops.matmul import Quantized
+from .._ops.operand import Quantized
 from .._scheme import Scheme
 from . import sharding
 from .architectures import ask_transformers

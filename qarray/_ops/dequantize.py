@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from .._common import Array, DType
-from .._parts import Parts, axis_last
-from ..backends.protocol import Backend
+from .._parts import Parts, as_lines
+from ..backends.protocol import Backend, Dense, Dequantize, DequantizeProblem
+from .plans import planned
+
+
+def _plan(backend: Backend, lines: Parts, out: Array) -> Dequantize:
+    return backend.plan_dequantize(DequantizeProblem(lines.layout, Dense.of(out)))
 
 
 def decode_into(backend: Backend, parts: Parts, out: Array) -> None:
     if 0 in parts.shape:
         return
-    if not parts.shape:
-        out = out.reshape(1)
-    elif parts.axis != len(parts.shape) - 1:
-        out = out.transpose(axis_last(parts.ndim, parts.axis))
-    backend.dequantize(parts.lines(), out)
+    lines, out = parts.lines(), as_lines(out, parts.axis)
+    key = ("dequantize", backend, lines.layout, out.strides, out.dtype)
+    planned(key, _plan, backend, lines, out)(lines, out)
 
 
 def decode(backend: Backend, parts: Parts, dtype: DType) -> Array:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from .. import backends
-from .._common import Array
+from .._common import UINT32, Array
 from .._parts import Parts
-from .._parts.packing import fields_at, word_count
+from .._parts.packing import fields_at, pack, word_count
 from .inputs import is_torch_tensor
-from .matmul import Quantized
-from .repacking import along, backend_of, rebuilt, words_of
+from .operand import Quantized, backend_of
+from .repacking import along, gathered, pieces_of, rebuilt
 from .reshaping import reshape
 
 Positions: TypeAlias = range | Array  # in bounds and not negative; an array is 1-D, on the host
@@ -29,27 +30,24 @@ def pick(parts: Parts, axis: int, positions: Positions) -> Parts:
             start = positions[0] if positions else 0
             positions = range(start, start + len(positions))
     edge, blocks = _blocks_at(positions, parts.block_shape[axis], extent)
-    if axis == parts.axis and isinstance(blocks, range) and blocks.step != 1:
-        blocks = _as_array(blocks)
+    packed = axis == parts.axis
 
-    def select(array: Array, chosen: Positions) -> Array:
-        if isinstance(chosen, range):
+    def select(array: Array, chosen: Positions, divisor: int = 1) -> Array:
+        if isinstance(chosen, range) and divisor == 1 and (chosen.step == 1 or not packed):
             stop = chosen.stop if chosen.stop >= 0 else None
             return array[along(axis, slice(chosen.start, stop, chosen.step))]
-        return array[along(axis, backend.from_host(chosen))]
+        return gathered(array, axis, len(chosen), lambda piece: _as_array(chosen[piece]) // divisor)
 
     with backend.active():
-        if axis != parts.axis:
+        if not packed:
             words = select(parts.words, positions)
         elif (span := _whole_words(parts, positions)) is not None:
             words = select(parts.words, span)
         else:
-            bits = parts.element.bits
-            fields = fields_at(parts.lines().words, bits, _as_array(positions), backend.from_host)
-            words = words_of(parts, backend.xp.moveaxis(fields, -1, axis), axis)
+            words = backend.xp.moveaxis(_repacked(parts.lines(), positions), -1, axis)
     shape = (*parts.shape[:axis], len(positions), *parts.shape[axis + 1 :])
     block_shape = (*parts.block_shape[:axis], edge, *parts.block_shape[axis + 1 :])
-    return rebuilt(parts, shape, parts.axis, block_shape, words, lambda g: select(g, blocks))
+    return rebuilt(parts, shape, parts.axis, block_shape, words, lambda g: select(g, *blocks))
 
 
 def _as_array(positions: Positions) -> Array:
@@ -58,20 +56,63 @@ def _as_array(positions: Positions) -> Array:
     return positions
 
 
-def _blocks_at(positions: Positions, edge: int, extent: int) -> tuple[int, Positions]:
-    """The largest block size that `positions` keep together, and each new block's old one."""
+def _repacked(lines: Parts, positions: Positions) -> Array:
+    """Words that hold the codes at `positions` of each line."""
+    backend, bits, lead = backend_of(lines), lines.element.bits, lines.shape[:-1]
+    words = backend.empty((*lead, word_count(len(positions), bits)), UINT32)
+    for piece in pieces_of(len(positions), math.prod(lead) // 64):
+        fields = fields_at(lines.words, bits, _as_array(positions[piece]), backend.from_host)
+        span = slice(word_count(piece.start, bits), word_count(piece.stop, bits))
+        words[..., span] = pack(fields, bits, backend.xp)
+    return words
+
+
+def _blocks_at(positions: Positions, edge: int, extent: int) -> tuple[int, tuple[Positions, int]]:
+    """The largest block size that `positions` keep together, and each new block's old one.
+
+    The old blocks come as positions, and a number to divide those by.
+    """
     if edge == 1 or not len(positions):
-        return edge, positions
+        return edge, (positions, 1)
     if edge >= extent:
-        return max(edge, len(positions)), range(1)
+        return max(edge, len(positions)), (range(1), 1)
     if isinstance(positions, range):
         first, last = positions[0] // edge, positions[-1] // edge
         if first == last or (positions.step == 1 and positions.start % edge == 0):
-            return edge, range(first, last + 1)
-    owners = _as_array(positions) // edge
-    together = int(np.gcd.reduce(np.flatnonzero(np.diff(owners)) + 1))
-    edge = together if together % edge else edge
-    return edge, owners[::edge].copy()
+            return edge, (range(first, last + 1), 1)
+    together = 0
+    for piece in pieces_of(len(positions)):
+        owners = _as_array(positions[piece.start : piece.stop + 1]) // edge
+        together = math.gcd(together, _together(owners, piece.start))
+        if together == 1:
+            break
+    size = together if together % edge else edge
+    return size, (positions[::size], edge)
+
+
+def _together(owners: Array, start: int = 0) -> int:
+    """The greatest common divisor of the places where the owner changes, or 0 if it never does."""
+    return int(np.gcd.reduce(np.flatnonzero(np.diff(owners)) + (start + 1)))
+
+
+def values_at(parts: Parts, flat: Array) -> Parts:
+    """A vector of the values at some host positions in C order, reading nothing else."""
+    backend, bits, axis = backend_of(parts), parts.element.bits, parts.axis
+    index: list[Array] = list(np.unravel_index(flat, parts.shape))
+    cells = [place // edge for place, edge in zip(index, parts.block_shape, strict=True)]
+    edge = _together(np.ravel_multi_index(cells, parts.scale_bits.shape)) or len(flat)
+    word, shift = np.divmod(index[axis] * bits, 32)
+
+    def words_at(places: Array) -> Array:
+        index[axis] = np.minimum(places, parts.words.shape[axis] - 1)
+        return parts.words[tuple(map(backend.from_host, index))].astype(np.uint64)
+
+    with backend.active():
+        pairs = words_at(word) | words_at(word + 1) << 32
+        codes = (pairs >> backend.from_host(shift.astype(np.uint64))).astype(np.uint8)
+        owners = tuple(backend.from_host(cell[::edge].copy()) for cell in cells)
+        words = pack(codes, bits, backend.xp)
+        return parts.rearranged((len(flat),), 0, (edge,), words, lambda grid: grid[owners])
 
 
 def _whole_words(parts: Parts, positions: Positions) -> range | None:
@@ -107,7 +148,7 @@ def in_bounds(indices: Array, axis: int, extent: int) -> Array:
     """Integer `indices` counted from the front."""
     for index in (int(indices.min()), int(indices.max())) if indices.size else ():
         _position(index, axis, extent)
-    return indices.astype(np.int64) % max(extent, 1)
+    return np.remainder(indices, max(extent, 1), dtype=np.int64, casting="unsafe")
 
 
 def _position(index: int, axis: int, extent: int) -> int:
@@ -154,7 +195,7 @@ def getitem(parts: Parts, key: Any) -> tuple[Parts, bool]:
     picks: list[Positions] = []
     shape: list[int] = []
     new_axes: list[int] = []
-    gathered = range(0)
+    advanced_axes = range(0)
     for item in items:
         if item is None:
             new_axes.append(len(shape) + len(new_axes))
@@ -168,10 +209,10 @@ def getitem(parts: Parts, key: Any) -> tuple[Parts, bool]:
             position = _position(item, axis, extent)
             picks.append(range(position, position + 1))
         else:
-            indices = _from_mask(item, axis, extent) if item.dtype == bool else item
+            indices = (_from_mask if item.dtype == bool else in_bounds)(item, axis, extent)
             first = len(shape) + len(new_axes)
-            gathered = range(first, first + indices.ndim)
-            picks.append(in_bounds(indices, axis, extent).ravel())
+            advanced_axes = range(first, first + indices.ndim)
+            picks.append(indices.ravel())
             shape.extend(indices.shape)
 
     # Views first, so that only the values asked for are copied or repacked.
@@ -183,7 +224,8 @@ def getitem(parts: Parts, key: Any) -> tuple[Parts, bool]:
             parts = parts.select(axis, 0)
     parts = with_new_axes(reshape(parts, tuple(shape)), new_axes)
     if apart:
-        parts = parts.transpose([*gathered, *(i for i in range(parts.ndim) if i not in gathered)])
+        others = [i for i in range(parts.ndim) if i not in advanced_axes]
+        parts = parts.transpose([*advanced_axes, *others])
     return parts, scalar
 
 

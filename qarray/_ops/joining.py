@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from .._common import Array, Shape
 from .._parts import Parts
 from .._scheme import scheme_name
 from .inputs import check_same_device
-from .repacking import along, backend_of, codes_of, packed_along, rebuilt, words_of
+from .operand import backend_of
+from .repacking import codes_of, gathered, packed_along, rebuilt, words_of
 from .reshaping import reshape
 
 
@@ -104,7 +106,12 @@ def _common_edge(pieces: Sequence[Parts], axis: int, joined: bool) -> int:
 def _refined(piece: Parts, grid: Array, block_shape: Shape) -> Array:
     """A piece's grid, with entries repeated to suit smaller blocks."""
     for axis, (extent, edge) in enumerate(zip(piece.shape, block_shape, strict=True)):
-        if len(range(0, extent, edge)) != grid.shape[axis]:
-            owners = np.arange(0, extent, edge) // piece.block_shape[axis]
-            grid = grid[along(axis, backend_of(piece).from_host(owners))]
+        starts, old_edge = range(0, extent, edge), piece.block_shape[axis]
+        if len(starts) != grid.shape[axis]:
+            grid = gathered(grid, axis, len(starts), partial(_owners, starts, old_edge))
     return grid
+
+
+def _owners(starts: range, edge: int, piece: slice) -> Array:
+    starts = starts[piece]
+    return np.arange(starts.start, starts.stop, starts.step) // edge

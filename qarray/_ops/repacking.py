@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from .. import backends
-from .._common import Array, Shape
+from .._common import Array, Shape, ceil_div, round_up, warn
 from .._parts import Parts, axis_last
 from .._parts.packing import pack
 from ..backends.protocol import Backend
+from .operand import backend_of
 
 GROWTH_THRESHOLD = 1 << 20  # bytes
-
-
-def backend_of(parts: Parts) -> Backend:
-    return backends.for_array(parts.words)
+PIECE_VALUES = 1 << 14  # whose int64 positions, and what is derived from them, stay in cache
 
 
 def along(axis: int, index: object) -> tuple[object, ...]:
@@ -48,6 +45,34 @@ def rebuilt(
         return like.rearranged(
             shape, axis, block_shape, adjacent(words), lambda old: adjacent(grid(old))
         )
+
+
+def moved_to(target: Backend, parts: Parts) -> Parts:
+    source = backend_of(parts)
+    if source.device == target.device:
+        return parts
+    moved = parts.lines().converted(
+        lambda array: target.from_host(np.asarray(source.to_host(array), order="C"))
+    )
+    return moved.from_lines(parts.ndim, parts.axis)
+
+
+def pieces_of(count: int, size: int = 1) -> Iterator[slice]:
+    """Slices that cover `count` items of `size` values each, with few values but whole words."""
+    step = round_up(ceil_div(PIECE_VALUES, max(size, 1)), 32)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def gathered(array: Array, axis: int, count: int, sources: Callable[[slice], Array]) -> Array:
+    """`count` items along an axis. `sources` gives a piece's host indices, so few exist at once."""
+    backend = backends.for_array(array)
+    with backend.active():
+        if count <= PIECE_VALUES:
+            return array[along(axis, backend.from_host(sources(slice(0, count))))]
+        out = backend.empty((*array.shape[:axis], count, *array.shape[axis + 1 :]), array.dtype)
+        for piece in pieces_of(count):
+            out[along(axis, piece)] = array[along(axis, backend.from_host(sources(piece)))]
+    return out
 
 
 def codes_of(parts: Parts) -> Array:
@@ -81,18 +106,8 @@ def warn_if_grown(result: Parts, *sources: Parts) -> None:
     before = 8 * sum(parts.nbytes for parts in sources) / sum(parts.size for parts in sources)
     after = 8 * result.nbytes / result.size
     if after > 2 * before:
-        warnings.warn(
+        warn(
             f"this cuts blocks of {sources[0].block_shape} down to {result.block_shape}, so the "
             f"result takes {after:.3g} bits per value instead of {before:.3g}; keep to block "
-            "edges, or dequantize() and quantize again",
-            RuntimeWarning,
-            stacklevel=_depth_of_caller(),
+            "edges, or dequantize() and quantize again"
         )
-
-
-def _depth_of_caller() -> int:
-    frame: FrameType | None = sys._getframe(1)
-    depth = 1
-    while frame and frame.f_globals.get("__name__", "").startswith("qarray."):
-        frame, depth = frame.f_back, depth + 1
-    return depth

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._common import UINT32, Array, Shape, as_integer
-from .._parts import Parts
-from .._parts.packing import word_count
-from .._scheme.blocks import grid_shape, resolve_block
-from .repacking import along, backend_of, codes_of, rebuilt, words_of
+from .._common import Array, Shape, as_integer
+from .._parts import Layout, Parts
+from .operand import backend_of
+from .repacking import codes_of, gathered, rebuilt, words_of
 
 
 class _Group(NamedTuple):
@@ -47,23 +48,21 @@ def reshape(parts: Parts, shape: Shape) -> Parts:
     for group in groups:
         edges.update(zip(group.new, _new_edges(parts, shape, group), strict=True))
     block_shape = tuple(edges.values())
-    old_grid, new_grid = parts.scale_bits.shape, grid_shape(shape, block_shape)
-    backend = backend_of(parts)
+    packed = next((group for group in groups if parts.axis in group.old), None)
+    axis = packed.new[-1] if packed else max(len(shape) - 1, 0)
+    layout = Layout(parts.scheme, shape, axis, block_shape, parts.dtype)
+    old_grid, new_grid = parts.scale_bits.shape, layout.grid
 
     def regrid(grid: Array) -> Array:
         grid = grid.reshape([math.prod(old_grid[i] for i in group.old) for group in groups])
         for axis, group in enumerate(groups):
-            if grid.shape[axis] != math.prod(new_grid[i] for i in group.new):
-                owners = _owners(parts, shape, block_shape, group)
-                grid = grid[along(axis, backend.from_host(owners))]
+            if grid.shape[axis] != (count := math.prod(new_grid[i] for i in group.new)):
+                grid = gathered(grid, axis, count, partial(_owners, parts, layout, group))
         return grid.reshape(new_grid)
 
-    packed = next((group for group in groups if parts.axis in group.old), None)
-    axis = packed.new[-1] if packed else max(len(shape) - 1, 0)
-    bits = parts.element.bits
-    with backend.active():
+    with backend_of(parts).active():
         if packed and _keeps_words(parts, shape[axis], packed):
-            words = parts.words.reshape(_word_shape(shape, axis, bits))
+            words = parts.words.reshape(layout.word_shape)
         else:
             words = words_of(parts, codes_of(parts).reshape(shape), axis)
     return rebuilt(parts, shape, axis, block_shape, words, regrid)
@@ -97,12 +96,12 @@ def _new_edges(parts: Parts, shape: Shape, group: _Group) -> list[int]:
     return edges
 
 
-def _owners(parts: Parts, shape: Shape, block_shape: Shape, group: _Group) -> Array:
-    """For each new block of a group, the flat index of the old block that it lies in."""
-    starts = np.zeros((), np.int64)
-    for axis in group.new:
-        starts = starts[..., None] * shape[axis] + np.arange(0, shape[axis], block_shape[axis])
-    places = np.unravel_index(starts.ravel(), [parts.shape[i] for i in group.old])
+def _owners(parts: Parts, new: Layout, group: _Group, piece: slice) -> Array:
+    """For a piece of a group's new blocks, the flat index of the old block that each lies in."""
+    cells = np.unravel_index(np.arange(piece.start, piece.stop), [new.grid[i] for i in group.new])
+    corners = [cell * new.block_shape[i] for cell, i in zip(cells, group.new, strict=True)]
+    starts = np.ravel_multi_index(corners, [new.shape[i] for i in group.new])
+    places = np.unravel_index(starts, [parts.shape[i] for i in group.old])
     blocks = [place // parts.block_shape[i] for place, i in zip(places, group.old, strict=True)]
     return np.ravel_multi_index(blocks, [parts.scale_bits.shape[i] for i in group.old])
 
@@ -114,13 +113,6 @@ def _keeps_words(parts: Parts, length: int, packed: _Group) -> bool:
     return packed.old[-1] == parts.axis and (length == before or whole_words)
 
 
-def _word_shape(shape: Shape, axis: int, bits: int) -> Shape:
-    return (*shape[:axis], word_count(shape[axis], bits), *shape[axis + 1 :])
-
-
 def _empty(like: Parts, shape: Shape) -> Parts:
-    backend, axis = backend_of(like), len(shape) - 1
-    block_shape = resolve_block(like.scheme.block, shape, axis)
-    words = backend.empty(_word_shape(shape, axis, like.element.bits), UINT32)
-    grid = grid_shape(shape, block_shape)
-    return like.rearranged(shape, axis, block_shape, words, lambda g: backend.empty(grid, g.dtype))
+    empty = Parts.allocated(Layout.in_rows(like.scheme, shape, like.dtype), backend_of(like).empty)
+    return replace(empty, global_scale=like.global_scale)

@@ -2,37 +2,67 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from .._common import FLOAT32, Array, Shape
-from .._scheme import Scheme, element_of, scale_type_of, scheme_name
+from .._parts import Layout, as_lines
+from .._scheme import Scheme, scale_type_of, scheme_name
 from .._scheme.candidates import LEAST_IMPORTANCE
 from .._scheme.rules import rounding_limit
+from .._scheme.scale_types import ScaleType
+from .._scheme.scheme import AFFINE_KINDS
 from .inputs import host_array
 
 WIDER_SCALE = "use a wider scale type, such as scale='float32', or a global scale (two_level=True)"
 
 
-def check_levels(
-    scheme: Scheme, scales: Any, global_scale: Any, zero_points: Any, offsets: Any
-) -> None:
-    """Refuse a term that the scheme lacks, and scales whose global scale is missing."""
-    name = scheme_name(scheme)
-    if global_scale is not None and not scheme.two_level:
-        raise ValueError(
-            f"global_scale was given, but {name} has one level; drop it or use two_level=True"
-        )
-    if scales is not None and global_scale is None and scheme.two_level:
-        raise ValueError(f"{name} has two levels, so scales needs global_scale beside it")
-    for kind, given in ("zero_point", zero_points), ("offset", offsets):
-        if given is not None and scheme.affine != kind:
+class Supplied(NamedTuple):
+    """The terms that a caller passed, or None for each that was left out."""
+
+    scales: Any
+    global_scale: Any
+    zero_points: Any
+    offsets: Any
+
+    def given(self) -> frozenset[str]:
+        return frozenset(name for name, term in self._asdict().items() if term is not None)
+
+    def stored(self, layout: Layout, exact: bool) -> dict[str, Array]:
+        """As new host arrays of `layout.pieces()`. Unless `exact`, they may be rounded."""
+        scheme, grid, found = layout.scheme, layout.grid, {}
+        self._check_levels(scheme)
+        if self.scales is not None:
+            found["scale_bits"] = stored_bits(self.scales, grid, scheme, "scales", exact)
+        if self.offsets is not None:
+            found["affine"] = stored_bits(self.offsets, grid, scheme, "offsets", exact)
+        if self.zero_points is not None:
+            element, points = layout.element, _on_grid(self.zero_points, grid, "zero_points")
+            points = integers_within(points, *element.code_range, "zero_points")
+            found["affine"] = points.astype(element.code_dtype)
+        found = {name: as_lines(grid, layout.axis).copy(order="C") for name, grid in found.items()}
+        if self.global_scale is not None:
+            found["global_scale"] = _global_scale(self.global_scale, self.scales is not None)
+        return found
+
+    def _check_levels(self, scheme: Scheme) -> None:
+        """Refuse a term that the scheme lacks, and scales whose global scale is missing."""
+        name, given = scheme_name(scheme), self.given()
+        if "global_scale" in given and not scheme.two_level:
             raise ValueError(
-                f"{kind}s was given, but {name} has none; drop it or use affine={kind!r}"
+                f"global_scale was given, but {name} has one level; drop it or use two_level=True"
             )
-        if given is not None and scales is None:
-            raise ValueError(f"{kind}s only has a meaning under known scales; pass scales too")
+        if "scales" in given and "global_scale" not in given and scheme.two_level:
+            raise ValueError(f"{name} has two levels, so scales needs global_scale beside it")
+        for kind in AFFINE_KINDS:
+            if f"{kind}s" in given and scheme.affine != kind:
+                raise ValueError(
+                    f"{kind}s was given, but {name} has none; drop it or use affine={kind!r}"
+                )
+            if f"{kind}s" in given and "scales" not in given:
+                raise ValueError(f"{kind}s only has a meaning under known scales; pass scales too")
 
 
 def refuse(wrong: Array, values: Array, argument: str, expected: str) -> None:
@@ -62,18 +92,32 @@ def _finite_float32(array: Array, argument: str) -> Array:
     return values
 
 
+def _looks_like_bits(given: Array, stored: ScaleType) -> bool:
+    if given.dtype.kind not in "iu" or given.itemsize != stored.storage.itemsize:
+        return False
+    # torch keeps them signed. Only a subnormal's bits are as small as an everyday integer.
+    normal = 1 << ml_dtypes.finfo(stored.dtype).nmant
+    return given.dtype.kind == "u" or bool((np.abs(given.astype(np.int64)) >= normal).any())
+
+
 def stored_bits(value: Any, grid: Shape, scheme: Scheme, argument: str, exact: bool) -> Array:
     """Scales or offsets in the scale type: rounded to nearest, or refused unless `exact`."""
     stored = scale_type_of(scheme)
-    values = _finite_float32(_on_grid(value, grid, argument), argument)
-    if stored.name == "e8m0":
-        refuse(values <= 0, values, argument, "e8m0 holds only positive powers of two")
+    given = _on_grid(value, grid, argument)
+    if _looks_like_bits(given, stored):
+        raise TypeError(
+            f"{argument} is {given.dtype}, like the bit patterns of scale_bits, but is read as "
+            f"numbers; pass q.{argument}, view the bits as {stored.name}, or cast numbers to float"
+        )
+    values = _finite_float32(given, argument)
+    if stored.exponent_only:
+        refuse(values <= 0, values, argument, f"{stored.name} holds only positive powers of two")
     elif not stored.signed:
         refuse(values < 0, values, argument, f"{stored.name} is never negative; use 'e4m3'")
         values = np.abs(values)  # -0.0 would set the sign bit
     too_large = np.abs(values) > rounding_limit(scheme)
     refuse(too_large, values, argument, f"{stored.name} ends at {stored.largest:g}; {WIDER_SCALE}")
-    least = stored.smallest if stored.name == "e8m0" else -stored.largest
+    least = stored.smallest if stored.exponent_only else -stored.largest
     bits = stored.to_bits(np.clip(values, least, stored.largest))
     if exact:
         expected = f"expected a value that {stored.name} holds exactly; round it to that type first"
@@ -90,17 +134,6 @@ def integers_within(array: Array, least: int, most: int, argument: str) -> Array
     if array.size and not least <= array.min() <= array.max() <= most:
         refuse((array < least) | (array > most), array, argument, expected)
     return array
-
-
-def affine_terms(
-    zero_points: Any, offsets: Any, grid: Shape, scheme: Scheme, exact: bool
-) -> Array | None:
-    if offsets is not None:
-        return stored_bits(offsets, grid, scheme, "offsets", exact)
-    if zero_points is None:
-        return None
-    element, points = element_of(scheme), _on_grid(zero_points, grid, "zero_points")
-    return integers_within(points, *element.code_range, "zero_points").astype(element.code_dtype)
 
 
 def checked_importance(value: Any, shape: Shape) -> Array:
@@ -123,7 +156,7 @@ def checked_importance(value: Any, shape: Shape) -> Array:
     )
 
 
-def checked_global_scale(value: Any, may_be_zero: bool) -> Array:
+def _global_scale(value: Any, may_be_zero: bool) -> Array:
     array = host_array(value, "global_scale")
     if array.size != 1:
         raise ValueError(f"global_scale has shape {array.shape}, but expected a scalar")

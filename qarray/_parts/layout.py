@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._common import FLOAT32, UINT32, DType, Shape
+from .._common import FLOAT32, UINT32, Array, DType, Shape
 from .._scheme import Scheme, element_of, scale_type_of
 from .._scheme.blocks import describe_block, grid_shape, resolve_block
 from .._scheme.elements import Element
@@ -112,6 +112,13 @@ class Layout(NamedTuple):
 def axis_last(ndim: int, axis: int) -> Shape:
     """The permutation that moves `axis` to the end."""
     return (*range(axis), *range(axis + 1, ndim), axis)
+
+
+def as_lines(array: Array, axis: int) -> Array:
+    """A view of rank 1 or more, with `axis` last."""
+    if axis == array.ndim - 1:
+        return array
+    return array.transpose(axis_last(array.ndim, axis)) if array.ndim else array.reshape(1)
 
 
 def total_bytes(pieces: Pieces) -> int:

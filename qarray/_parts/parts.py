@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from .._common import Array, DType, Shape, ceil_div
 from .._scheme import Scheme
@@ -31,7 +30,6 @@ class Parts:
     scale_bits: Array
     affine: Array | None = None
     global_scale: Array | None = None
-    shortcuts: dict[Any, Any] | None = field(default=None, init=False, repr=False)  # for matmul
     _swapped: Parts | None = field(default=None, init=False, repr=False)
 
     @classmethod

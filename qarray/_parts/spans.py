@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .parts import Parts
 
-PANEL_VALUES = 1 << 20
+WINDOW_VALUES = 1 << 20
 
 
 def spans(parts: Parts, axis: int, size: int) -> Iterator[tuple[int, int]]:
@@ -25,7 +25,7 @@ def spans(parts: Parts, axis: int, size: int) -> Iterator[tuple[int, int]]:
             yield start, min(start + step, last)
 
 
-def panels(parts: Parts, values: int = PANEL_VALUES) -> Iterator[tuple[slice, slice, Parts]]:
+def windows(parts: Parts, values: int = WINDOW_VALUES) -> Iterator[tuple[slice, slice, Parts]]:
     """Cut a matrix into views of about `values` each: `(rows, columns, view)`."""
     length = parts.shape[parts.axis]
     other = 1 - parts.axis

@@ -30,7 +30,7 @@ def structural_flaw(parts: Parts) -> str | None:
 
 def _largest(bits: Array, stored: ScaleType) -> Array:
     """The greatest magnitude, or NaN. Floats order like their bits, so nothing is widened."""
-    sign = 1 << (8 * bits.itemsize - 1) if stored.name != "e8m0" else 0
+    sign = 0 if stored.exponent_only else 1 << (8 * bits.itemsize - 1)
     top = int(bits.max(initial=0)) & ~sign
     if sign:
         top = max(top, int(bits.view(f"i{bits.itemsize}").max(initial=0)))

@@ -1,14 +1,15 @@
-"""The fixed candidates that `method="search"` tries for each block, shared by every back end."""
+"""The candidates that `method="search"` tries for each block, shared by every back end."""
 
 from __future__ import annotations
 
 import math
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from .._common import Array
-from .scheme import Scheme, element_of
+from .scheme import Scheme, element_of, scale_type_of
 
 # A candidate must beat the best so far by this factor. Rounding in the sums of errors is then
 # never why the peak rule's scale, or an earlier candidate that ties, is replaced.
@@ -16,34 +17,62 @@ MARGIN = 1 - 2.0**-14
 # Importance is scaled to at most 1 and raised to at least this, so that weighted errors neither
 # overflow nor vanish, and a block of zero importance is searched as if it were uniform.
 LEAST_IMPORTANCE = 2.0**-80
-FINE_SCALES = ("float32", "float16", "bfloat16")
+# Codes that vary less than this, relative to their mean square, say nothing of a slope.
+LEAST_VARIANCE = 2.0**-14
+LONGEST_SHORT_BLOCK = 64
+MOST_CANDIDATES = 128
+
+
+class Anchor(IntEnum):
+    """Where a block's anchor, at first the peak rule's range, moves before a candidate."""
+
+    STAYS = 0
+    BEST = 1  # to the best range so far
+    FIT = 2  # to the weighted least-squares fit of the best codes so far
+    MEAN = 3  # with its width kept, to be centred on an affine block's weighted mean
 
 
 class Candidate(NamedTuple):
-    """A change to the peak rule's scale, whose magnitude is `span / reach`."""
+    """A change to the anchor, a range whose scale has the magnitude `span / reach`."""
 
     factor: float = 1  # multiplies `span` before the scale is rounded
     nudge: int = 0  # is added to the rounded magnitude's bits
     negate: bool = False  # the peak goes to the table's other end
     inset: float = 0  # the part of an affine block's range that is given up at its low end
+    anchor: Anchor = Anchor.STAYS
 
 
-def refits(scheme: Scheme) -> bool:
-    """Whether a last candidate is the least-squares scale for the best codes so far."""
-    return scheme.scale in FINE_SCALES and not scheme.affine
+def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int) -> Array:
+    """A float32 row for each `Candidate`, for blocks of `block_size` values."""
+    signs = (False, True) if flips else (False,)
+    if block_size > LONGEST_SHORT_BLOCK or scheme.block in (-1, None):
+        # Clipping one peak can pay until it outweighs all the other values.
+        octaves = min(math.ceil(math.log2(block_size) / 2) + 2, 12)
+        if scheme.affine:
+            found = _long_affine(scheme, octaves)
+        else:
+            found = _long_symmetric(scheme, signs, octaves)
+    else:
+        extra = max(math.log2(block_size) - 5, 0)  # a larger block's peak lies further out
+        found = _affine(scheme, extra) if scheme.affine else _symmetric(scheme, reach, signs, extra)
+    if scale_type_of(scheme).fine and not scheme.affine:
+        found.append(Candidate(anchor=Anchor.FIT))
+    assert len(found) <= MOST_CANDIDATES
+    return np.array(found, np.float32)
 
 
-def _symmetric(scheme: Scheme, reach: float, flips: bool, extra: float) -> list[Candidate]:
-    element, signs = element_of(scheme), (False, True) if flips else (False,)
-    if scheme.scale == "e8m0":
+def _symmetric(
+    scheme: Scheme, reach: float, signs: tuple[bool, ...], extra: float
+) -> list[Candidate]:
+    element, stored = element_of(scheme), scale_type_of(scheme)
+    if stored.exponent_only:
         return [Candidate(nudge=1), Candidate(nudge=-1)]
-    if scheme.scale not in FINE_SCALES:
+    if not stored.fine:
         nudges = range(-2 - round(extra), 7)
         return [Candidate(1, nudge, sign) for sign in signs for nudge in nudges if nudge or sign]
 
     # Land the peak at several points around each end of the table, measured in its last gap.
-    levels = np.unique(element.table[np.isfinite(element.table)]).astype(np.float64)
-    levels = levels[levels >= element.bottom]
+    levels = element.levels
     ends = [(levels[-1], levels[-1] - levels[-2]), (-levels[0], levels[1] - levels[0])]
     if reach != element.top:
         ends.reverse()
@@ -60,18 +89,54 @@ def _symmetric(scheme: Scheme, reach: float, flips: bool, extra: float) -> list[
 def _affine(scheme: Scheme, extra: float) -> list[Candidate]:
     step = min(1 / (len(element_of(scheme).table) - 1), 0.2)
     insets = [min(step * (1 + extra) * part, 0.4) for part in (-0.2, 0, 0.25, 0.55)]
-    if scheme.scale == "e8m0":
+    if scale_type_of(scheme).exponent_only:
         return [
             Candidate(1, nudge, inset=inset) for nudge in (0, -1) for inset in (0, 0.1, 0.2, 0.3)
         ]
-    return [
-        Candidate(1 - low - high, inset=low) for low in insets for high in insets if low or high
-    ]
+    return [_trimmed(low, high) for low in insets for high in insets if low or high]
 
 
-def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int) -> Array:
-    """A float32 row for each `Candidate`, for blocks of `block_size` values."""
-    # The peak of a larger block lies further out, so clipping more of it pays.
-    extra = min(max(math.log2(block_size) - 5, 0), 8)
-    found = _affine(scheme, extra) if scheme.affine else _symmetric(scheme, reach, flips, extra)
-    return np.array(found, np.float32)
+def _trimmed(low: float, high: float) -> Candidate:
+    return Candidate(1 - low - high, inset=low)
+
+
+def _from(anchor: Anchor, found: list[Candidate]) -> list[Candidate]:
+    return [found[0]._replace(anchor=anchor), *found[1:]]
+
+
+def _around(octaves: float, count: int) -> list[Candidate]:
+    """`count` steps of `octaves` to either side of the best scale so far."""
+    steps = [step for step in range(-count, count + 1) if step]
+    return _from(Anchor.BEST, [Candidate(2 ** (step * octaves)) for step in steps])
+
+
+def _long_symmetric(scheme: Scheme, signs: tuple[bool, ...], octaves: int) -> list[Candidate]:
+    """A coarse sweep downwards, then finer ones around the best."""
+    element, stored = element_of(scheme), scale_type_of(scheme)
+    if stored.exponent_only:
+        return [Candidate(nudge=nudge) for nudge in range(1, -octaves - 1, -1) if nudge]
+    if element.kind == "float":
+        # A float's error repeats in each octave, and dips wherever the largest values meet codes.
+        density = min(2**element.bits // 2, 32) * (2 if element.bits == 8 else 1)
+        density = max(density, 16) if stored.fine else 8
+        sweep = [*np.arange(-density // 8, density) / density, *-np.arange(1, 2 * octaves) / 2]
+        closer = [*_around(1 / 8, 3), *_around(1 / 2 / density, 2), *_around(1 / 8 / density, 2)]
+    else:
+        sweep = [*np.arange(2, -12, -1) / 4, *-np.arange(6, 2 * octaves) / 2]
+        closer = [*_around(1 / 16, 4), *_around(1 / 64, 4), *_around(1 / 256, 2)]
+    return [*(Candidate(2**octave, negate=sign) for sign in signs for octave in sweep), *closer]
+
+
+def _long_affine(scheme: Scheme, octaves: int) -> list[Candidate]:
+    """Shrink the range towards either end and towards the mean, then move one end at a time."""
+    halvings = [0.5**octave for octave in range(1, min(octaves, 7))]
+    found = [Candidate(factor, inset=end * (1 - factor)) for end in (0, 1) for factor in halvings]
+    centred = [2 ** (-half / 2) for half in range(-1, 2 * min(octaves, 10))]
+    found += _from(Anchor.MEAN, [Candidate(f, inset=(1 - f) / 2) for f in centred])
+    for step in 0.3, 0.2, 0.14, 0.1, 0.06, 0.04, 0.02, 0.01:
+        ends = [(step, 0), (-step, 0), (0, step), (0, -step)]
+        ends += [(low * step / 2, high * step / 2) for low in (1, -1) for high in (1, -1)]
+        found += _from(Anchor.BEST, [_trimmed(*each) for each in ends])
+        if scale_type_of(scheme).fine:
+            found.append(Candidate(anchor=Anchor.FIT))
+    return found

@@ -74,6 +74,12 @@ class Element:
         return least, least + len(self.table) - 1
 
     @cached_property
+    def levels(self) -> Array:
+        """The distinct values that the encoder uses, in order, as float64."""
+        table = self.table.astype(np.float64)
+        return np.unique(table[(self.bottom <= table) & (table <= self.top)])
+
+    @cached_property
     def ladder(self) -> tuple[Array, Array]:
         """A codebook's `(thresholds, codes)`: a value above i thresholds encodes as `codes[i]`.
 

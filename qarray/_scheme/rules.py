@@ -19,7 +19,7 @@ Method = Literal["peak", "ceil", "search", "given"]
 # What a back end saw while quantizing, as a bit set over all blocks.
 NON_FINITE = 1  # a block held NaN or infinity
 NEGATIVE = 2  # an unsigned element met a negative value
-OVERFLOW = 4  # a scale or offset was out of range, or a given scale decoded to infinity
+OVERFLOW = 4  # a scale or offset was out of range, or its block decoded to infinity
 UNDERFLOW = 8  # a block that needed a scale got one too small for the scale type
 HELD = 16  # a block that needed a scale got one that the scale type holds
 
@@ -29,7 +29,7 @@ SMALLEST_GLOBAL_SCALE = 2.0**-126
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """How to choose scales. `backends/reference.py` spells out what each constant does.
+    """How to choose scales. `backends/reference` spells out what each constant does.
 
     Every float here is exact in float32.
     """
@@ -46,7 +46,7 @@ class Rule:
     offset_limit: float  # a wanted offset above this overflows
     offset_cap: float  # the largest stored offset that is finite in the array's dtype
     value_limit: float  # the least magnitude that rounds to infinity in the array's dtype
-    candidates: Array | None  # what a search tries after the peak rule; see `_candidates`
+    candidates: Array | None  # what a search tries after the peak rule; see `candidates`
 
 
 def auto_method(scheme: Scheme) -> Method:
@@ -90,7 +90,7 @@ def make_rule(
     else:
         reach = element.top
     # The floor rule would clip up to half of an affine block's span.
-    rounds_up = method == "ceil" or (scheme.scale == "e8m0" and scheme.affine is not None)
+    rounds_up = method == "ceil" or (scale.exponent_only and scheme.affine is not None)
     scale_limit = rounding_limit(scheme)
     if rounds_up and not scale.wide:
         scale_limit = scale.largest * (1 + 2.0**-10)  # room for the global scale's rounding

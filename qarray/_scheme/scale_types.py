@@ -20,6 +20,7 @@ class ScaleType:
     dtype: Any
     signed: bool
     nan_bits: int
+    exponent_only: bool = False  # it holds powers of two, and so neither zero nor a sign
 
     @cached_property
     def storage(self) -> DType:
@@ -36,7 +37,16 @@ class ScaleType:
     @cached_property
     def smallest(self) -> float:
         """The least positive value."""
-        return float(self.to_float(np.array(self.name != "e8m0", self.storage)))
+        return float(self.to_float(np.array(self.smallest_bits, self.storage)))
+
+    @property
+    def smallest_bits(self) -> int:
+        return 0 if self.exponent_only else 1
+
+    @property
+    def fine(self) -> bool:
+        """Whether its steps are small beside an element's, and it can hold an offset."""
+        return self.storage.itemsize > 1
 
     @property
     def wide(self) -> bool:
@@ -63,7 +73,7 @@ SCALE_TYPES = {
         ScaleType("bfloat16", ml_dtypes.bfloat16, True, 0x7FC0),
         ScaleType("e4m3", ml_dtypes.float8_e4m3fn, True, 0x7F),
         ScaleType("ue4m3", ml_dtypes.float8_e4m3fn, False, 0x7F),
-        ScaleType("e8m0", ml_dtypes.float8_e8m0fnu, False, 0xFF),
+        ScaleType("e8m0", ml_dtypes.float8_e8m0fnu, False, 0xFF, exponent_only=True),
     )
 }
-OFFSET_TYPES = ("float32", "float16", "bfloat16")
+OFFSET_TYPES = tuple(name for name, scale in SCALE_TYPES.items() if scale.fine)

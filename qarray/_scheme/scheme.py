@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from .._common import unknown_name
+from .._float_mode import keeps_subnormals
 from .blocks import Block, check_block
 from .elements import Element, codebook_element, custom_element, named_element
 from .scale_types import OFFSET_TYPES, SCALE_TYPES, ScaleType
@@ -56,6 +57,7 @@ class Scheme:
     affine: Literal["zero_point", "offset"] | None = None
     _key: ClassVar[tuple[Any, ...]]  # set on each instance, but kept out of the dataclass's fields
 
+    @keeps_subnormals
     def __post_init__(self) -> None:
         store = partial(object.__setattr__, self)
         if isinstance(self.element, str):

@@ -1,49 +1,103 @@
-"""The operations that a back end provides.
+"""What a back end provides: its arrays, and a plan for each of three problems.
 
-The front end validates, batches and allocates. A back end is never given an empty array to
-quantize, dequantize or multiply, and never raises for bad values.
+A problem is a hashable description of a call, and a plan is a function that makes any call of that
+description. The front end validates, allocates and keeps the plans. A problem is never empty, and
+a plan never raises for bad values.
 """
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._common import Array, DType, Shape
-from .._parts import Parts
+from .._parts import Layout, Parts
 from .._scheme.rules import Rule
 
 
-class Shuffled:
-    """`[N, K]` weights in the layout of the back end that made them, which subclasses this."""
+class Dense(NamedTuple):
+    """A dense array of real numbers, apart from its values."""
 
-    backend: Backend
     shape: Shape
+    strides: Shape
     dtype: DType
-    nbytes: int
-    shortcuts: dict[Any, Any] | None = None  # see `Shortcuts`
+
+    @classmethod
+    def of(cls, array: Array) -> Dense:
+        return cls(array.shape, array.strides, array.dtype)
 
 
-class Shortcuts:
-    """A host back end that can repeat a call, once the front end has validated one like it.
+class Shuffling(NamedTuple):
+    """Preshuffled weights, apart from their bits."""
 
-    Matmul flushes the interpreter from the caches, so the Python around a small product can cost
-    as much as the product. A shortcut skips the layers between the public function and the kernel.
+    layout: Layout  # of the plain matrix
+
+
+class Shuffled(ABC):
+    """`[N, K]` weights, arranged by the back end that subclasses this."""
+
+    def __init__(self, backend: Backend, layout: Layout, nbytes: int) -> None:
+        self.backend, self.layout, self.nbytes = backend, layout, nbytes
+        self.shape = layout.shape
+
+    @abstractmethod
+    def plain(self) -> Parts:
+        """The exact inverse of `Backend.preshuffle`."""
+
+
+class Unshuffled(Shuffled):
+    """Weights for which a back end has no better arrangement."""
+
+    def __init__(self, backend: Backend, parts: Parts) -> None:
+        super().__init__(backend, parts.layout, parts.nbytes)
+        self.parts = parts
+
+    def plain(self) -> Parts:
+        return self.parts
+
+
+def described(operand: Array | Parts | Shuffled) -> Any:
+    """An operand as a `MatmulProblem` holds it."""
+    if isinstance(operand, Shuffled):
+        return Shuffling(operand.layout)
+    return operand.layout if isinstance(operand, Parts) else Dense.of(operand)
+
+
+class QuantizeProblem(NamedTuple):
+    """Fill C-contiguous parts whose packed axis is last, bar what `rule` says they hold already."""
+
+    x: Dense  # of `out`'s shape; it counts as its float32 copy
+    out: Layout
+    rule: Rule
+    importance: Dense | None  # a search's float32 weights in (0, 1], broadcast to `x`'s shape
+    checked: bool  # if not, the flags are never read
+
+
+class DequantizeProblem(NamedTuple):
+    """Decode parts whose packed axis is last."""
+
+    source: Layout
+    out: Dense  # float16, bfloat16, float32 or float64
+
+
+class MatmulProblem(NamedTuple):
+    """`out[*batch, M, N] = a[..., M, K] @ b[..., N, K].mT`, summed in float32 or exactly.
+
+    The operands' leading axes broadcast to `batch`, and parts are packed along any axis. `out` has
+    any strides and overlaps nothing.
     """
 
-    @abstractmethod
-    def quantizer_for(
-        self, x: Array, like: Parts, rule: Rule
-    ) -> Callable[[Array], tuple[Parts, int]] | None:
-        """Parts such as `like`, and their flags, for any matrix of `x`'s layout and type."""
+    batch: Shape
+    a: Dense | Layout  # a dense type is one that float32 holds
+    b: Layout | Shuffling
+    dtype: DType  # of `out`: float16, bfloat16 or float32
 
-    @abstractmethod
-    def multiplier_for(
-        self, a: Array | Parts, b: Parts | Shuffled, dtype: DType
-    ) -> Callable[[Any], Array] | None:
-        """A new `a @ b.T` for any `a` of this one's geometry and type. It keeps `b`'s arrays."""
+
+Quantize: TypeAlias = Callable[[Array, Parts, Any], int]  # (x, out, importance) to `rules`' flags
+Dequantize: TypeAlias = Callable[[Parts, Array], None]  # (source, out)
+Matmul: TypeAlias = Callable[[Any, Any, Array], None]  # (a, b, out)
 
 
 class Backend(Protocol):
@@ -78,28 +132,11 @@ class Backend(Protocol):
     def widen(self, bits: Array, parts: Parts) -> Array:
         """Float32 values of an array of bit patterns in `parts`' scale type."""
 
-    def quantize(
-        self, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
-    ) -> int:
-        """Fill `out`, bar what `rule` says it holds already, and return the `_rules` flags.
+    def plan_quantize(self, problem: QuantizeProblem) -> Quantize: ...
 
-        `x` has `out`'s shape, any strides and any real dtype, and counts as its float32 copy.
-        `out` is C-contiguous with the packed axis last. Without `check` the flags are not read.
-        `importance` weights a search. It is float32 of `x`'s shape, often broadcast, in (0, 1].
-        """
+    def plan_dequantize(self, problem: DequantizeProblem) -> Dequantize: ...
 
-    def dequantize(self, parts: Parts, out: Array) -> None:
-        """Decode into float16, bfloat16, float32 or float64 of any strides. Packed axis last."""
-
-    def matmul(self, a: Array | Parts, b: Parts | Shuffled, out: Array) -> None:
-        """`out[M, N] = a[M, K] @ b[N, K].T`, summed in float32 or exactly.
-
-        Parts are packed along either axis. A dense `a` has any strides and a real dtype that
-        float32 holds. `out` is float16, bfloat16 or float32, has any strides and overlaps nothing.
-        """
+    def plan_matmul(self, problem: MatmulProblem) -> Matmul: ...
 
     def preshuffle(self, parts: Parts) -> Shuffled:
-        """Lay out 2-D parts, which may be empty or packed along either axis, for `matmul`."""
-
-    def unshuffle(self, shuffled: Shuffled) -> Parts:
-        """The exact inverse of `preshuffle`."""
+        """Arrange 2-D parts, which may be empty or packed along either axis, for matmul."""

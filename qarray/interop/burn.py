@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QuantizedArray
-from .._array.constructors import check_shape, from_codes, from_words
+from .._array import QuantizedArray, from_codes, from_words
+from .._array.constructors import check_shape
 from .._common import Array, Shape
 from .._ops.inputs import host_array
 from .._parts.packing import pack, word_count

@@ -100,3 +100,15 @@ def test_burn_buffers_refuse_what_they_cannot_hold():
         burn.from_buffer(np.uint32([0, 0x7FC00000]), (4,))
     with pytest.raises(TypeError, match="uint32"):
         burn.from_buffer(np.zeros(8, np.uint8), (4,))
+
+
+@pytest.mark.parametrize("scheme", ["fp8_row", "q4_0", "mxfp4"])
+def test_scale_bits_do_not_pass_for_scales(scheme):
+    x = normal(4, 64)
+    q = REFERENCE.quantize(x, scheme)
+    for bits in q.scale_bits, q.scale_bits.view(f"i{q.scale_bits.itemsize}"):
+        with pytest.raises(TypeError, match="scale_bits"):
+            qa.from_words(q.words, bits, scheme, shape=q.shape)
+        with pytest.raises(TypeError, match="scale_bits"):
+            qa.quantize(x, scheme, scales=bits)
+    assert (qa.from_words(q.words, np.int32(2), scheme, shape=q.shape).scales == 2).all()

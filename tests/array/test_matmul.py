@@ -41,7 +41,7 @@ def test_operators_and_numpy_reach_the_kernels():
 @pytest.mark.parametrize("block", [32, 3, 4096, None, (5, 48), (-1, 1)])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_float64_is_computed_in_float64_a_panel_at_a_time(monkeypatch, block, axis):
-    monkeypatch.setattr(spans.panels, "__defaults__", (4096,))
+    monkeypatch.setattr(spans.windows, "__defaults__", (4096,))
     w = REFERENCE.quantize(varied(150, 333), qa.Scheme("int5", block=block), axis=axis)
     x = np.random.default_rng(0).standard_normal((7, 333))
     np.testing.assert_allclose(REFERENCE.matmul(x, w.T), x @ exact(w).T, rtol=0, atol=1e-11)
@@ -99,3 +99,9 @@ def test_preshuffle_takes_a_quantized_matrix():
 
 def test_a_preshuffled_matrix_pickles():
     assert_same_array(pickle.loads(pickle.dumps(qa.preshuffle(W).T)).unshuffle(), W.T)
+
+
+def test_numpy_linalg_matmul_reaches_the_kernels():
+    x = normal(2, 40)
+    for w in W, qa.preshuffle(W):
+        assert_same_bits(np.linalg.matmul(x, w.T), x @ w.T)

@@ -14,6 +14,7 @@ import qarray as qa
 
 from ..support import device_stand_in
 from ..support.helpers import assert_same_array, assert_same_bits, every_preset, normal, varied
+from ..support.memory import extra_bytes
 from ..support.structure import assert_well_formed, on_reference, operations, quantized_arrays  # noqa: F401
 
 many = settings(max_examples=10 * settings.default.max_examples)
@@ -218,3 +219,35 @@ def test_a_pickle_depends_on_the_bits_alone():
 def test_a_mistake_gets_an_error_that_names_it(call, error, message):
     with pytest.raises(error, match=message):
         call(qa.quantize(normal(4, 32), "q4_0"))
+
+
+@pytest.mark.filterwarnings("ignore:this cuts blocks")
+@pytest.mark.parametrize(
+    ("shape", "operation"),
+    [
+        ((1 << 20,), lambda a: a[:-1]),
+        ((1 << 20,), lambda a: a[1:]),
+        ((1 << 20,), lambda a: a[::-1]),
+        ((1 << 20,), lambda a: a[16::3]),
+        ((4, 1 << 18), lambda a: a[:, 8:]),
+        ((256, 4096), lambda a: a[:, 3:]),
+        ((256, 4096), lambda a: a.T.take([1, 5])),
+        ((256, 4096), lambda a: a.T.ravel()),
+        ((1 << 20,), lambda a: np.concatenate([a[:1], a])),
+    ],
+)
+def test_repacking_takes_little_memory_beyond_its_result(shape, operation):
+    q = qa.quantize(normal(*shape), "q4_0")
+    assert_same_bits(operation(q).dequantize(), operation(q.dequantize()))
+    assert extra_bytes(lambda: operation(q)) < 5 * q.size
+
+
+@given(quantized_arrays(), st.data())
+def test_taking_a_few_values_of_any_array(q, data):
+    if q.size:
+        indices = data.draw(st.lists(st.integers(-q.size, q.size - 1), max_size=5))
+        for chosen in indices, np.reshape(indices, (1, -1)).astype(int), q.size - 1:
+            got = np.take(q, chosen)
+            assert_same_bits(got, np.take(q.dequantize(), chosen))
+            if np.ndim(chosen):
+                assert_well_formed(got)

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 import qarray as qa
+from qarray._scheme import element_of, scale_type_of
+from qarray._scheme.elements import NAMES
 
 from ..support.helpers import assert_same_array, normal, sqnr
+from ..support.targets import REFERENCE
 
 
 @pytest.mark.parametrize(
@@ -54,3 +57,55 @@ def test_importance_is_left_as_it_was_given():
     importance = np.float32([0, 4] * 32)
     qa.quantize(normal(2, 64), "q4_0", importance=importance)
     assert importance.tolist() == [0, 4] * 32
+
+
+def heavy_tailed(shape, freedom):
+    return np.random.default_rng(0).standard_t(freedom, shape).astype(np.float32)
+
+
+def least_errors(x, levels, scales, lows=0):
+    """Each row's least squared error under any of its `scales`, from sums over sorted values."""
+    found = []
+    for row, tried, low in zip(np.sort(x).astype(float), scales, lows + 0 * scales, strict=True):
+        points = np.sort(tried[:, None] * levels + low[:, None])
+        cuts = np.searchsorted(row, (points[:, 1:] + points[:, :-1]) / 2)
+        cuts = np.pad(cuts, ((0, 0), (1, 1)), constant_values=(0, len(row)))
+        sums = np.diff(np.append(0, row.cumsum())[cuts])
+        found.append(row @ row + (points**2 * np.diff(cuts) - 2 * points * sums).sum(1).min())
+    return np.array(found)
+
+
+def shortfall(x, scheme, swept):
+    error = ((x.astype(float) - REFERENCE.roundtrip(x, scheme, method="search")) ** 2).sum()
+    return 10 * np.log10(error / swept.sum())
+
+
+@pytest.mark.parametrize("element", NAMES)
+@pytest.mark.parametrize(("shape", "freedom"), [((16, 256), 3), ((1, 1 << 14), 4), ((2, 4096), 2)])
+def test_long_blocks_are_within_a_fifth_of_a_decibel_of_a_fine_sweep(element, shape, freedom):
+    scheme, x = qa.Scheme(element, block=-1), heavy_tailed(shape, freedom)
+    x = np.abs(x) if element.startswith("uint") else x
+    factors = np.geomspace(0.002, 2.5, 500)
+    scales = REFERENCE.quantize(x, scheme, method="peak").scales * np.append(factors, -factors)
+    assert shortfall(x, scheme, least_errors(x, element_of(scheme).levels, scales)) < 0.2
+
+
+@pytest.mark.parametrize("scale", ["e8m0", "e4m3", "bfloat16"])
+def test_long_blocks_find_the_best_of_a_coarse_scale_type(scale):
+    scheme, x = qa.Scheme("int3", block=-1, scale=scale), heavy_tailed((2, 8192), 4)
+    stored = scale_type_of(scheme)
+    scales = np.unique(stored.to_float(stored.to_bits(np.geomspace(0.05, 30, 2000))))
+    scales = np.tile(np.append(scales, -scales) if stored.signed else scales, (2, 1))
+    assert shortfall(x, scheme, least_errors(x, element_of(scheme).levels, scales)) < 0.2
+
+
+@pytest.mark.parametrize("element", ["uint2", "uint3", "uint4", "uint6"])
+@pytest.mark.parametrize(("affine", "centre"), [("zero_point", 0), ("offset", 0), ("offset", 50)])
+@pytest.mark.parametrize("skewed", [False, True])
+def test_long_affine_blocks_too(element, affine, centre, skewed):
+    scheme, x = qa.Scheme(element, block=-1, affine=affine), heavy_tailed((4, 4096), 4)
+    x, levels = np.abs(x) if skewed else x, element_of(scheme).levels
+    places = levels if affine == "zero_point" else np.linspace(-1, levels[-1], 40)
+    factors, places = (a.ravel() for a in np.meshgrid(np.geomspace(0.01, 1.5, 100), places))
+    scales = np.ptp(x, axis=1, keepdims=True) / levels[-1] * factors
+    assert shortfall(x + centre, scheme, least_errors(x, levels, scales, -places * scales)) < 0.2

@@ -91,8 +91,9 @@ class StandInBackend:
     def codes(self, parts):
         return DeviceArray(REFERENCE.codes(parts.converted(_unwrap)))
 
-    def dequantize(self, parts, out):
-        REFERENCE.dequantize(parts.converted(_unwrap), out.data)
+    def plan_dequantize(self, problem):
+        decode = REFERENCE.plan_dequantize(problem)
+        return lambda parts, out: decode(parts.converted(_unwrap), out.data)
 
 
 DEVICE = StandInBackend()

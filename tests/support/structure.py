@@ -5,9 +5,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from qarray._parts.packing import word_count
-from qarray._scheme import element_of
-from qarray._scheme.blocks import grid_shape
+from qarray._parts.validation import structural_flaw
 
 from .helpers import quietly
 from .strategies import schemes, seeds, values_for
@@ -35,17 +33,7 @@ def quantized_arrays(draw):
 
 def assert_well_formed(q):
     """The invariants of `Parts`, on which the kernels rely."""
-    parts, bits = q._operand, element_of(q.scheme).bits
-    lines = parts.lines()
-    assert lines.words.shape == (*lines.shape[:-1], word_count(lines.shape[-1], bits))
-    assert lines.words.dtype == np.uint32
-    for grid in parts.scale_bits, parts.affine:
-        assert grid is None or grid.shape == grid_shape(q.shape, q.block_shape)
-    for array in lines.words, lines.scale_bits, lines.affine:
-        if array is not None and array.size and array.shape[-1] > 1:
-            assert array.strides[-1] == array.itemsize
-    if used := lines.shape[-1] * bits % 32:
-        assert not (lines.words[..., -1] >> used).any()
+    assert structural_flaw(q._operand) is None
     assert all(type(n) is int for n in (*q.shape, *q.block_shape, q.axis))
 
 

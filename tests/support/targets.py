@@ -6,7 +6,7 @@ import numpy as np
 
 import qarray as qa
 from qarray import backends
-from qarray._scheme import as_scheme
+from qarray._scheme import as_scheme, element_of
 from qarray._scheme.blocks import spread
 from qarray._scheme.rules import auto_method
 from qarray.backends.reference import ReferenceBackend
@@ -61,8 +61,12 @@ class Target:
         if auto_method(as_scheme(scheme)) == "search" and options.get("method", "auto") == "auto":
             options["method"] = "peak"
         q = quietly(self.quantize, x, scheme, **options)
-        assert_same_array(q, quietly(REFERENCE.quantize, x, scheme, **options))
-        assert_same_bits(self.dequantize(q), REFERENCE.dequantize(q))
+        if self is REFERENCE:  # which cannot vouch for itself
+            assert_nearest_codes(q, x)
+            assert_same_bits(self.dequantize(q), by_the_formula(q))
+        else:
+            assert_same_array(q, quietly(REFERENCE.quantize, x, scheme, **options))
+            assert_same_bits(self.dequantize(q), REFERENCE.dequantize(q))
         return q
 
     def check_matmul(self, a, b, **options):
@@ -73,6 +77,33 @@ class Target:
 
 
 REFERENCE = Target(ReferenceBackend())
+
+
+def _terms_by_value(q):
+    """Table values less zero points, scales and offsets, from the public attributes alone."""
+    values = element_of(q.scheme).table[q.codes()]
+    scales = q.scales if q.global_scale is None else q.scales * q.global_scale
+    grids = q.zero_points, scales, q.offsets
+    points, scales, offsets = (g if g is None else spread(g, q.shape, q.block_shape) for g in grids)
+    return values, np.float32(0) if points is None else points.astype(np.float32), scales, offsets
+
+
+@np.errstate(all="ignore")
+def by_the_formula(q):
+    values, points, scales, offsets = _terms_by_value(q)
+    values = (values - points) * scales
+    return (values if offsets is None else values + offsets).astype(q.dtype)
+
+
+@np.errstate(all="ignore")
+def assert_nearest_codes(q, x):
+    values, points, scales, offsets = _terms_by_value(q)
+    x, levels = np.asarray(x).astype(np.float32), element_of(q.scheme).levels
+    wanted = ((x if offsets is None else x - offsets) / scales).astype(np.float64) + points
+    wanted = wanted.clip(levels[0], levels[-1])
+    above = np.searchsorted(levels, wanted).clip(1, len(levels) - 1)
+    least = np.minimum(levels[above] - wanted, wanted - levels[above - 1])
+    assert ((np.abs(values - wanted) <= least) | ~(np.abs(scales) > 0)).all()
 
 
 def exact(operand):
@@ -97,8 +128,14 @@ def magnitude(operand):
 def assert_obeys_law(got, a, b):
     want = exact(a) @ exact(b)
     assert got.shape == want.shape
-    bound = (a.shape[-1] + 8) * 2.0**-24 * (magnitude(a) @ magnitude(b))
+    sizes = magnitude(a), magnitude(b)
+    bound = (a.shape[-1] + 8) * 2.0**-24 * (sizes[0] @ sizes[1])
     # The one final rounding is monotonic, so it keeps the result between the rounded ends.
     low, high = (np.asarray(end).astype(got.dtype) for end in (want - bound, want + bound))
     inside = (low <= got) & (got <= high)
     assert inside.all(), f"{np.sum(~inside)} outputs break the law: {np.argwhere(~inside)[:4]}"
+    if got.dtype == np.float32:
+        # The bound is for the worst case. Roundings add up at random, so in all they are far less,
+        # and operands that were rounded to 16 bits, which the bound can admit, are not.
+        typical = np.maximum(np.sqrt(sizes[0] ** 2 @ sizes[1] ** 2), np.abs(want))
+        assert np.linalg.norm((got - want).ravel()) <= 2e-6 * np.linalg.norm(typical.ravel())

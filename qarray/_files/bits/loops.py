@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import numba
 import numpy as np
 
 from ..._common import Array
+from ...backends.cpu.jit.compiler import through_cache
 
 u64 = np.uint64
 _BYTES, _PAIRS, _FOURS = u64(0x00FF00FF00FF00FF), u64(0x0000FFFF0000FFFF), u64(0xFFFFFFFF)
 
 
 def _compiled(loop: Callable[..., None]) -> Callable[..., None]:
-    try:
-        return numba.njit(loop, nogil=True, cache=True)
-    except RuntimeError:  # nowhere to keep a cache
-        return numba.njit(loop, nogil=True)
+    @cache
+    def for_types(*types: Any) -> Any:
+        return through_cache(partial(numba.njit, types, nogil=True), loop)
+
+    return lambda *arrays: for_types(*map(numba.typeof, arrays))(*arrays)
 
 
 @cache

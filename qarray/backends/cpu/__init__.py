@@ -2,49 +2,43 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
 
-from ..._common import Array, DType, Shape
 from ..._parts import Parts
-from ..._scheme.rules import Rule
+from ..batches import each_matrix
 from ..host_arrays import HostArrays
-from ..protocol import Shortcuts, Shuffled
+from ..protocol import (
+    Dequantize,
+    DequantizeProblem,
+    Matmul,
+    MatmulProblem,
+    Quantize,
+    QuantizeProblem,
+    Shuffled,
+)
 from . import dequantize, matmul, memory, quantize
 from .jit import threads
 from .jit.isa import Isa, supported
 from .preshuffle import Panels
 
 
-class CpuBackend(HostArrays, Shortcuts):
+class CpuBackend(HostArrays):
+    empty = staticmethod(memory.empty)
+
     def __init__(self, isa: Isa | None = None) -> None:
         self.isa = isa or supported()[0]
 
     def thread_count(self) -> int:
         return threads.thread_count()
 
-    def empty(self, shape: Shape, dtype: DType) -> Array:
-        return memory.empty(shape, dtype)
+    def plan_quantize(self, problem: QuantizeProblem) -> Quantize:
+        return quantize.plan_quantize(self.isa, problem)
 
-    def quantize(
-        self, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
-    ) -> int:
-        return quantize.quantize(self.isa, x, out, rule, importance)
+    def plan_dequantize(self, problem: DequantizeProblem) -> Dequantize:
+        return dequantize.plan_dequantize(self.isa, problem)
 
-    def dequantize(self, parts: Parts, out: Array) -> None:
-        dequantize.dequantize(self.isa, parts, out)
-
-    def matmul(self, a: Array | Parts, b: Parts | Shuffled, out: Array) -> None:
-        matmul.matmul(self.isa, a, b, out)
-
-    def quantizer_for(self, x: Array, like: Parts, rule: Rule) -> Any:
-        return quantize.quantizer_for(self.isa, x, like, rule)
-
-    def multiplier_for(self, a: Array | Parts, b: Any, dtype: DType) -> Any:
-        return matmul.multiplier_for(self.isa, a, b, dtype)
+    def plan_matmul(self, problem: MatmulProblem) -> Matmul:
+        return each_matrix(self, problem, partial(matmul.plan_matmul, self.isa))
 
     def preshuffle(self, parts: Parts) -> Shuffled:
         return Panels(self, self.isa, parts)
-
-    def unshuffle(self, shuffled: Shuffled) -> Parts:
-        assert isinstance(shuffled, Panels)
-        return shuffled.plain()

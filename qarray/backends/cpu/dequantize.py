@@ -1,55 +1,56 @@
-"""Planning and launching dequantize."""
+"""Planning dequantize."""
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import cache, partial
 
 import numpy as np
 
-from ..._common import Array, DType, ceil_div
-from ..._parts import Parts
-from ..._scheme import Scheme
-from .codec.formats import SEGMENT, format_of, table_of
-from .jit.compiler import Kernel, compiled
+from ..._common import Array, DType, Shape, ceil_div
+from ..._parts import Layout, Parts
+from ..protocol import Dequantize, DequantizeProblem
+from .codec.formats import SEGMENT, format_of
+from .codec.stored import stored_argument
+from .jit.compiler import compiled
 from .jit.isa import Isa
-from .jit.threads import launch
-from .kernels import dequantize as dequantize_kernel
-from .sheets import DTYPE_NAMES, Sheet, block_of, in_place, stacks, stored_arrays, tiles
+from .jit.threads import Launch
+from .kernels.dequantize import dequantize
+from .sheets import DTYPE_NAMES, Sheet, in_place, stacks, tiles
 from .staging import copy_matrix, kernel_dtype
 
-FEW_ROWS = 256  # too few for merging them into one line to repay its planning
+FEW_ROWS = 256  # too few for merging them into one line to repay looking at their strides
 
 
-@lru_cache(maxsize=1024)
-def _dequantize_kernel(isa: Isa, scheme: Scheme, block: int, length: int, dtype: DType) -> Kernel:
-    format = format_of(scheme, block, length)
-    return compiled(dequantize_kernel.dequantize, isa, format=format, dtype=DTYPE_NAMES[dtype])
+def plan_dequantize(isa: Isa, problem: DequantizeProblem) -> Dequantize:
+    source, out = problem
+    if source.ndim == 2 and source.shape[0] <= FEW_ROWS and in_place(out):
+        return _plan_piece(isa, source, out.shape, out.dtype)
+    plan_whole = cache(partial(_plan_piece, isa))
+
+    def run(parts: Parts, out: Array) -> None:
+        for stack in stacks(Sheet(parts, out)):
+            for sheet, dense, _ in stack:
+                if in_place(dense):
+                    plan_whole(sheet.layout, dense.shape, dense.dtype)(sheet, dense)
+                    continue
+                for row, column, tile in tiles(dense, 1, SEGMENT):
+                    piece = np.empty(tile.shape, kernel_dtype(tile))
+                    _plan_piece(isa, sheet.layout, tile.shape, piece.dtype, row, column)(
+                        sheet, piece
+                    )
+                    copy_matrix(isa, piece, tile)
+
+    return run
 
 
-def dequantize(isa: Isa, parts: Parts, out: Array) -> None:
-    if parts.ndim == 2 and len(out) <= FEW_ROWS and in_place(out):
-        _dequantize_piece(isa, parts, 0, 0, out)
-        return
-    for stack in stacks(Sheet(parts, out)):
-        for sheet, dense, _ in stack:
-            if in_place(dense):
-                _dequantize_piece(isa, sheet, 0, 0, dense)
-                continue
-            for row, column, tile in tiles(dense, 1, SEGMENT):
-                piece = np.empty(tile.shape, kernel_dtype(tile))
-                _dequantize_piece(isa, sheet, row, column, piece)
-                copy_matrix(isa, piece, tile)
+def _plan_piece(
+    isa: Isa, matrix: Layout, shape: Shape, dtype: DType, row: int = 0, column: int = 0
+) -> Dequantize:
+    kernel = compiled(dequantize, isa, format=format_of(matrix), dtype=DTYPE_NAMES[dtype])
+    units, stored = shape[0] * ceil_div(shape[1], SEGMENT), stored_argument(matrix)
+    launch = Launch(kernel, units, shape[0] * shape[1], row, column)
 
+    def run(parts: Parts, out: Array) -> None:
+        launch(out, stored(parts))
 
-def _dequantize_piece(isa: Isa, parts: Parts, row: int, column: int, out: Array) -> None:
-    kernel = _dequantize_kernel(isa, parts.scheme, parts.block_shape[1], parts.shape[1], out.dtype)
-    units = out.shape[0] * ceil_div(out.shape[1], SEGMENT)
-    launch(
-        kernel,
-        units,
-        out.size,
-        (out, *stored_arrays(parts), table_of(parts.element)),
-        *block_of(parts),
-        row,
-        column,
-    )
+    return run

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from ..._common import UINT32, Array, ceil_div
-from ..._parts import Parts
+from ..._parts import Layout, Parts
 from ..._parts.packing import pack, unpack, word_count
 from ..protocol import Backend, Shuffled
 from .codec.formats import STEP
 from .jit.compiler import compiled
 from .jit.isa import Isa
-from .jit.threads import launch
+from .jit.threads import Launch
 from .kernels import shuffle
 from .memory import empty
 from .sheets import STAGED_VALUES
@@ -23,7 +23,7 @@ def _to_panels(isa: Isa, matrix: Array, columns: int) -> Array:
     panels = empty((ceil_div(len(matrix), width), columns * width), matrix.dtype)
     if panels.size:
         kernel = compiled(shuffle.to_panels, isa, width=8 * matrix.itemsize)
-        launch(kernel, len(panels), 4 * panels.size, (matrix, panels))
+        Launch(kernel, len(panels), 4 * panels.size)(matrix, panels)
     return panels
 
 
@@ -48,25 +48,26 @@ def _repacked(parts: Parts) -> Parts:
     return turned.swapped if parts.axis == 1 else turned
 
 
-class Panels(Shuffled):
-    """`parts` describes the weights packed along K, but its arrays are the panels.
+def shuffles_grids(matrix: Layout) -> bool:
+    """Blocks that span several lines keep their plain grids, which shuffling would repeat."""
+    return matrix.block_shape[0] == 1
 
-    Blocks that span several lines keep their plain grids, which shuffling would have to repeat.
-    """
+
+class Panels(Shuffled):
+    """`parts` describes the weights packed along K, but its arrays are the panels."""
 
     def __init__(self, backend: Backend, isa: Isa, source: Parts) -> None:
-        self.backend, self.isa, self._axis = backend, isa, source.axis
-        self.shape, self.dtype = source.shape, source.dtype
+        self.isa = isa
         plain = source if source.axis == 1 else _repacked(source)
         steps = ceil_div(plain.shape[1], STEP)
         words = _to_panels(isa, plain.words, steps * plain.element.bits)
-        self.grids_shuffled = plain.block_shape[0] == 1
+        self._grids_shuffled = shuffles_grids(source.layout)
 
         def grid(array: Array) -> Array:
-            return _to_panels(isa, array, array.shape[1]) if self.grids_shuffled else array.copy()
+            return _to_panels(isa, array, array.shape[1]) if self._grids_shuffled else array.copy()
 
         self.parts = plain.rearranged(plain.shape, 1, plain.block_shape, words, grid)
-        self.nbytes = self.parts.nbytes
+        super().__init__(backend, source.layout, self.parts.nbytes)
 
     def plain(self) -> Parts:
         parts, (rows, length) = self.parts, self.shape
@@ -74,7 +75,7 @@ class Panels(Shuffled):
 
         def grid(array: Array) -> Array:
             blocks = ceil_div(length, parts.block_shape[1])
-            return _from_panels(self.isa, array, rows, blocks) if self.grids_shuffled else array
+            return _from_panels(self.isa, array, rows, blocks) if self._grids_shuffled else array
 
         plain = parts.rearranged(parts.shape, 1, parts.block_shape, words, grid)
-        return plain if self._axis == 1 else _repacked(plain)
+        return plain if self.layout.axis == 1 else _repacked(plain)

@@ -6,40 +6,19 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
-from ..._parts import Parts
+from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from ..._parts import Layout, Parts
+from ..protocol import Dense
 from .codec.formats import GRAINS, SEGMENT
 
 STAGED_VALUES = 1 << 19  # the most that is converted or gathered at once; it stays in cache
 DTYPE_NAMES: dict[DType, str] = {dtype: dtype.name for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
-ABSENT = np.zeros((1, 2), np.int32)  # stands in for an array that a kernel will not read
-ONE = np.ones((), np.float32)
 
 
-def stored_arrays(parts: Parts) -> tuple[Array, Array, Array, Array]:
-    """Words, scales, affine terms and the global scale, as kernels take them."""
-    affine, outer = parts.affine, parts.global_scale
-    return (
-        parts.words,
-        parts.scale_bits,
-        ABSENT if affine is None else affine,
-        ONE if outer is None else outer,
-    )
-
-
-def block_of(parts: Parts) -> tuple[int, int]:
-    """A matrix's block, cut to its shape so that no index can overflow."""
-    (rows, columns), (height, width) = parts.shape, parts.block_shape
-    return min(height, rows), min(width, columns)
-
-
-def in_place(dense: Array) -> bool:
+def in_place(dense: Array | Dense) -> bool:
     """Whether a kernel can use this array's memory as it is."""
-    return dense.dtype in DTYPE_NAMES and (
-        dense.strides[-1] == dense.itemsize or dense.shape[-1] == 1
-    )
+    adjacent = dense.strides[-1] == dense.dtype.itemsize or dense.shape[-1] == 1
+    return adjacent and dense.dtype in DTYPE_NAMES
 
 
 class Sheet(NamedTuple):
@@ -55,6 +34,14 @@ class Sheet(NamedTuple):
         )
 
 
+def _merges(array: Array, axis: int) -> bool:
+    """Whether `axis` and the next make one without a copy, and without gaps inside a line."""
+    (outer, inner), (far, near) = array.shape[axis : axis + 2], array.strides[axis : axis + 2]
+    if inner == 1:  # its stride means nothing, and the outer one's becomes the merged axis's
+        return outer == 1 or axis + 2 < array.ndim or far == array.itemsize
+    return outer == 1 or far == near * inner
+
+
 def _merged(sheet: Sheet, axis: int) -> Sheet | None:
     """Views with `axis` and the next as one, if blocks stay rectangles and nothing is copied."""
     parts = sheet.parts
@@ -67,11 +54,9 @@ def _merged(sheet: Sheet, axis: int) -> Sheet | None:
         edge = min(tall, outer) * inner
     else:
         return None
-    for array in sheet.dense, sheet.importance, parts.words, parts.scale_bits, parts.affine:
-        if array is not None and not array.flags.c_contiguous and array.shape[axis] > 1:
-            steps, extent = array.strides[axis : axis + 2], array.shape[axis + 1]
-            if steps[0] != steps[1] * extent and (extent > 1 or axis + 1 == parts.axis):
-                return None
+    arrays = sheet.dense, sheet.importance, parts.words, parts.scale_bits, parts.affine
+    if not all(_merges(array, axis) for array in arrays if array is not None):
+        return None
 
     def merge(array: Array) -> Array:
         return array.reshape(*array.shape[:axis], -1, *array.shape[axis + 2 :])
@@ -87,10 +72,10 @@ def _as_row(sheet: Sheet) -> Sheet:
     return sheet.viewed(sheet.parts.insert_axis(0), lambda array: array[None])
 
 
-def joins_rows(shape: Shape, block_shape: Shape, bits: int) -> bool:
+def joins_rows(matrix: Layout) -> bool:
     """Whether a matrix's rows are so short that they are best seen, and can be, as one line."""
-    (rows, columns), (height, width) = shape, block_shape
-    whole = height == 1 and columns % width == 0 and columns * bits % 32 == 0
+    (rows, columns), (height, width) = matrix.shape, matrix.block_shape
+    whole = height == 1 and columns % width == 0 and columns * matrix.element.bits % 32 == 0
     return rows > 1 and whole and columns < (SEGMENT if width < columns else 2 * GRAINS[0])
 
 
@@ -105,7 +90,7 @@ def stacks(sheet: Sheet) -> Iterator[list[Sheet]]:
         sheet = _merged(sheet, axis) or sheet
     parts = sheet.parts
     if parts.ndim == 2:
-        joins = joins_rows(parts.shape, parts.block_shape, parts.element.bits)
+        joins = joins_rows(parts.layout)
         yield [_as_row(line) if joins and (line := _merged(sheet, 0)) else sheet]
         return
     # Kernels take the rows of one axis. Give them one that blocks span, and a long one.

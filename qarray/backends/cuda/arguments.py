@@ -11,6 +11,7 @@ import numpy as np
 
 from ..._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from ..._scheme import Scheme, element_of
+from ..._scheme.candidates import MOST_CANDIDATES
 from ..._scheme.elements import SMALL_FLOATS
 from .compiler import Traits
 
@@ -22,7 +23,7 @@ DENSE_TYPES: dict[DType, int] = {
     **{dtype: TYPES.index(dtype.name) for dtype in (FLOAT32, FLOAT16, BFLOAT16, FLOAT64)},
     **dict.fromkeys((np.dtype(np.int8), np.dtype(np.uint8)), TYPES.index("byte")),
 }
-MAX_AXES, MAX_CANDIDATES = 16, 40
+MAX_AXES, MAX_CANDIDATES = 16, MOST_CANDIDATES
 FLAG_WORDS = 64 * 8
 
 
@@ -63,7 +64,7 @@ class Axis(Structure):
     _fields_ = _fields((Divisor, "extent edge"), (Offsets, "stride"))
 
 
-class Layout(Structure):
+class Addressing(Structure):
     _fields_ = _fields(
         (c_int64, "lines length"),
         (Divisor, "edge"),
@@ -96,12 +97,12 @@ class Quantize(Structure):
         (c_int64, "cells repeats"),
         (c_int, "finite_only team"),
         (Divisor, "line_runs team_runs line_teams stack_bands"),
-        (Layout, "layout"),
+        (Addressing, "addressing"),
     )
 
 
 class Candidate(Structure):
-    _fields_ = _fields((c_float, "factor nudge negate inset"))
+    _fields_ = _fields((c_float, "factor nudge negate inset anchor"))
 
 
 class SearchAxis(Structure):
@@ -115,8 +116,8 @@ class Search(Structure):
         (Rule, "rule"),
         (c_void_p, "ranges"),
         (c_int64, "cells block_rows"),
-        (c_int, "team rank candidate_count refits"),
-        (c_float, "margin"),
+        (c_int, "team rank candidate_count"),
+        (c_float, "margin least_variance"),
         (Candidate * MAX_CANDIDATES, "candidates"),
         (SearchAxis * (MAX_AXES + 1), "axes"),
     )
@@ -128,7 +129,7 @@ class Dequantize(Structure):
         (c_void_p, "out"),
         (c_int, "span_shift uniform"),
         (Divisor, "line_tiles"),
-        (Layout, "layout"),
+        (Addressing, "addressing"),
     )
 
 

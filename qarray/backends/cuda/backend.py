@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ..._common import Array, DType, Shape
 from ..._parts import Parts
-from ..._scheme.rules import Rule
-from ..protocol import Shuffled
+from ..batches import each_matrix
+from ..protocol import (
+    Dequantize,
+    DequantizeProblem,
+    Matmul,
+    MatmulProblem,
+    Quantize,
+    QuantizeProblem,
+    Shuffled,
+    Unshuffled,
+)
 from . import codec, matmul
 from .gpu import Gpu
-from .shuffled import Plain, Tiled, can_tile
+from .shuffled import Tiled, can_tile
 
 
 class CudaBackend:
@@ -49,29 +59,22 @@ class CudaBackend:
         with self.active():
             return codec.widen(self.gpu, bits, parts.scale_type)
 
-    def quantize(
-        self, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
-    ) -> int:
-        with self.active():
-            return codec.quantize(self.gpu, x, out, rule, check, importance)
+    def plan_quantize(self, problem: QuantizeProblem) -> Quantize:
+        return self._on_device(codec.quantize, problem.rule, problem.checked)
 
-    def dequantize(self, parts: Parts, out: Array) -> None:
-        with self.active():
-            codec.dequantize(self.gpu, parts, out)
+    def plan_dequantize(self, problem: DequantizeProblem) -> Dequantize:
+        return self._on_device(codec.dequantize)
 
-    def matmul(self, a: Array | Parts, b: Parts | Shuffled, out: Array) -> None:
-        weights = b.parts if isinstance(b, Plain) else b
-        assert isinstance(weights, Parts | Tiled)
-        with self.active():
-            matmul.multiply(self.gpu, a, weights, out)
+    def plan_matmul(self, problem: MatmulProblem) -> Matmul:
+        return each_matrix(self, problem, lambda matrices: self._on_device(matmul.multiply))
+
+    def _on_device(self, launch: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
+        def run(*arrays: Any) -> Any:
+            with self.active():
+                return launch(self.gpu, *fixed, *arrays)
+
+        return run
 
     def preshuffle(self, parts: Parts) -> Shuffled:
         with self.active():
-            return Tiled(self, self.gpu, parts) if can_tile(parts) else Plain(self, parts)
-
-    def unshuffle(self, shuffled: Shuffled) -> Parts:
-        if isinstance(shuffled, Plain):
-            return shuffled.parts
-        assert isinstance(shuffled, Tiled)
-        with self.active():
-            return shuffled.lines(0, shuffled.shape[0])
+            return Tiled(self, self.gpu, parts) if can_tile(parts) else Unshuffled(self, parts)

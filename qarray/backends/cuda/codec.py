@@ -10,11 +10,11 @@ from ..._common import FLOAT32, UINT32, Array, DType, Shape, ceil_div
 from ..._parts import Parts
 from ..._scheme.rules import Rule
 from ..._scheme.scale_types import ScaleType
-from . import arguments, plan
+from . import arguments, geometry
 from .arguments import DENSE_TYPES, FLAG_WORDS, TYPES, UNIT, divisor, traits_of
 from .compiler import Kernel, Traits
+from .geometry import QUANTIZE_THREADS, RUN, VECTOR_BYTES, Geometry
 from .gpu import Gpu, item_strides
-from .plan import QUANTIZE_THREADS, RUN, VECTOR_BYTES, Geometry
 from .search import search_scales
 
 CONVERT_THREADS = 256
@@ -57,7 +57,7 @@ def _geometry(parts: Parts, dense: Array, block: Shape | None = None) -> Geometr
     none = (0,) * parts.ndim
     scales = none if block else item_strides(parts.scale_bits)
     affine = none if block or parts.affine is None else item_strides(parts.affine)
-    return plan.geometry(
+    return geometry.simplified(
         parts.shape, block or parts.block_shape, parts.element.bits,
         item_strides(dense), item_strides(parts.words), scales, affine,
     )  # fmt: skip
@@ -79,13 +79,13 @@ def _decode(gpu: Gpu, parts: Parts, out: Array, where: Geometry, traits: Traits)
     address, source = gpu.address(out), stored(gpu, parts)
     if traits.scale == UNIT:
         source.global_scale = 0
-    tiles = plan.dequantize_tiles(where, out.itemsize, address % VECTOR_BYTES == 0)
+    tiles = geometry.dequantize_tiles(where, out.itemsize, address % VECTOR_BYTES == 0)
     job = arguments.Dequantize(
         source, address, tiles.span.bit_length() - 1, tiles.uniform,
-        divisor(tiles.line_tiles), plan.layout(where),
+        divisor(tiles.line_tiles), geometry.addressing(where),
     )  # fmt: skip
     kernel = Kernel("dequantize", traits._replace(vector=int(tiles.width > 1)))
-    gpu.launch(kernel, job, tiles.blocks, plan.DEQUANTIZE_THREADS)
+    gpu.launch(kernel, job, tiles.blocks, geometry.DEQUANTIZE_THREADS)
 
 
 @lru_cache(maxsize=1024)
@@ -97,7 +97,7 @@ def _rule_argument(rule: Rule, scale: ScaleType) -> arguments.Rule:
 
 
 def quantize(
-    gpu: Gpu, x: Array, out: Parts, rule: Rule, check: bool, importance: Array | None
+    gpu: Gpu, rule: Rule, check: bool, x: Array, out: Parts, importance: Array | None
 ) -> int:
     x = as_floats(x)
     job = arguments.Quantize(gpu.address(x), stored(gpu, out), _rule_argument(rule, out.scale_type))
@@ -106,7 +106,7 @@ def quantize(
     flags = gpu.zeros((FLAG_WORDS,), UINT32) if check else None
     job.flags = gpu.address(flags)
     where = _geometry(out, x)
-    teams = None if rule.method in ("given", "search") else plan.quantize_teams(where)
+    teams = None if rule.method in ("given", "search") else geometry.quantize_teams(where)
     if teams:
         _quantize_in_one_pass(gpu, job, x, out, where, teams)
     else:
@@ -118,11 +118,11 @@ def _reading(
     job: arguments.Quantize, where: Geometry, dtype: DType, threads: int = QUANTIZE_THREADS
 ) -> tuple[bool, int, int]:
     """Point `job` at the runs of x. Returns if they load as vectors, shared bytes, and how many."""
-    job.layout, line_runs = plan.layout(where), ceil_div(where.line.extent, RUN)
+    job.addressing, line_runs = geometry.addressing(where), ceil_div(where.line.extent, RUN)
     job.line_runs = divisor(line_runs)
     size = dtype.itemsize
     vector = size <= 4 and job.x % VECTOR_BYTES == 0 and where.rows_align(VECTOR_BYTES // size)
-    return vector, vector * plan.staging_bytes(threads, size), where.lines * line_runs
+    return vector, vector * geometry.staging_bytes(threads, size), where.lines * line_runs
 
 
 def _find_ranges(gpu: Gpu, job: arguments.Quantize, x: Array, where: Geometry, cells: int) -> Array:
@@ -147,7 +147,7 @@ def _choose_global_scale(gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts
 
 
 def _quantize_in_one_pass(
-    gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts, where: Geometry, teams: plan.Teams
+    gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts, where: Geometry, teams: geometry.Teams
 ) -> None:
     vector, shared_bytes, _ = _reading(job, where, x.dtype, teams.threads)
     job.team, job.team_runs = teams.size, divisor(teams.runs)

@@ -9,8 +9,8 @@ from . import arguments
 from .arguments import divisor, traits_of
 from .codec import matrix, stored
 from .compiler import Kernel
+from .geometry import RUN, VECTOR_BYTES, WHOLE
 from .gpu import Gpu, item_strides
-from .plan import RUN, VECTOR_BYTES, WHOLE
 
 WARPS = 4
 

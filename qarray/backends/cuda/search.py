@@ -6,7 +6,7 @@ import math
 
 from ..._common import Array, ceil_div
 from ..._parts import Parts
-from ..._scheme.candidates import MARGIN, refits
+from ..._scheme.candidates import LEAST_VARIANCE, MARGIN
 from ..._scheme.rules import Rule
 from . import arguments
 from .arguments import MAX_AXES, divisor, traits_of
@@ -35,7 +35,7 @@ def search_scales(
     job = arguments.Search(
         chosen.x, gpu.address(importance), chosen.out, chosen.rule, chosen.ranges, chosen.cells,
         math.prod(edge for _, edge, *_ in others),
-        team, len(axes), len(rule.candidates), refits(out.scheme), MARGIN,
+        team, len(axes), len(rule.candidates), MARGIN, LEAST_VARIANCE,
     )  # fmt: skip
     for i, candidate in enumerate(rule.candidates.tolist()):
         job.candidates[i] = arguments.Candidate(*candidate)

@@ -12,11 +12,11 @@ from ..._common import BFLOAT16, FLOAT16, FLOAT32, UINT32, Array, DType, ceil_di
 from ..._parts import Layout, Parts
 from ..._scheme import element_of, scale_type_of
 from ..._scheme.elements import Element
-from . import arguments, codec, matvec, plan
+from . import arguments, codec, geometry, matvec
 from .arguments import TYPES, UNIT, divisor, traits_of
 from .compiler import Kernel, Traits
+from .geometry import TILE_K, TILE_N, VECTOR_BYTES
 from .gpu import Gpu, item_strides
-from .plan import TILE_K, TILE_N, VECTOR_BYTES
 from .shuffled import Tiled
 
 THREADS, SUM_THREADS = 128, 256
@@ -58,12 +58,12 @@ def operand_type(a: Array | Parts, w: Tiled) -> DType | None:
     return FLOAT16 if exact else None
 
 
-def _tiles(gpu: Gpu, rows: int, w: Tiled) -> plan.TensorTiles:
+def _tiles(gpu: Gpu, rows: int, w: Tiled) -> geometry.TensorTiles:
     group = min(w.edge, TILE_K)
-    return plan.tensor_tiles(rows, *w.shape, group, w.scales.itemsize, gpu.processors)
+    return geometry.tensor_tiles(rows, *w.shape, group, w.scales.itemsize, gpu.processors)
 
 
-def _kernel(w: Tiled, dtype: DType, tiles: plan.TensorTiles) -> Kernel:
+def _kernel(w: Tiled, dtype: DType, tiles: geometry.TensorTiles) -> Kernel:
     return Kernel(
         "tensor_matmul", traits_of(w.scheme, dtype, True, min(w.edge, TILE_K)), tiles.rows
     )
@@ -87,7 +87,7 @@ def _aligned_rows(gpu: Gpu, a: Array | Parts, dtype: DType) -> Array:
 
 
 def _launch(
-    gpu: Gpu, a: Array | Parts, w: Tiled, out: Array, dtype: DType, tiles: plan.TensorTiles
+    gpu: Gpu, a: Array | Parts, w: Tiled, out: Array, dtype: DType, tiles: geometry.TensorTiles
 ) -> None:
     x = _aligned_rows(gpu, a, dtype)
     partials = gpu.empty((tiles.splits, *out.shape), FLOAT32) if tiles.splits > 1 else None

@@ -6,10 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._array import QuantizedArray
-from ..._array.preshuffled import PreshuffledMatrix, preshuffle
-from ..._array.quantizing import quantize
-from ..._ops.matmul import matmul
+from ..._array import PreshuffledMatrix, QuantizedArray, matmul, preshuffle, quantize
 from ..._scheme import Scheme, as_scheme, scheme_name
 from . import _state
 

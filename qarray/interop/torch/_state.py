@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._array import QuantizedArray
-from ..._array.constructors import from_words
+from ..._array import QuantizedArray, from_words
 from ..._common import Array
 from ..._scheme import Scheme, scale_type_of
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from ..._array import QuantizedArray
-from ..._array.quantizing import quantize
+from ..._array import QuantizedArray, quantize
 from ..._ops.inputs import host_array
 from ..._scheme import Scheme, as_scheme
 from ._layers import LayerFilter, choose_layers, matrix_of, weight_name

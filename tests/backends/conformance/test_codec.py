@@ -183,6 +183,14 @@ def test_scales_step_down_until_the_peak_is_finite(target, scheme, dtype):
     assert np.isfinite(target.dequantize(q)).all()
 
 
+def test_a_block_that_is_infinite_even_under_the_least_scale_is_refused(target):
+    scheme = qa.Scheme((1e20, 2e20, 3e20, 4e20), block=4, scale="e8m0", two_level=True)
+    x = np.float16([1, 2, 0, 3])
+    with pytest.raises(ValueError, match="global_scale"):
+        target.quantize(x, scheme, global_scale=1e35)
+    assert np.isnan(target.check_codec(x, scheme, global_scale=1e35, check_finite=False).scales)
+
+
 @pytest.mark.parametrize("affine", ["zero_point", "offset"])
 def test_supplied_affine_terms(target, affine):
     scheme = qa.Scheme("uint4", block=32, scale="float16", affine=affine)

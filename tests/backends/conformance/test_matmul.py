@@ -18,7 +18,7 @@ from ...support.helpers import (
     varied,
 )
 from ...support.strategies import schemes, seeds, values_for
-from ...support.targets import REFERENCE, exact
+from ...support.targets import REFERENCE, assert_obeys_law, exact
 
 both_layouts = pytest.mark.parametrize("preshuffle", [False, True], ids=["plain", "preshuffled"])
 
@@ -31,8 +31,7 @@ def quantized(shape, scheme, seed=1, **options):
 @pytest.mark.parametrize("rows", [1, 21])
 def test_float_activations_on_either_side_in_either_orientation(target, preset, rows):
     w = quantized((150, 333), preset)
-    got = target.check_matmul(normal(rows, 333), w.T)
-    assert np.linalg.norm(got - normal(rows, 333) @ exact(w).T) < 2e-6 * np.linalg.norm(got)
+    target.check_matmul(normal(rows, 333), w.T)
     target.check_matmul(normal(rows, 150), w)
     target.check_matmul(w, normal(333, rows))
     target.check_matmul(w.T, normal(150, rows))
@@ -214,6 +213,29 @@ def test_every_float8_code_multiplies_as_it_decodes(target, element, rows, presh
     want = np.arange(256, dtype=np.uint8).view(SMALL_FLOATS[element]).astype(np.float32)
     got = target.matmul(np.ones((rows, 64), np.float32), w.T, preshuffle=preshuffle)
     np.testing.assert_array_equal(got, np.tile(want, (rows, 1)))
+
+
+@both_layouts
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(
+    ("activations", "weights"), [(None, "mxfp8_e5m2"), (None, "fp8_row"), ("int8_b32", "int8_b32")]
+)
+def test_a_finite_product_is_finite_though_its_unscaled_sums_are_not(
+    target, activations, weights, rows, preshuffle
+):
+    w, x = (
+        REFERENCE.quantize(normal(8, 64) * 1e-6, weights),
+        normal(rows, 64, seed=1) * np.float32(1e37),
+    )
+    x = REFERENCE.quantize(x, activations) if activations else x
+    assert np.isfinite(target.check_matmul(x, w.T, preshuffle=preshuffle)).all()
+
+
+def test_the_check_catches_activations_that_were_rounded_to_float16():
+    x, w = normal(4, 1024), quantized((64, 1024), "q4_0")
+    got = REFERENCE.matmul(x.astype(np.float16), w.T, dtype=np.float32)
+    with pytest.raises(AssertionError):
+        assert_obeys_law(got, x, w.T)
 
 
 def test_an_outlier_does_not_swamp_its_neighbours(target):

@@ -23,16 +23,16 @@ def block_errors(x, q, importance=None):
 
 
 def check_search(target, x, scheme, importance=None, **options):
-    q, want = (
-        quietly(t.quantize, x, scheme, method="search", importance=importance, **options)
-        for t in (target, REFERENCE)
-    )
+    search = {"method": "search", "importance": importance, **options}
+    q = quietly(target.quantize, x, scheme, **search)
     peak = quietly(REFERENCE.quantize, x, scheme, method="peak", **options)
     errors, valid = block_errors(x, q, importance), ~np.isnan(peak.scales)
     assert_same_bits(np.isnan(q.scales), ~valid)
     assert (errors[valid] <= block_errors(x, peak, importance)[valid]).all()
-    # Back ends may differ only where two candidates score within rounding of each other.
-    np.testing.assert_allclose(errors, block_errors(x, want, importance), rtol=3e-4)
+    if target is not REFERENCE:
+        # Back ends may differ only where two candidates score within rounding of each other.
+        want = quietly(REFERENCE.quantize, x, scheme, **search)
+        np.testing.assert_allclose(errors, block_errors(x, want, importance), rtol=3e-4)
     if valid.all():  # the codes are the nearest ones under the scales that were kept
         terms = {
             name: getattr(q, name) for name in ("scales", "global_scale", "zero_points", "offsets")
@@ -71,8 +71,14 @@ def test_affine_schemes_search_their_range(target, affine):
 
 @pytest.mark.parametrize("block", [None, (3, 48), (2, 5, -1)])
 def test_large_and_stacked_blocks(target, block):
-    x = varied(3, 7, 2500)
+    x = varied(3, 7, 2100)
     check_search(target, x, qa.Scheme("int4", block=block), varied(7, 1, seed=1) ** 2)
+
+
+@pytest.mark.parametrize("affine", ["zero_point", "offset"])
+def test_long_affine_blocks(target, affine):
+    x = np.random.default_rng(0).standard_t(3, (5, 700)).astype(np.float32) + 2
+    check_search(target, x, qa.Scheme("uint3", block=-1, affine=affine), varied(700, seed=1) ** 2)
 
 
 @pytest.mark.parametrize("shape", [(), (200,), (6, 1), (6, 200)])

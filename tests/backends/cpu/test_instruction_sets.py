@@ -49,13 +49,16 @@ def test_32_bit_sums_with_biased_weights(weights):
 def test_vnni_kernels_compile_to_the_dot_instruction(tmp_path, processor, features, name):
     source = """
         import numpy as np, qarray as qa
-        from qarray.backends.cpu import CpuBackend, matmul_plan as plans
+        from qarray._parts import Layout
+        from qarray.backends.cpu import CpuBackend
+        from qarray.backends.cpu.jit import compiler
+        from qarray.backends.protocol import MatmulProblem, Shuffling
 
-        isa, schemes = CpuBackend().isa, qa.presets
-        x, shape = (schemes["int8_b32"], (1, 32)), (64, 64)
-        plan = plans.plan(isa, x, shape, schemes["iq4_nl"], shape, (1, 32), 3, np.dtype("f4"))
-        assembly = plan.multiply.kernel._compiled._library.get_asm_str()
-        print(isa.name, assembly.count("vpdpbusd") >= 64)
+        backend, dtype = CpuBackend(), np.dtype("f4")
+        x, w = (Layout.in_rows(qa.presets[s], (64, 64), dtype) for s in ("int8_b32", "iq4_nl"))
+        backend.plan_matmul(MatmulProblem((), x, Shuffling(w), dtype))
+        assembly = "".join(k._compiled._library.get_asm_str() for k in compiler._kernels.values())
+        print(backend.isa.name, assembly.count("vpdpbusd") >= 64)
         """
     environment = {
         "NUMBA_CPU_NAME": processor,

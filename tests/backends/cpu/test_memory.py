@@ -1,9 +1,6 @@
 """Kernels stay inside their buffers, and their temporaries stay small."""
 
-import ctypes
-import mmap
-import sys
-import tracemalloc
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,46 +8,29 @@ import pytest
 
 import qarray as qa
 from qarray import backends
-from qarray.backends.cpu import CpuBackend, matmul, sheets
-from qarray.backends.cpu import preshuffle as panel_layout
+from qarray.backends.cpu import CpuBackend, matmul, matmul_plan, preshuffle, quantize, sheets
 
 from ...support.helpers import assert_same_bits, normal, varied
+from ...support.memory import MIB, extra_bytes, fenced, fenced_copy, needs_mprotect
 from ...support.targets import REFERENCE, Target, assert_obeys_law
+from ..conformance.test_search import check_search
 from .targets import CPU_TARGETS
 
-MIB = 1 << 20
 
-
-def fenced(shape, dtype, at_end):
-    """An array that touches an unreadable page, so that a stray access kills the process."""
-    size, page = int(np.prod(shape)) * np.dtype(dtype).itemsize, mmap.PAGESIZE
-    room = -(-size // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    memory[:] = 0xFF  # NaN, where it is read as floats
-    for offset in 0, page + room:
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    return np.ndarray(shape, dtype, memory, page + (room - size) * at_end)
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@needs_mprotect
 @pytest.mark.parametrize("name", CPU_TARGETS)
 @pytest.mark.parametrize("scheme", ["q4_0", "nvfp4", "q8_0", "mxfp6_e2m3", "fp8_block", "int8_row"])
 def test_ragged_shapes_stay_between_guard_pages(monkeypatch, name, scheme):
     for at_end in True, False:
-        target = CPU_TARGETS[name]()  # a new back end, whose shortcuts cannot skip the fences
+        target = CPU_TARGETS[name]()  # a new back end, whose plans cannot skip the fences
 
         def empty(shape, dtype, at_end=at_end):
             return fenced(shape, dtype, at_end)
 
-        def copy(array):
-            guarded = empty(array.shape, array.dtype)
-            guarded[...] = array
-            return guarded
-
-        for owner in target.backend, panel_layout:
+        copy = partial(fenced_copy, at_end=at_end)
+        for owner in target.backend, preshuffle:
             monkeypatch.setattr(owner, "empty", empty)
-        monkeypatch.setattr(matmul, "np", SimpleNamespace(empty=empty, uint8=np.uint8))
+        monkeypatch.setattr(matmul_plan, "np", SimpleNamespace(empty=empty, uint8=np.uint8))
         for rows, columns, depth in (1, 1, 1), (1, 33, 75), (21, 7, 529), (21, 45, 2049):
             w = target.check_codec(copy(varied(columns, depth)), scheme)
             x = copy(normal(rows, depth))
@@ -72,20 +52,10 @@ def test_staged_input_and_output_are_cut_on_block_edges(monkeypatch, block):
 
 @pytest.mark.parametrize("activations", [None, "int8_b32", "fp8_block"])
 def test_tall_activations_are_packed_a_slab_at_a_time(monkeypatch, activations):
-    monkeypatch.setattr(matmul, "SLAB_VALUES", 21 * 100)
+    monkeypatch.setattr(matmul, "SLAB_VALUES", 21 * 256)
     x = qa.quantize(varied(147, 100), activations) if activations else normal(147, 100)
     w = qa.quantize(varied(200, 100), "q4_0")
     assert_obeys_law(x @ w.T, x, w.T)
-
-
-def extra_bytes(call):
-    call()  # compiling is not what is measured
-    tracemalloc.start()
-    try:
-        result = call()
-        return tracemalloc.get_traced_memory()[1] - result.nbytes
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
@@ -101,6 +71,29 @@ def test_temporaries_stay_under_32_mib(dtype):
     }
     for name, call in calls.items():
         assert extra_bytes(call) < 32 * MIB, name
+
+
+@pytest.mark.parametrize("activations", [None, "int8_b32"])
+def test_a_short_inner_size_keeps_the_packed_activations_bounded(activations):
+    x, w = normal(400_000, 2), qa.quantize(normal(1, 2), "int8_b32")
+    x = qa.quantize(x, activations) if activations else x
+    assert extra_bytes(lambda: qa.matmul(x, qa.preshuffle(w).T)) < 16 * MIB
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [
+        (qa.Scheme("int4", block=None), np.float64),
+        (qa.Scheme("int4", block=(50, 48)), np.float32),
+        (qa.Scheme("uint3", block=-1, affine="offset"), np.float32),
+    ],
+    ids=["tensor", "tiles", "affine-rows"],
+)
+def test_a_search_of_blocks_that_no_unit_holds(monkeypatch, scheme, dtype):
+    for module in sheets, quantize:
+        monkeypatch.setattr(module, "STAGED_VALUES", 4096)
+    x = varied(70 if scheme.block == (50, 48) else 3, 4200).astype(dtype)
+    check_search(Target(CpuBackend()), x, scheme, varied(4200, seed=1) ** 2)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 
 import qarray as qa
 from qarray._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from qarray.backends.cuda import compiler, plan
+from qarray.backends.cuda import compiler, geometry
 from qarray.backends.cuda.arguments import traits_of
 from qarray.backends.cuda.compiler import Kernel
 
@@ -44,7 +44,7 @@ def specializations():
             yield Kernel("matvec", traits, 4 if i % 8 == 0 else 1)
         if traits.bits == 4:
             for rows in 16, 32, 64:
-                tile = plan.tensor_tiles(rows, 128, 128, edge, 1, 1).rows
+                tile = geometry.tensor_tiles(rows, 128, 128, edge, 1, 1).rows
                 yield Kernel("tensor_matmul", traits._replace(group=edge), tile)
 
 

@@ -87,7 +87,7 @@ def test_dividing_by_a_reciprocal_rounds_as_division_does(cuda, element):
 
 @pytest.mark.parametrize("scheme", ["q4_0", "fp8_block", qa.Scheme("int3", block=(5, 48))], ids=str)
 def test_products_larger_than_a_panel(cuda, scheme, monkeypatch):
-    monkeypatch.setattr(matmul, "PANEL_VALUES", 8192)
+    monkeypatch.setattr(matmul, "SLAB_VALUES", 8192)
     w = weights(270, 400, scheme)
     for x in normal(50, 400), normal(50, 800)[:, ::2], weights(50, 400, "int8_b32"):
         cuda.check_matmul(x, w.T, preshuffle=True)

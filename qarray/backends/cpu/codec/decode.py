@@ -10,6 +10,7 @@ from ..jit.emitter import Emitter, Matrix, PaddedSource
 from ..jit.vectors import F32, I8, I16, I32, Index, Pointer, Type, Value, Variable, interleave
 from . import floats
 from .formats import GRAINS, SEGMENT, STEP, VALUE_BYTES, VALUES, WIDEST_READ, Format
+from .stored import Stored
 
 PREFETCH_BYTES = 2048
 
@@ -156,16 +157,6 @@ def _transposed_bytes(words: Value) -> Value:
     return _permuted_bytes(words, [4 * lane + byte for byte in range(4) for lane in range(4)])
 
 
-class Grids(NamedTuple):
-    """A matrix's per-block arrays, and the block's size."""
-
-    scales: Matrix
-    affine: Matrix
-    global_scale: Value
-    block_rows: Value
-    block_columns: Value
-
-
 @contextmanager
 def grain_blocks(
     g: Emitter, grain: int, block: Value, start: Value, grains: Index
@@ -182,24 +173,24 @@ def grain_blocks(
 class LineScales:
     """The float32 scaling of each grain in one segment of a line."""
 
-    def __init__(self, g: Emitter, format: Format, grids: Grids) -> None:
-        self._g, self._format, self._grids = g, format, grids
+    def __init__(self, g: Emitter, format: Format, stored: Stored) -> None:
+        self._g, self._format, self._stored = g, format, stored
         self._entries = SEGMENT // format.grain + GRAINS[0]
         self._terms = [g.buffer(F32, self._entries) for _ in range(2 if format.affine else 1)]
         self._uniform: list[Value] = []
 
     def load(self, grid_row: Value, start: Value, count: Value) -> None:
         """Widen the scaling of `count` values from `start`, which is a multiple of the grain."""
-        g, format, grids = self._g, self._format, self._grids
+        g, format, stored = self._g, self._format, self._stored
 
         def scale(bits: Value) -> Value:
-            return widen_scale(g, bits, format, grids.global_scale)
+            return widen_scale(g, bits, format, stored.global_scale)
 
         self._uniform = []
-        self._widen(grids.scales, format.scale_item, scale, 0, grid_row, start, count)
+        self._widen(stored.scales, format.scale_item, scale, 0, grid_row, start, count)
         if format.affine:
             self._widen(
-                grids.affine, format.affine_item, lambda bits: widen_affine(g, bits, format),
+                stored.affine, format.affine_item, lambda bits: widen_affine(g, bits, format),
                 1, grid_row, start, count,
             )  # fmt: skip
 
@@ -220,7 +211,7 @@ class LineScales:
         grains, source = count.ceil_div(grain), row + start // grain
         if self._format.block == "other":
             source = g.buffer(item, self._entries)
-            with grain_blocks(g, grain, self._grids.block_columns, start, grains) as (at, block):
+            with grain_blocks(g, grain, self._stored.block_columns, start, grains) as (at, block):
                 (source + at).store(row[block])
         # Padding gets finite terms too, since matmul multiplies it by zero.
         with g.loop(0, count.ceil_div(WIDEST_READ) * (WIDEST_READ // grain), g.lanes) as at:
@@ -243,11 +234,10 @@ class LineScales:
 class Lines:
     """A quantized matrix whose rows are lines of words."""
 
-    def __init__(
-        self, g: Emitter, format: Format, words: Matrix, grids: Grids, table: Pointer
-    ) -> None:
-        self._g, self._format, self._words, self._grids = g, format, words, grids
-        self._elements, self._scales = Elements(g, format, table), LineScales(g, format, grids)
+    def __init__(self, g: Emitter, format: Format, stored: Stored) -> None:
+        self._g, self._format, self._words, self._stored = g, format, stored.words, stored
+        self._elements = Elements(g, format, stored.table)
+        self._scales = LineScales(g, format, stored)
 
     @contextmanager
     def steps(
@@ -258,7 +248,7 @@ class Lines:
         `start` is a multiple of the step and the grain. Words are prefetched `ahead` bytes on.
         """
         g, format, bits = self._g, self._format, self._format.bits
-        self._scales.load(row // self._grids.block_rows, start, count)
+        self._scales.load(row // self._stored.block_rows, start, count)
         words = self._words.row(row, I32) + start // STEP * bits
         source = PaddedSource(g, words, (count * bits).ceil_div(32), bits)
         with g.loop(0, count.ceil_div(STEP)) as step:

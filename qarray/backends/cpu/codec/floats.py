@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+from llvmlite import ir
 
 from ...._common import Array
 from ...._scheme.elements import SMALL_FLOATS
+from ...._scheme.scale_types import SCALE_TYPES
 from ..jit.isa import Isa
 from ..jit.vectors import F32, I8, I16, I32, Type, Value, constant
 
 EXPONENT_MASK = 0x7F800000
 STORAGE: dict[str, Type] = {
-    "float32": I32, "float16": I16, "bfloat16": I16, "e4m3": I8, "ue4m3": I8, "e8m0": I8,
-}  # fmt: skip
+    name: ir.IntType(8 * stored.storage.itemsize) for name, stored in SCALE_TYPES.items()
+}  # the dense types are among them
 
 
 class FloatFields(NamedTuple):
@@ -76,7 +78,7 @@ def widen(isa: Isa, bits: Value, name: str) -> Value:
         return bits.view(F32)
     if name == "bfloat16":
         return (bits.to(I32) << 16).view(F32)
-    if name == "e8m0":
+    if name in SCALE_TYPES and SCALE_TYPES[name].exponent_only:
         exponent = bits.to(I32)
         # 0 means 2^-127, a subnormal, and 255 means NaN: both have the top mantissa bit set.
         special = (exponent + 1) & 0xFE < 1

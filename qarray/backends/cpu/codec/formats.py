@@ -8,8 +8,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ...._common import Array
+from ...._parts import Layout
 from ...._scheme import Scheme, element_of
 from ...._scheme.elements import Element
+from ...._scheme.scale_types import SCALE_TYPES, ScaleType
 from ..jit.isa import Isa
 from ..jit.vectors import I8, Type
 from .floats import STORAGE
@@ -45,6 +47,10 @@ class Format(NamedTuple):
     block: Literal["grain", "line", "other"]  # how long a block is
 
     @property
+    def scale_type(self) -> ScaleType:
+        return SCALE_TYPES[self.scale]
+
+    @property
     def scale_item(self) -> Type:
         return STORAGE[self.scale]
 
@@ -53,8 +59,12 @@ class Format(NamedTuple):
         return I8 if self.affine == "zero_point" else self.scale_item
 
 
+def format_of(lines: Layout) -> Format:
+    return _format(lines.scheme, lines.block_shape[-1], lines.shape[-1])
+
+
 @lru_cache(maxsize=1024)
-def format_of(scheme: Scheme, block: int, length: int) -> Format:
+def _format(scheme: Scheme, block: int, length: int) -> Format:
     """The format of lines of `length` values in blocks of `block`."""
     element = element_of(scheme)
     grain = next((grain for grain in GRAINS if block % grain == 0), 1)

@@ -1,33 +1,43 @@
 """Compiling an emitting function into a cached Numba `cfunc`.
 
-A kernel is written as ``def name(g, array, ..., integer, ..., *, option, ...)``. Arrays are
-annotated `Matrix` or `Pointer`, integers `Value`, and the options are fixed at compile time.
-It may return flags. Every kernel has one native signature, so one pool can run them all:
+A kernel is written as ``def name(g, argument, ..., *, option, ...)``. Options are fixed
+at compile time. An argument's annotation says what the host passes:
+
+    Value            an integer
+    Record[Value]    the same NamedTuple class, of integers
+    Pointer, Matrix  a NumPy array
+    a `Bundle`       a tuple of NumPy arrays
+
+Every kernel has one native signature, so one pool can run them all. It returns its flags:
 
     int64 kernel(int64 *arguments, int64 first_unit, int64 last_unit, void *scratch)
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
 import inspect
+import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin, get_type_hints
 
 import numba
 from llvmlite import binding
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
-from .emitter import Emitter, Matrix, data_of
+from .emitter import Emitter, data_of
 from .isa import Isa
 from .vectors import I64, Pointer, Value
 
-Emit = Callable[..., Value | None]
+Emit = Callable[..., None]
 
 _NATIVE = ctypes.CFUNCTYPE(
     ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64
@@ -57,24 +67,28 @@ def _source_hash() -> str:
 _SOURCE_HASH = _source_hash()
 
 
-def _argument_kinds(emit: Emit) -> list[str]:
-    parameters = list(inspect.signature(emit).parameters.values())[1:]
-    return [p.annotation for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+def argument_kinds(emit: Emit) -> list[Any]:
+    hints, parameters = get_type_hints(emit), list(inspect.signature(emit).parameters.values())[1:]
+    kinds = [hints[p.name] for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return [get_origin(kind) or kind for kind in kinds]
+
+
+def _read(kind: Any, slots: Iterator[Value]) -> Any:
+    if hasattr(kind, "_fields"):
+        return kind(*itertools.islice(slots, len(kind._fields)))
+    slot = next(slots)
+    return slot if kind is Value else data_of(slot) if kind is Pointer else kind(slot)
 
 
 def emit_body(
     builder: Any, emit: Emit, isa: Isa, options: dict[str, Any], native: list[Any]
 ) -> Any:
     block, first, last, scratch = (Value(builder, value) for value in native)
-    readers: dict[str, Callable[[Value], Any]] = {
-        "Matrix": Matrix,
-        "Pointer": data_of,
-        "Value": lambda value: value,
-    }
-    slots = Pointer.at(block, I64)
-    arguments = [readers[kind](slots[i]) for i, kind in enumerate(_argument_kinds(emit))]
-    flags = emit(Emitter(builder, isa, first, last, Pointer.at(scratch)), *arguments, **options)
-    return I64(0) if flags is None else flags.to(I64).ir
+    slots = map(Pointer.at(block, I64).__getitem__, itertools.count())
+    arguments = [_read(kind, slots) for kind in argument_kinds(emit)]
+    g = Emitter(builder, isa, first, last, Pointer.at(scratch))
+    emit(g, *arguments, **options)
+    return g.flags.value.ir
 
 
 def _typed_body(typing: Any, key: Any, block: Any, first: Any, last: Any, scratch: Any) -> Any:
@@ -106,13 +120,21 @@ class Kernel:
         # Cached closures that share a name can load each other's code.
         entry.__name__ = entry.__qualname__ = key
         signature = types.int64(*[types.int64] * 4)
-        try:
-            self._compiled = numba.cfunc(signature, cache=True, error_model="numpy")(entry)
-        except (RuntimeError, OSError):  # no folder to cache in, or no room in it
-            self._compiled = numba.cfunc(signature, error_model="numpy")(entry)
+        self._compiled = through_cache(partial(numba.cfunc, signature, error_model="numpy"), entry)
         self.address: int = self._compiled.address
         self.call = _NATIVE(self.address)
-        self.arguments = len(_argument_kinds(emit))
+        self.kinds = argument_kinds(emit)
+
+
+def through_cache(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """`compiler(cache=True)(function)`, which compiles at once, whatever state the cache is in."""
+    # Numba unpickles its files unchecked, so a cut one can raise nearly anything.
+    with contextlib.suppress(Exception):
+        return compiler(cache=True)(function)
+    with contextlib.suppress(Exception):
+        FunctionCache(function).flush()
+        return compiler(cache=True)(function)
+    return compiler()(function)  # no folder to cache in, or no room in it; a real fault recurs
 
 
 def compiled(emit: Emit, isa: Isa, **options: Any) -> Kernel:

@@ -21,7 +21,12 @@ class Emitter:
     def __init__(self, builder: Any, isa: Isa, first: Value, last: Value, scratch: Pointer) -> None:
         self.builder, self.isa, self.lanes = builder, isa, isa.lanes
         self.first, self.last = first, last
-        self._scratch, self._scratch_used = scratch, 0
+        self._scratch, self._scratch_used, self._start = scratch, 0, builder.block
+        self.flags = Variable(self.index(0))
+
+    def report(self, flags: Value) -> None:
+        """Add to the bit set that the kernel returns."""
+        self.flags.value |= flags.to(I64)
 
     def index(self, value: Index) -> Value:
         return value if isinstance(value, Value) else constant(self.builder, I64, value)
@@ -34,7 +39,8 @@ class Emitter:
         start = self._scratch_used
         self._scratch_used += -(-count * width_of(item) // (8 * CACHE_LINE)) * CACHE_LINE
         assert self._scratch_used <= SCRATCH_BYTES
-        return (self._scratch + start).view(item)
+        with self.builder.goto_block(self._start):  # so that it outlives any branch
+            return (self._scratch + start).view(item)
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
@@ -144,6 +150,13 @@ class Matrix:
 
     def row(self, index: Index, item: Type) -> Pointer:
         return (self.data + self.row_stride * index).view(item)
+
+
+class Bundle:
+    """A kernel argument that is a tuple of arrays. A subclass says what they are."""
+
+    def __init__(self, arrays: Value) -> None:
+        self._items = Pointer.at(arrays + tuple.__basicsize__, I64)
 
 
 def aligned(pointer: Pointer) -> Pointer:

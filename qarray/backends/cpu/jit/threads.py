@@ -8,19 +8,24 @@ then sleep. The caller works too, and never waits for a worker that has claimed 
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import struct
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.np.ufunc import parallel
 
-from ...._common import Array
+from ...._common import round_up
+from ...._float_mode import keeps_subnormals
 from .compiler import Kernel, compiled
 from .emitter import CACHE_LINE, SCRATCH_BYTES, Emitter
 from .isa import ISAS
@@ -29,10 +34,13 @@ from .vectors import I32, I64, Pointer, Value, Variable, call
 PARALLEL_WORK = 200_000  # in values decoded, or their like: about 30 µs, the cost of a wake-up
 SHARES_PER_THREAD = 16
 IDLE_SPINS = 4000  # 50 to 250 µs, by processor: enough to bridge the Python between two calls
+# Python handles Ctrl-C only between native calls, so a long launch is made in slices.
+FIRST_SLICE_WORK, SLICE_SECONDS = 1 << 27, 0.08
+RECOUNT_SECONDS = 0.05  # an affinity mask can change, but asking for it costs microseconds
 
 # Slots of the shared state. Those that are polled have a cache line each.
 _UNCLAIMED, _FINISHED, _FLAGS = 0, 16, 17
-_KERNEL, _ARGUMENTS, _UNITS, _SHARES, _THREADS = range(32, 37)
+_OWNED, _KERNEL, _ARGUMENTS, _FIRST, _UNITS, _SHARES, _THREADS = range(32, 39)
 
 
 def _pause(g: Emitter) -> None:
@@ -40,6 +48,12 @@ def _pause(g: Emitter) -> None:
         call(g.builder, "llvm.x86.sse2.pause", ir.VoidType())
     elif platform.machine().lower() in ("aarch64", "arm64"):
         call(g.builder, "llvm.aarch64.isb", ir.VoidType(), g.index(15).to(I32))
+
+
+def _swap(g: Emitter, slot: Pointer, old: Value, new: Value) -> Value:
+    """Whether `slot` held `old`, and so now holds `new`."""
+    swap = g.builder.cmpxchg(slot.ir, old.ir, new.ir, "acq_rel", "acquire")
+    return Value(g.builder, g.builder.extract_value(swap, 1))
 
 
 def _work(g: Emitter, state: Pointer, rank: Value, patience: Value, scratch: Pointer) -> None:
@@ -53,44 +67,61 @@ def _work(g: Emitter, state: Pointer, rank: Value, patience: Value, scratch: Poi
                 idle.value += 1
                 _pause(g)
             with claim:
-                swap = g.builder.cmpxchg(unclaimed.ir, left.ir, (left - 1).ir, "acq_rel", "acquire")
-                with g.when(Value(g.builder, g.builder.extract_value(swap, 1))):
+                with g.when(_swap(g, unclaimed, left, left - 1)):
                     units, shares = state[_UNITS], state[_SHARES]
                     share = shares - left
-                    first, last = (units * (share + end) // shares for end in (0, 1))
+                    first, last = (
+                        state[_FIRST] + units * (share + end) // shares for end in (0, 1)
+                    )
                     flags = g.call_kernel(state[_KERNEL], state[_ARGUMENTS], first, last, scratch)
                     (state + _FLAGS).atomic("or", flags)
                     (state + _FINISHED).atomic("add", g.index(1))
                     idle.value = g.index(0)
 
 
-def take_part(
-    g: Emitter,
-    state: Pointer,
-    rank: Value,
-    kernel: Value,
-    block: Value,
-    units: Value,
-    threads: Value,
-) -> Value:
-    """Rank 0 posts a job, works on it and waits for its end. Other ranks only work."""
-    state, leads = state.view(I64), rank.equals(0)
-    shares = units.min(threads * SHARES_PER_THREAD)
-    with g.when(leads):
-        job = {_KERNEL: kernel, _ARGUMENTS: block, _UNITS: units, _SHARES: shares}
-        job |= {_THREADS: threads, _FINISHED: g.index(0), _FLAGS: g.index(0), _UNCLAIMED: shares}
-        for slot, value in job.items():
-            (state + slot).atomic("xchg", value)
-    _work(g, state, rank, leads.select(0, g.index(IDLE_SPINS)), g.buffer(I64, 0))
-    with g.when(leads), g.repeat(lambda: (state + _FINISHED).load_atomic() < shares):
+def _wait_for(g: Emitter, finished: Pointer, shares: Value) -> None:
+    spins = Variable(g.index(0))
+    with g.repeat(lambda: finished.load_atomic() < shares):
         _pause(g)
-    return (state + _FLAGS).load_atomic()
+        spins.value += 1
+        if hasattr(os, "sched_yield"):  # the worker that is awaited may need this very processor
+            with g.when(spins.value > IDLE_SPINS):
+                call(g.builder, "sched_yield", I32)
+
+
+def take_part(
+    g: Emitter, state: Pointer, rank: Value, kernel: Value, block: Value, threads: Value
+) -> None:
+    """Rank 0 posts its units as a job, works on it and waits for its end. Other ranks only work.
+
+    The workers are taken and given back in here, where no signal's handler can come between.
+    """
+    state, leads, scratch = state.view(I64), rank.equals(0), g.buffer(I64, 0)
+    shares = (g.last - g.first).min(threads * SHARES_PER_THREAD)
+    alone = Variable(leads)
+    with g.when(leads), g.when(_swap(g, state + _OWNED, g.index(0), g.index(1))):
+        alone.value = ~leads
+        job = {_KERNEL: kernel, _ARGUMENTS: block, _FIRST: g.first, _UNITS: g.last - g.first}
+        job |= {_SHARES: shares, _THREADS: threads, _FINISHED: g.index(0), _FLAGS: g.index(0)}
+        for slot, value in (*job.items(), (_UNCLAIMED, shares)):
+            (state + slot).atomic("xchg", value)
+    with g.branch(alone.value) as (busy, shared):
+        with busy:  # another Python thread has the workers
+            g.report(g.call_kernel(kernel, block, g.first, g.last, scratch))
+        with shared:
+            _work(g, state, rank, leads.select(0, g.index(IDLE_SPINS)), scratch)
+            with g.when(leads):
+                _wait_for(g, state + _FINISHED, shares)
+                g.report((state + _FLAGS).load_atomic())
+                (state + _OWNED).atomic("xchg", g.index(0))
 
 
 class _Scratch(threading.local):
+    """A running frame must hold `memory` too: at exit, a daemon thread's locals are freed."""
+
     def __init__(self) -> None:
-        self._memory = np.empty(SCRATCH_BYTES + CACHE_LINE, np.uint8)
-        self.address = -(-self._memory.ctypes.data // CACHE_LINE) * CACHE_LINE
+        memory = np.empty(SCRATCH_BYTES + CACHE_LINE, np.uint8)
+        self.memory = memory, round_up(memory.ctypes.data, CACHE_LINE)
 
 
 _scratch = _Scratch()
@@ -102,24 +133,26 @@ def _packer(count: int) -> Callable[..., bytes]:
     return struct.Struct(f"{count}q").pack
 
 
-_pack_job = _packer(6)
+_pack_job = _packer(5)
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.busy = threading.Lock()
         self._state = np.zeros(48, np.int64)
         self._bells: list[threading.Lock] = []
         self._driver: Kernel | None = None
+        self._processors, self._counted = 1, -math.inf
 
+    @keeps_subnormals
     def _serve(self, driver: Kernel, rank: int, bell: threading.Lock) -> None:
-        arguments = _pack_job(id(self._state), rank, 0, 0, 0, 0)
+        arguments, scratch = _pack_job(id(self._state), rank, 0, 0, 0), _scratch.memory
         while bell.acquire():
-            driver.call(arguments, 0, 0, _scratch.address)
+            driver.call(arguments, 0, 0, scratch[1])
 
     def _hire(self, driver: Kernel, workers: int) -> None:
         while len(self._bells) < workers:
             bell = threading.Lock()
+            bell.acquire()
             arguments = (driver, len(self._bells) + 1, bell)
             try:
                 threading.Thread(None, self._serve, "qarray", arguments, daemon=True).start()
@@ -127,17 +160,22 @@ class _Pool:
                 return
             self._bells.append(bell)
 
-    def run(self, kernel: Kernel, block: bytes, units: int, threads: int) -> int:
+    def run(self, kernel: Kernel, block: bytes, first: int, last: int, threads: int) -> int:
         driver = self._driver = self._driver or compiled(take_part, ISAS["portable"])
         if len(self._bells) < threads - 1:
             self._hire(driver, threads - 1)
+        if (now := time.monotonic()) > self._counted + RECOUNT_SECONDS:
+            self._processors, self._counted = usable_processors(), now
+        threads = min(threads, self._processors)  # more would only take turns to spin
         for bell in self._bells[: threads - 1]:
-            if bell.locked():
-                bell.release()
-        job = _pack_job(
-            id(self._state), 0, kernel.address, id(block) + _BYTES_FIELD, units, threads
-        )
-        return driver.call(job, 0, 0, _scratch.address)
+            try:
+                if bell.locked():
+                    bell.release()
+            except RuntimeError:  # another Python thread rang it in between
+                pass
+        job = _pack_job(id(self._state), 0, kernel.address, id(block) + _BYTES_FIELD, threads)
+        scratch = _scratch.memory
+        return driver.call(job, first, last, scratch[1])
 
 
 _pool = _Pool()
@@ -152,11 +190,35 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_workers)
 
 
+@cache
+def _quota() -> float:
+    """The processors' worth of time that a container is allowed."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):  # no container, or "max"
+        return math.inf
+
+
+def usable_processors() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(min(allowed or 1, _quota()))
+
+
 def thread_count() -> int:
     # Until someone sets a number, asking for it would start Numba's own pool for nothing.
     if getattr(parallel, "_is_initialized", True):
         return numba.get_num_threads()
     return numba.config.NUMBA_NUM_THREADS
+
+
+def _slots(kind: Any, argument: Any) -> Sequence[int]:
+    """An argument as the kernel reads it. See `compiler` for the kinds."""
+    if hasattr(kind, "_fields"):
+        assert type(argument) is kind, (kind, argument)
+        return argument
+    assert (type(argument) is np.ndarray) == (kind is not Value), (kind, argument)
+    return [argument if kind is Value else id(argument)]
 
 
 class Launch:
@@ -165,28 +227,34 @@ class Launch:
     `work` says whether threads would pay. A call returns the flags of all units.
     """
 
-    __slots__ = ("_fixed", "_kept", "_kernel", "_pack", "_parallel", "_units")
+    __slots__ = ("_fixed", "_kept", "_kernel", "_pack", "_units", "_work")
 
-    def __init__(
-        self, kernel: Kernel, units: int, work: int, arrays: Sequence[Array] = (), *integers: int
-    ) -> None:
-        self._kernel, self._units, self._kept = kernel, units, arrays
-        self._parallel = work >= PARALLEL_WORK and units > 1
-        fixed = len(arrays) + len(integers)
-        self._fixed = _packer(fixed)(*map(id, arrays), *integers)
-        self._pack = _packer(kernel.arguments - fixed)
+    def __init__(self, kernel: Kernel, units: int, work: int, *fixed: Any) -> None:
+        self._kernel, self._units, self._work, self._kept = kernel, units, work, fixed
+        supplied = len(kernel.kinds) - len(fixed)
+        slots = [n for each in map(_slots, kernel.kinds[supplied:], fixed) for n in each]
+        self._fixed, self._pack = _packer(len(slots))(*slots), _packer(supplied)
 
-    def __call__(self, *arrays: Array) -> int:
+    def __call__(self, *arrays: Any) -> int:
         block = self._pack(*map(id, arrays)) + self._fixed
-        if self._parallel and (threads := min(thread_count(), self._units)) > 1:
-            pool = _pool
-            if pool.busy.acquire(False):  # else another Python thread has the workers
-                try:
-                    return pool.run(self._kernel, block, self._units, threads)
-                finally:
-                    pool.busy.release()
-        return self._kernel.call(block, 0, self._units, _scratch.address)
+        if self._work < PARALLEL_WORK:
+            scratch = _scratch.memory
+            return self._kernel.call(block, 0, self._units, scratch[1])
+        threads = min(thread_count(), self._units)
+        if self._work <= FIRST_SLICE_WORK:
+            return self._run(block, 0, self._units, threads)
+        first, count, flags = 0, self._units * FIRST_SLICE_WORK // self._work, 0
+        while first < self._units:
+            count, began = round_up(max(count, 1), threads), time.perf_counter()
+            flags |= self._run(block, first, min(first + count, self._units), threads)
+            first += count
+            count = int(
+                count * SLICE_SECONDS / max(time.perf_counter() - began, SLICE_SECONDS / 16)
+            )
+        return flags
 
-
-def launch(kernel: Kernel, units: int, work: int, arrays: Sequence[Array], *integers: int) -> int:
-    return Launch(kernel, units, work, arrays, *integers)()
+    def _run(self, block: bytes, first: int, last: int, threads: int) -> int:
+        if threads > 1:
+            return _pool.run(self._kernel, block, first, last, threads)
+        scratch = _scratch.memory
+        return self._kernel.call(block, first, last, scratch[1])

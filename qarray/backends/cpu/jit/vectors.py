@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -226,6 +226,7 @@ class Value:
 
 Operand: TypeAlias = Value | float | Sequence[float]
 Index: TypeAlias = Value | int
+Integer = TypeVar("Integer", int, Value)  # a record's field on the host, and in a kernel
 
 
 def join(vectors: Sequence[Value]) -> Value:

@@ -8,8 +8,9 @@ Rows are cut along K into chunks, so that a tile's rows are close together in me
 from __future__ import annotations
 
 from ..codec import floats
-from ..codec.decode import Grids, Lines
+from ..codec.decode import Lines
 from ..codec.formats import SEGMENT, STEP, Format
+from ..codec.stored import Stored
 from ..jit.emitter import Emitter, Matrix, PaddedSource, aligned
 from ..jit.vectors import F32, I32, Index, Pointer, Value
 
@@ -68,27 +69,19 @@ def pack_dense(
 def pack_decoded(
     g: Emitter,
     packed: Pointer,
-    words: Matrix,
-    scales: Matrix,
-    affine: Matrix,
-    global_scale: Pointer,
-    table: Pointer,
-    block_rows: Value,
-    block_columns: Value,
-    depth: Value,
+    stored: Stored,
     padded_rows: Value,
     *,
     format: Format,
     fields: int,
 ) -> None:
-    grids = Grids(scales, affine, global_scale.view(F32).load(), block_rows, block_columns)
-    lines = Lines(g, format, words, grids, table)
+    lines = Lines(g, format, stored)
     with g.units() as row:
-        filled = (row < words.rows).select(depth, 0)
+        filled = (row < stored.words.rows).select(stored.length, 0)
         with g.pieces(0, filled, SEGMENT) as (start, count):
             with lines.steps(row, start, count) as (at, vectors):
                 for i, vector in enumerate(vectors):
                     (float_address(packed, padded_rows, row, start + at) + i * g.lanes).store(
                         vector
                     )
-        _finish_row(g, packed, padded_rows, row, filled, depth, fields)
+        _finish_row(g, packed, padded_rows, row, filled, stored.length, fields)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from ..codec import floats
-from ..codec.decode import Grids, Lines
+from ..codec.decode import Lines
 from ..codec.floats import STORAGE
 from ..codec.formats import SEGMENT, STEP, Format
+from ..codec.stored import Stored
 from ..jit.emitter import CACHE_LINE, Emitter, Matrix, PaddedSink
-from ..jit.vectors import F32, I8, Pointer, Value, width_of
+from ..jit.vectors import I8, Value, width_of
 
 WRITE_AHEAD = 2048
 
@@ -15,22 +16,15 @@ WRITE_AHEAD = 2048
 def dequantize(
     g: Emitter,
     out: Matrix,
-    words: Matrix,
-    scales: Matrix,
-    affine: Matrix,
-    global_scale: Pointer,
-    table: Pointer,
-    block_rows: Value,
-    block_columns: Value,
+    stored: Stored,
     row_origin: Value,
     column_origin: Value,
     *,
     format: Format,
     dtype: str,
 ) -> None:
-    """`out` is the piece at the given origin of the matrix that the other arrays describe."""
-    grids = Grids(scales, affine, global_scale.view(F32).load(), block_rows, block_columns)
-    lines, item = Lines(g, format, words, grids, table), STORAGE[dtype]
+    """`out` is the piece at the given origin of the matrix that is `stored`."""
+    lines, item = Lines(g, format, stored), STORAGE[dtype]
     across = out.columns.ceil_div(SEGMENT)
     with g.units() as unit:
         row, start = unit // across, unit % across * SEGMENT

@@ -11,12 +11,13 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ..codec.decode import Elements, Grids, Lines
+from ..codec.decode import Elements, Lines
 from ..codec.formats import STEP, Format
+from ..codec.stored import Stored
 from ..jit.emitter import CACHE_LINE, Emitter, Matrix
-from ..jit.vectors import F32, I8, I64, Pointer, Value
+from ..jit.vectors import F32, I8, Pointer, Value
 from .activations import CHUNK, float_address
-from .panels import MOST_UNIT_COLUMNS, Blocking, Panel, Tile, spans, units
+from .panels import MOST_UNIT_COLUMNS, Blocking, Panel, Tile, units, walk_panels
 from .results import clear
 
 FEW_ROWS = 4
@@ -129,23 +130,17 @@ def gemm(
     g: Emitter,
     out: Matrix,
     packed: Pointer,
-    words: Matrix,
-    scales: Matrix,
-    affine: Matrix,
-    global_scale: Pointer,
-    table: Pointer,
-    plan: Pointer,
+    stored: Stored,
+    blocking: Blocking[Value],
     *,
     format: Format,
     rows: int,
     single_tile: bool,
 ) -> None:
     """For weights that are preshuffled or packed along K. `rows` is a tile's height."""
-    blocking, width = Blocking.read(plan, I64), g.isa.panel_width
-    outer = global_scale.view(F32).load()
-    grids = Grids(scales, affine, outer, blocking.block_rows, blocking.block_columns)
-    elements = Elements(g, format, table)
-    with spans(g, out, format, words, grids, blocking) as (unit, panel, sums):
+    width = g.isa.panel_width
+    elements = Elements(g, format, stored.table)
+    with walk_panels(g, out, format, stored, blocking) as (unit, panel, sums):
         if single_tile:
             _multiply_in_registers(g, format, elements, panel, packed, sums, rows)
         else:
@@ -163,28 +158,25 @@ def gemm_across(
     g: Emitter,
     out: Matrix,
     packed: Pointer,
-    words: Matrix,
-    scales: Matrix,
-    affine: Matrix,
-    global_scale: Pointer,
-    table: Pointer,
-    plan: Pointer,
+    stored: Stored,
+    blocking: Blocking[Value],
     *,
     format: Format,
     rows: int,
 ) -> None:
     """For weights packed along N, whose lines already run across the panels."""
-    blocking, width = Blocking.read(plan, I64), g.isa.panel_width
-    outer = global_scale.view(F32).load()
-    grids = Grids(scales, affine, outer, blocking.block_rows, blocking.block_columns)
-    lines = Lines(g, format, words, grids, table)
+    width = g.isa.panel_width
+    lines = Lines(g, format, stored)
     stride = MOST_UNIT_COLUMNS + width  # not a power of two, or its rows would share cache sets
     decoded = g.buffer(F32, CHUNK * stride)
     with units(g, out, blocking) as unit, g.pieces(0, blocking.depth, CHUNK) as (start, count):
         left = unit.first_panel * width
         columns = (out.columns - left).min(unit.panels * width)
         with g.loop(0, count) as i:
-            with lines.steps(start + i, left, columns, 8 * words.row_stride) as (at, vectors):
+            with lines.steps(start + i, left, columns, 8 * stored.words.row_stride) as (
+                at,
+                vectors,
+            ):
                 for v, vector in enumerate(vectors):
                     (decoded + i * stride + at + v * g.lanes).store(vector)
         clear(g, decoded + count * stride, (0 - count) % UNROLL * stride)

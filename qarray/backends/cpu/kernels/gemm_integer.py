@@ -12,11 +12,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from ..codec.decode import Grids, Scaling
+from ..codec.decode import Scaling
 from ..codec.formats import Format
+from ..codec.stored import Stored
 from ..jit.emitter import CACHE_LINE, Emitter, Matrix
-from ..jit.vectors import F32, I8, I32, I64, Pointer, Value
-from .panels import Blocking, Panel, Tile, spans
+from ..jit.vectors import F32, I8, I32, Pointer, Value
+from .panels import Blocking, Panel, Tile, walk_panels
 from .records import CORRECTION, INTEGER_CHUNK, SCALE, SUM, Records
 
 
@@ -178,12 +179,8 @@ def gemm_integer(
     g: Emitter,
     out: Matrix,
     packed: Pointer,
-    words: Matrix,
-    scales: Matrix,
-    affine: Matrix,
-    global_scale: Pointer,
-    tables: Pointer,
-    plan: Pointer,
+    stored: Stored,
+    blocking: Blocking[Value],
     *,
     format: Format,
     records: Records,
@@ -191,16 +188,14 @@ def gemm_integer(
     single_tile: bool,
 ) -> None:
     """With `single_tile` the weights are decoded in registers. Otherwise a span is one chunk."""
-    blocking, isa = Blocking.read(plan, I64), g.isa
-    outer = global_scale.view(F32).load()
-    grids = Grids(scales, affine, outer, blocking.block_rows, blocking.block_columns)
-    decoder, stride = Planes(g, format, planes, tables), records.rows * records.size
+    isa = g.isa
+    decoder, stride = Planes(g, format, planes, stored.table), records.rows * records.size
     in_registers = isa.panel_vectors * (records.rows * (planes + 1) + planes) + 4 <= isa.registers
     # Integer sums take at most half of the registers, so a tile may cross its panel in steps.
     vectors = range(isa.panel_vectors)
     step = len(vectors) if len(vectors) * records.rows * planes <= isa.registers // 2 else 1
 
-    with spans(g, out, format, words, grids, blocking) as (unit, panel, panel_sums):
+    with walk_panels(g, out, format, stored, blocking) as (unit, panel, panel_sums):
         if not single_tile:
             chunk = DecodedChunk(g, format, decoder, records.run)
             chunk.fill(panel)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from abc import abstractmethod
 
-from ..codec.decode import Elements, Grids, Lines, LineScales, Scaling
+from ..codec.decode import Elements, Lines, LineScales, Scaling
 from ..codec.formats import SEGMENT, Format
+from ..codec.stored import Stored
 from ..jit.emitter import Emitter, Matrix, PaddedSource
 from ..jit.vectors import F32, I32, Pointer, Value, Variable
 from .activations import CHUNK, float_address
@@ -27,14 +28,7 @@ def gemv(
     g: Emitter,
     out: Matrix,
     packed: Pointer,
-    words: Matrix,
-    scales: Matrix,
-    affine: Matrix,
-    global_scale: Pointer,
-    table: Pointer,
-    block_rows: Value,
-    block_columns: Value,
-    depth: Value,
+    stored: Stored,
     out_type: Value,
     *,
     format: Format,
@@ -42,18 +36,17 @@ def gemv(
     planes: int,
 ) -> None:
     """For weights packed along K. A unit is `UNIT_LINES` lines. `planes` is 0 for floats."""
-    grids = Grids(scales, affine, global_scale.view(F32).load(), block_rows, block_columns)
     product: _LineProducts | _WordProducts
     if planes:
-        product = _IntegerProducts(g, format, words, grids, table, rows, planes)
+        product = _IntegerProducts(g, format, stored, rows, planes)
     else:
         kind = _FieldProducts if fields_of(format) > 1 else _LineProducts
-        product = kind(g, format, words, grids, table, rows)
+        product = kind(g, format, stored, rows)
     results = g.buffer(F32, rows * UNIT_LINES)
     with g.units() as unit:
         first = unit * UNIT_LINES
-        with g.loop(0, (words.rows - first).min(UNIT_LINES), product.lines) as line:
-            for (i, row), sums in product.sums(packed, first + line, depth).items():
+        with g.loop(0, (stored.words.rows - first).min(UNIT_LINES), product.lines) as line:
+            for (i, row), sums in product.sums(packed, first + line, stored.length).items():
                 (results + row * UNIT_LINES + line + i).store(sums.reduce(Value.__add__))
         with g.loop(0, rows) as at:
             count = g.index(UNIT_LINES)
@@ -65,10 +58,8 @@ class _LineProducts:
 
     lines = 1
 
-    def __init__(
-        self, g: Emitter, format: Format, words: Matrix, grids: Grids, table: Pointer, rows: int
-    ) -> None:
-        self._g, self._rows, self._weights = g, rows, Lines(g, format, words, grids, table)
+    def __init__(self, g: Emitter, format: Format, stored: Stored, rows: int) -> None:
+        self._g, self._rows, self._weights = g, rows, Lines(g, format, stored)
 
     def sums(self, packed: Pointer, line: Value, depth: Value) -> dict[tuple[int, int], Value]:
         g, rows = self._g, self._rows
@@ -94,12 +85,13 @@ class _WordProducts:
 
     lane_words = 1
 
-    def __init__(self, g: Emitter, format: Format, words: Matrix, grids: Grids, rows: int) -> None:
-        self._g, self._format, self._words, self._grids, self._rows = g, format, words, grids, rows
+    def __init__(self, g: Emitter, format: Format, stored: Stored, rows: int) -> None:
+        self._g, self._format, self._stored, self._rows = g, format, stored, rows
+        self._words = stored.words
         # Several lines share each load of the activations, which may not fit the first cache.
         self.lines = 1 if g.isa.registers < 32 else 4 if rows == 1 else 2
         self.runs = list(range(g.lanes))  # where each lane's words lie, among a step's
-        self._scales = [LineScales(g, format, grids) for _ in range(self.lines)]
+        self._scales = [LineScales(g, format, stored) for _ in range(self.lines)]
 
     def sums(self, packed: Pointer, first: Value, depth: Value) -> dict[tuple[int, int], Value]:
         g, step, per_word = self._g, self.lane_words * self._g.lanes, 32 // self._format.bits
@@ -109,7 +101,7 @@ class _WordProducts:
             lines, sources = [], []
             for i, scales in enumerate(self._scales):
                 line = (first + i).min(self._words.rows - 1)
-                scales.load(line // self._grids.block_rows, start, count)
+                scales.load(line // self._stored.block_rows, start, count)
                 lines.append(self._words.row(line, I32) + start // per_word)
                 sources.append(PaddedSource(g, lines[-1], count.ceil_div(per_word), step))
             with g.loop(0, count.ceil_div(per_word), step) as word:
@@ -133,11 +125,9 @@ class _WordProducts:
 class _FieldProducts(_WordProducts):
     """4-bit and 8-bit weights by floats."""
 
-    def __init__(
-        self, g: Emitter, format: Format, words: Matrix, grids: Grids, table: Pointer, rows: int
-    ) -> None:
-        super().__init__(g, format, words, grids, rows)
-        self._elements = Elements(g, format, table)
+    def __init__(self, g: Emitter, format: Format, stored: Stored, rows: int) -> None:
+        super().__init__(g, format, stored, rows)
+        self._elements = Elements(g, format, stored.table)
 
     def of_words(
         self, words: Value, packed: Pointer, position: Value, scaling: Scaling
@@ -169,14 +159,12 @@ class _IntegerProducts(_WordProducts):
         self,
         g: Emitter,
         format: Format,
-        words: Matrix,
-        grids: Grids,
-        tables: Pointer,
+        stored: Stored,
         rows: int,
         planes: int,
     ) -> None:
-        super().__init__(g, format, words, grids, rows)
-        self._planes = Planes(g, format, planes, tables)
+        super().__init__(g, format, stored, rows)
+        self._planes = Planes(g, format, planes, stored.table)
         self._records = LaneRecords.of(g.isa, format, rows)
         self.runs.sort(key=self._records.lane_of)
 
@@ -206,13 +194,7 @@ def gemv_across(
     g: Emitter,
     out: Matrix,
     packed: Pointer,
-    words: Matrix,
-    scales: Matrix,
-    affine: Matrix,
-    global_scale: Pointer,
-    table: Pointer,
-    block_rows: Value,
-    block_columns: Value,
+    stored: Stored,
     out_type: Value,
     unit_columns: Value,
     *,
@@ -220,21 +202,23 @@ def gemv_across(
     rows: int,
 ) -> None:
     """For weights packed along N: add up their lines. A unit is at most a segment of columns."""
-    grids = Grids(scales, affine, global_scale.view(F32).load(), block_rows, block_columns)
-    weights, lanes = Lines(g, format, words, grids, table), g.lanes
+    weights, lanes = Lines(g, format, stored), g.lanes
     partial, total = (g.buffer(F32, rows * SEGMENT) for _ in range(2))
     with g.units() as unit:
         start = unit * unit_columns
         count = (out.columns - start).min(unit_columns)
         clear(g, total, rows * unit_columns)
-        with g.pieces(0, words.rows, SUM_RUN) as (first, lines):
+        with g.pieces(0, stored.words.rows, SUM_RUN) as (first, lines):
             clear(g, partial, rows * unit_columns)
             with g.loop(first, first + lines) as line:
                 x = [
                     float_address(packed, rows, row, line).load().splat(lanes)
                     for row in range(rows)
                 ]
-                with weights.steps(line, start, count, 4 * words.row_stride) as (at, vectors):
+                with weights.steps(line, start, count, 4 * stored.words.row_stride) as (
+                    at,
+                    vectors,
+                ):
                     for (i, vector), row in itertools.product(enumerate(vectors), range(rows)):
                         sums = partial + unit_columns * row + at + i * lanes
                         sums.store(vector.multiply_add(x[row], sums.load(lanes)))

@@ -9,39 +9,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
-from ..codec.decode import Grids, Scaling, widen_affine, widen_scale
+from ..codec.decode import Scaling, widen_affine, widen_scale
 from ..codec.formats import SEGMENT, STEP, Format
+from ..codec.stored import Stored
 from ..jit.emitter import CACHE_LINE, Emitter, Matrix
-from ..jit.vectors import F32, I8, I32, Index, Pointer, Type, Value, Variable, width_of
+from ..jit.vectors import F32, I8, I32, Index, Integer, Pointer, Type, Value, Variable, width_of
 from .results import clear, write_results
 from .shuffle import call_fill_panel
 
 MOST_UNIT_ROWS, MOST_UNIT_COLUMNS = 264, 256
-SHUFFLED_WORDS, SHUFFLED_GRIDS = 1, 2
 STREAM_AHEAD = 4096  # bytes
 
 
-class Blocking(NamedTuple):
-    """How the product is cut up. It reaches a kernel as an int64 array, in this order."""
+class Blocking(NamedTuple, Generic[Integer]):
+    """How the product is cut up."""
 
-    depth: Value
-    padded_rows: Value
-    unit_rows: Value
-    unit_panels: Value
-    span: Value  # a multiple of the activations' chunk, and at most a segment
-    block_rows: Value
-    block_columns: Value
-    layout: Value  # which of the weights' arrays are in panels already
-    out_type: Value
-    fill_words: Value  # addresses of `shuffle.fill_panel` for each array's width
-    fill_scales: Value
-    fill_affine: Value
-
-    @classmethod
-    def read(cls, array: Pointer, item: Type) -> Blocking:
-        return cls(*(array.view(item)[i] for i in range(len(cls._fields))))
+    depth: Integer
+    padded_rows: Integer
+    unit_rows: Integer
+    unit_panels: Integer
+    span: Integer  # a multiple of the activations' chunk, and at most a segment
+    out_type: Integer
+    # For each of the weights' arrays, its `shuffle.fill_panel`, or 0 if it is in panels already.
+    fill_words: Integer
+    fill_scales: Integer
+    fill_affine: Integer
 
 
 class Unit(NamedTuple):
@@ -56,7 +50,7 @@ class Unit(NamedTuple):
 
 
 @contextmanager
-def units(g: Emitter, out: Matrix, blocking: Blocking) -> Iterator[Unit]:
+def units(g: Emitter, out: Matrix, blocking: Blocking[Value]) -> Iterator[Unit]:
     """Loop over units, with their sums cleared before and written out after."""
     width, sums = g.isa.panel_width, g.buffer(F32, MOST_UNIT_ROWS * MOST_UNIT_COLUMNS)
     all_panels = out.columns.ceil_div(width)
@@ -79,45 +73,44 @@ class Panel:
         self,
         g: Emitter,
         format: Format,
-        words: Matrix,
-        grids: Grids,
-        blocking: Blocking,
+        stored: Stored,
+        blocking: Blocking[Value],
         index: Value,
         start: Value,
         count: Value,
     ) -> None:
-        self._g, self._format, self._grids = g, format, grids
+        self._g, self._format, self._stored = g, format, stored
         self.start, self.count, self._index = start, count, index
         self._first_block = self._block_of(start)
         blocks = self._block_of(start + count - 1) - self._first_block + 1
         self._last = blocks - 1
 
-        bits, layout = format.bits, blocking.layout
+        bits, words = format.bits, stored.words
         self._words = self._span(
-            words, I32, blocking.fill_words, layout & SHUFFLED_WORDS > 0, 1,
+            words, I32, blocking.fill_words, 1,
             start // STEP * bits, count.ceil_div(STEP) * bits, SEGMENT // STEP * bits,
         )  # fmt: skip
         terms = [
-            (grids.scales, format.scale_item, blocking.fill_scales),
-            (grids.affine, format.affine_item, blocking.fill_affine),
+            (stored.scales, format.scale_item, blocking.fill_scales),
+            (stored.affine, format.affine_item, blocking.fill_affine),
         ]
         self._terms = [
             self._span(
-                grid, item, fill, layout & SHUFFLED_GRIDS > 0, grids.block_rows,
+                grid, item, fill, stored.block_rows,
                 self._first_block, blocks, SEGMENT // format.grain + 1,
             )
             for grid, item, fill in terms[: 2 if format.affine else 1]
         ]  # fmt: skip
         # What is read after this span: the same span of the next panel, or this panel's next.
-        hops = (blocking.unit_panels > 1) & (layout & SHUFFLED_WORDS > 0)
+        hops = (blocking.unit_panels > 1) & blocking.fill_words.equals(0)
         self._ahead = hops.select(words.row_stride, STREAM_AHEAD)
-        self._scales_ahead = hops.select(grids.scales.row_stride, STREAM_AHEAD // 4)
+        self._scales_ahead = hops.select(stored.scales.row_stride, STREAM_AHEAD // 4)
 
     def _block_of(self, position: Value) -> Value:
         if self._format.block == "line":
             return self._g.index(0)
         return position // (
-            self._format.grain if self._format.block == "grain" else self._grids.block_columns
+            self._format.grain if self._format.block == "grain" else self._stored.block_columns
         )
 
     def _span(
@@ -125,14 +118,13 @@ class Panel:
         array: Matrix,
         item: Type,
         fill: Value,
-        shuffled: Value,
         lines_per_row: Index,
         start: Value,
         count: Value,
         capacity: int,
     ) -> Pointer:
         g, width = self._g, self._g.isa.panel_width
-        buffer = g.buffer(item, capacity * width)
+        buffer, shuffled = g.buffer(item, capacity * width), fill.equals(0)
         with g.when(~shuffled):
             call_fill_panel(
                 g, fill, buffer, array, self._index * width, lines_per_row, start, count
@@ -164,13 +156,15 @@ class Panel:
         for at in range(0, g.isa.panel_width, g.lanes):
             bits = [(term + row + at).load(g.lanes) for term in self._terms]
             affine = widen_affine(g, bits[1], format) if format.affine else None
-            found.append(Scaling(widen_scale(g, bits[0], format, self._grids.global_scale), affine))
+            found.append(
+                Scaling(widen_scale(g, bits[0], format, self._stored.global_scale), affine)
+            )
         return found
 
 
 @contextmanager
-def spans(
-    g: Emitter, out: Matrix, format: Format, words: Matrix, grids: Grids, blocking: Blocking
+def walk_panels(
+    g: Emitter, out: Matrix, format: Format, stored: Stored, blocking: Blocking[Value]
 ) -> Iterator[tuple[Unit, Panel, Pointer]]:
     """Loop over every unit's spans and panels, with the sums that each adds to."""
     with units(g, out, blocking) as unit:
@@ -178,7 +172,7 @@ def spans(
             g.pieces(0, blocking.depth, blocking.span) as (start, count),
             g.loop(0, unit.panels) as i,
         ):
-            panel = Panel(g, format, words, grids, blocking, unit.first_panel + i, start, count)
+            panel = Panel(g, format, stored, blocking, unit.first_panel + i, start, count)
             yield unit, panel, unit.panel_sums(i, g.isa.panel_width)
 
 

@@ -1,24 +1,25 @@
 """Quantize: measure each block's range, choose its scale, and encode.
 
-A unit is a tile of the input. When it holds whole blocks, the three stages run back to back and
+A unit is a patch of the input. When it holds whole blocks, the three stages run back to back and
 the input is read from memory once. Blocks too large for that take a launch per stage, and their
 ranges meet in a shared grid.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
 from ..codec import floats
-from ..codec.decode import Grids, LineScales
-from ..codec.encode import pack_step
+from ..codec.decode import LineScales
+from ..codec.encode import Encoder, pack_step
 from ..codec.floats import EXPONENT_MASK, STORAGE, order_key
 from ..codec.formats import SEGMENT, STEP, Format
-from ..jit.emitter import Emitter, Matrix, PaddedSink, PaddedSource
-from ..jit.vectors import F32, I32, Pointer, Value, Variable, width_of
+from ..codec.stored import Stored
+from ..jit.emitter import Bundle, Emitter, Matrix, PaddedSink, PaddedSource
+from ..jit.vectors import F32, I32, Integer, Pointer, Value, Variable, width_of
 from ..scales.choose import Choice, Chooser
 from ..scales.ranges import EMPTY_RANGE, EXTREMES, Ranges, merge_shared
-from ..scales.scoring import Tile
+from ..scales.scoring import MOMENTS, Patch, SumsByRow, moments, squared_error
 from ..scales.search import Search
 
 MEASURE, CHOOSE, ENCODE, FIND_GLOBAL = 1, 2, 4, 8
@@ -30,58 +31,68 @@ def _load(g: Emitter, source: Pointer, dtype: str) -> Value:
     return floats.widen(g.isa, source.load(g.lanes), dtype)
 
 
+class Source(Bundle):
+    """The values, and their importance in the same shape if the search is weighted."""
+
+    def __init__(self, arrays: Value) -> None:
+        super().__init__(arrays)
+        self.x, self.importance = Matrix(self._items[0]), Matrix(self._items[1])
+
+
+class Tiling(NamedTuple, Generic[Integer]):
+    """Where the source lies in the stored matrix, and its units. Each is in one row of blocks."""
+
+    rows: Integer  # the source's shape, or a contiguous one's seen as one long row
+    columns: Integer
+    row_origin: Integer
+    column_origin: Integer
+    unit_rows: Integer
+    unit_columns: Integer
+    stages: Integer
+
+
+def _patch(
+    unit: Value, source: Source, out: Stored, tiling: Tiling[Value], format: Format, choice: Choice
+) -> Patch:
+    across = tiling.columns.ceil_div(tiling.unit_columns)
+    top, left = unit // across * tiling.unit_rows, unit % across * tiling.unit_columns
+    bottom = (top + tiling.unit_rows).min(tiling.rows)
+    right = (left + tiling.unit_columns).min(tiling.columns)
+    # Dividing by a constant is a shift.
+    block: Any = {"grain": format.grain, "line": 2**62, "other": out.block_columns}[format.block]
+    first = (tiling.column_origin + left) // block
+    return Patch(
+        source.x, choice.dtype, source.importance if choice.weighted else None,
+        top, bottom, left, right, tiling.column_origin,
+        grid_row=(tiling.row_origin + top) // out.block_rows,
+        first_block=first,
+        blocks=(tiling.column_origin + right - 1) // block - first + 1,
+    )  # fmt: skip
+
+
 def quantize(
     g: Emitter,
-    x: Matrix,
+    source: Source,
+    out: Stored,
     tensor_range: Pointer,
-    words: Matrix,
-    scales: Matrix,
-    affine: Matrix,
-    global_scale: Pointer,
-    table: Pointer,
-    constants: Pointer,
     shared_ranges: Matrix,
-    candidates: Matrix,
-    importance: Matrix,
-    stages: Value,
-    rows: Value,
-    columns: Value,
-    row_origin: Value,
-    column_origin: Value,
-    block_rows: Value,
-    block_columns: Value,
-    unit_rows: Value,
-    unit_columns: Value,
+    constants: Pointer,
+    tiling: Tiling[Value],
     *,
     format: Format,
     choice: Choice,
-    dtype: str,
-) -> Value:
-    """`x` is the piece at the given origin of the matrix that the other arrays describe.
-
-    `rows` and `columns` are its shape, or see a contiguous matrix as one long row.
-
-    A unit lies inside one row of blocks. `shared_ranges` has a pair of keys for each block.
-    A search needs whole blocks in each unit, and `importance` has the shape of `x`.
-    """
-    chooser = Chooser(g, format, choice, constants, table)
-    with g.when(stages & FIND_GLOBAL > 0):  # every thread stores the same value
+) -> None:
+    """`shared_ranges` has a pair of keys for each block. A search needs whole ones in each unit."""
+    chooser, stages = Chooser(g, format, choice, constants, out.table), tiling.stages
+    if format.two_level:  # every thread stores the same value
         ends = [order_key(tensor_range.view(I32)[i]).view(F32).splat(g.lanes) for i in (0, 1)]
-        global_scale.view(F32).store(chooser.global_scale(*ends).lane(0))
-    outer = global_scale.view(F32).load()
-    ranges = Ranges(g, format, block_columns, dtype, choice.peak_only)
-    grids = Grids(scales, affine, outer, block_rows, block_columns)
-    line_scales = LineScales(g, format, grids)
-    flags, item = Variable(g.vector(0, I32)), STORAGE[dtype]
-    across = columns.ceil_div(unit_columns)
-    # Dividing by a constant is a shift.
-    block: Any = {"grain": format.grain, "line": 2**62, "other": block_columns}[format.block]
+        out.set_global_scale(chooser.global_scale(*ends).lane(0), stages & FIND_GLOBAL > 0)
+    ranges = Ranges(g, format, out.block_columns, choice.dtype, choice.peak_only)
+    flags, x, item = Variable(g.vector(0, I32)), source.x, STORAGE[choice.dtype]
 
     with g.units() as unit:
-        top, left = unit // across * unit_rows, unit % across * unit_columns
-        bottom, right = (top + unit_rows).min(rows), (left + unit_columns).min(columns)
-        grid_row, first = (row_origin + top) // block_rows, (column_origin + left) // block
-        blocks = (column_origin + right - 1) // block - first + 1
+        patch = _patch(unit, source, out, tiling, format, choice)
+        *_, top, bottom, left, right, column_origin, grid_row, first, blocks = patch
         shared = shared_ranges.row(grid_row, I32) + 2 * first
 
         # A tall unit's rows are far apart, and too many for the second cache to keep.
@@ -101,47 +112,75 @@ def quantize(
             with g.loop(0, blocks, g.lanes) as at:
                 least, most = ranges.at(at)
                 flags.value |= chooser.choose(
-                    least, most, outer,
-                    scales.row(grid_row, format.scale_item) + first + at,
-                    affine.row(grid_row, format.affine_item) + first + at,
+                    least, most, out.global_scale,
+                    out.scales.row(grid_row, format.scale_item) + first + at,
+                    out.affine.row(grid_row, format.affine_item) + first + at,
                     blocks - at,
                 )  # fmt: skip
 
         if choice.searches:
-            weights, edges = importance if choice.weighted else None, (top, bottom, left, right)
-            tile = Tile(x, dtype, weights, *edges, column_origin, grid_row, first, blocks)
-            Search(g, format, chooser, grids, ranges, tile, choice.flat).run(candidates)
+            Search(g, format, chooser, out, ranges, patch, choice.flat).run()
 
         with g.when(stages & ENCODE > 0):
             # Measuring waits for memory and encoding for the divider, so fetch the next unit now.
             ahead = ((right - left) * (width_of(item) // 8)).min(16 * READ_AHEAD)
             ahead = (stages & MEASURE > 0).select(ahead + READ_AHEAD, READ_AHEAD)
             ahead = tall.select(x.row_stride * ROWS_AHEAD, ahead)
-            with g.loop(top, bottom) as row, g.pieces(left, right, SEGMENT) as (start, count):
-                position, bits = column_origin + start, format.bits
-                line_scales.load(grid_row, position, count)
-                values = x.row(row, item) + start
-                line = words.row(row_origin + row, I32) + position // STEP * bits
-                length = (count * bits).ceil_div(32)
-                source, sink = (
-                    PaddedSource(g, values, count, STEP),
-                    PaddedSink(g, line, length, bits),
-                )
-                with g.loop(0, count.ceil_div(STEP)) as step:
-                    at = step * STEP
-                    g.prefetch(values + at, STEP, ahead)
-                    fields = [
-                        chooser.encoder.fields(
-                            _load(g, source.at(at) + i, dtype), line_scales.at(at, i)
-                        )
-                        for i in range(0, STEP, g.lanes)
-                    ]
-                    sink.at(step * bits).store(pack_step(fields, bits))
-                sink.finish()
-                used = (count * bits % 32).to(I32)
-                with g.when(used > 0):
-                    (line + (length - 1)).store(line[length - 1] & ((used.like(1) << used) - 1))
-    return flags.value.reduce(Value.__or__)
+            _encode(g, format, chooser.encoder, out, patch, tiling.row_origin, ahead)
+    g.report(flags.value.reduce(Value.__or__))
+
+
+def _encode(
+    g: Emitter,
+    format: Format,
+    encoder: Encoder,
+    out: Stored,
+    patch: Patch,
+    row_origin: Value,
+    ahead: Value,
+) -> None:
+    scales, bits = LineScales(g, format, out), format.bits
+    with g.loop(patch.top, patch.bottom) as row:
+        with g.pieces(patch.left, patch.right, SEGMENT) as (start, count):
+            position, length = patch.column_origin + start, (count * bits).ceil_div(32)
+            scales.load(patch.grid_row, position, count)
+            values = patch.x.row(row, STORAGE[patch.dtype]) + start
+            line = out.words.row(row_origin + row, I32) + position // STEP * bits
+            source, sink = PaddedSource(g, values, count, STEP), PaddedSink(g, line, length, bits)
+            with g.loop(0, count.ceil_div(STEP)) as step:
+                at = step * STEP
+                g.prefetch(values + at, STEP, ahead)
+                fields = [
+                    encoder.fields(_load(g, source.at(at) + i, patch.dtype), scales.at(at, i))
+                    for i in range(0, STEP, g.lanes)
+                ]
+                sink.at(step * bits).store(pack_step(fields, bits))
+            sink.finish()
+            used = (count * bits % 32).to(I32)
+            with g.when(used > 0):
+                (line + (length - 1)).store(line[length - 1] & ((used.like(1) << used) - 1))
+
+
+def block_sums(
+    g: Emitter,
+    source: Source,
+    out: Stored,
+    sums: Matrix,
+    constants: Pointer,
+    tiling: Tiling[Value],
+    *,
+    format: Format,
+    choice: Choice,
+    fits: bool,
+) -> None:
+    """A unit's share of its blocks' errors, or moments, as its row of `sums`: `[term][block]`."""
+    chooser = Chooser(g, format, choice, constants, out.table)
+    count, terms = (MOMENTS, moments) if fits else (1, squared_error)
+    with g.units() as unit:
+        patch = _patch(unit, source, out, tiling, format, choice)
+        for term, found in enumerate(SumsByRow(g, format, chooser, out, patch).of(count, terms)):
+            with g.loop(0, patch.blocks) as at:
+                (sums.row(unit, F32) + sums.columns // count * term + at).store(found[at])
 
 
 def finite_range(

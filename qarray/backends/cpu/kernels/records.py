@@ -9,9 +9,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...._common import ceil_div
-from ..codec.decode import Grids, LineScales
+from ..codec.decode import LineScales
 from ..codec.formats import SEGMENT, STEP, Format
-from ..jit.emitter import Emitter, Matrix, PaddedSource, aligned
+from ..codec.stored import Stored
+from ..jit.emitter import Emitter, PaddedSource, aligned
 from ..jit.isa import Isa
 from ..jit.vectors import F32, I8, I16, I32, Index, Pointer, Value, join
 
@@ -136,14 +137,7 @@ def _store_record(
 def pack_integers(
     g: Emitter,
     packed: Pointer,
-    words: Matrix,
-    scales: Matrix,
-    affine: Matrix,
-    global_scale: Pointer,
-    table: Pointer,
-    block_rows: Value,
-    block_columns: Value,
-    depth: Value,
+    stored: Stored,
     padded_rows: Value,
     bias: Value,
     *,
@@ -152,20 +146,20 @@ def pack_integers(
     weight_bits: int,
     unit: float,
 ) -> None:
-    """`table` holds a 4-bit element's int8 values. `unit` is folded into the scales."""
-    grids = Grids(scales, affine, global_scale.view(F32).load(), block_rows, block_columns)
-    line_scales, bits = LineScales(g, format, grids), format.bits
+    """The table holds a 4-bit element's int8 values. `unit` is folded into the scales."""
+    line_scales, bits = LineScales(g, format, stored), format.bits
+    words = stored.words
     # A word of 4-bit weights gives its even values, then its odd ones.
     order = [at + i for at in range(0, STEP, 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
-    with g.units() as row, g.pieces(0, depth, SEGMENT) as (start, count):
+    with g.units() as row, g.pieces(0, stored.length, SEGMENT) as (start, count):
         if isinstance(records, LaneRecords):
             records.clear_step(g, packed, row, start + count - 1)
         source_row = row.min(words.rows - 1)  # padding rows are computed, and never written out
-        line_scales.load(source_row // block_rows, start, count)
+        line_scales.load(source_row // stored.block_rows, start, count)
         line = words.row(source_row, I32) + start // STEP * bits
         source = PaddedSource(g, line, (count * bits).ceil_div(32), bits)
         with g.pieces(0, count, STEP) as (at, present):
-            values = _int8_step(g, source.at(at // STEP * bits), bits, table)
+            values = _int8_step(g, source.at(at // STEP * bits), bits, stored.table)
             values = (values.like(range(STEP)) < present.to(I8)).select(values, 0)
             if weight_bits == 4:
                 values = values.shuffle(order)

@@ -1,22 +1,21 @@
-"""Choosing scales, a vector of blocks at a time. It follows `reference.py` step for step."""
+"""Choosing scales, a vector of blocks at a time. It follows the reference step for step."""
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ...._common import Array
+from ...._parts import Layout
 from ...._scheme import Scheme, element_of, rules
 from ...._scheme.rules import FLOAT32_MAX, Rule
-from ...._scheme.scale_types import SCALE_TYPES
 from ..codec import floats
 from ..codec.decode import Elements, Scaling, widen_affine, widen_scale
 from ..codec.encode import Encoder, quotient
-from ..codec.formats import ROUNDER, Format
+from ..codec.formats import ROUNDER, Format, format_of
 from ..jit.emitter import Emitter
-from ..jit.vectors import F32, F64, I8, I32, Pointer, Value, Variable
+from ..jit.vectors import F32, F64, I8, I32, I64, Pointer, Value, Variable
 
 _FAR = 2.0**100  # well inside float32's range
 
@@ -36,15 +35,18 @@ class Constants(NamedTuple):
     value_limit: Value
 
 
-@lru_cache(maxsize=1024)
 def constants_of(scheme: Scheme, rule: Rule) -> Array:
+    """The `Constants`, then the number of candidates, then those."""
     ends = [element_of(scheme).bottom, element_of(scheme).top]
-    return np.array(ends + [getattr(rule, name) for name in Constants._fields[2:]], np.float32)
+    tried = np.empty(0) if rule.candidates is None else rule.candidates
+    numbers = [getattr(rule, name) for name in Constants._fields[2:]]
+    return np.array([*ends, *numbers, len(tried), *tried.ravel()], np.float32)
 
 
 class Choice(NamedTuple):
-    """The part of a rule that changes the code of a kernel."""
+    """What changes the code of a kernel, of a rule and of its input."""
 
+    dtype: str
     rounds_up: bool
     scales_given: bool
     affine_given: bool
@@ -54,13 +56,15 @@ class Choice(NamedTuple):
     peak_only: bool  # a block's signed peak decides everything, so its other end is not measured
 
 
-def choice_of(scheme: Scheme, rule: Rule, weighted: bool, flat: bool) -> Choice:
-    element, given, searches = element_of(scheme), rule.method == "given", rule.method == "search"
+def choice_of(lines: Layout, rule: Rule, dtype: str, weighted: bool) -> Choice:
+    element, given, searches = lines.element, rule.method == "given", rule.method == "search"
     mirrored = element.kind != "codebook" and element.top == -element.bottom
     long_end = element.kind == "int" and rule.flips and rule.method == "peak"
-    peak_only = (mirrored or long_end) and not (scheme.affine or searches)
+    peak_only = (mirrored or long_end) and not (lines.scheme.affine or searches)
+    height, width = map(min, lines.block_shape, lines.shape)
+    flat = searches and height == 1 and width > 1 and format_of(lines).block == "grain"
     return Choice(
-        rule.rounds_up, given, rule.affine_given, searches, weighted, flat and searches, peak_only
+        dtype, rule.rounds_up, given, rule.affine_given, searches, weighted, flat, peak_only
     )
 
 
@@ -69,9 +73,11 @@ class Chooser:
         self, g: Emitter, format: Format, choice: Choice, constants: Pointer, table: Pointer
     ) -> None:
         self._g, self._format, self._choice = g, format, choice
-        self._stored = SCALE_TYPES[format.scale]
+        self._stored = format.scale_type
         numbers = constants.view(F32)
         self.rule = Constants(*(numbers[i].splat(g.lanes) for i in range(len(Constants._fields))))
+        self.candidate_count = numbers[len(Constants._fields)].to(I64)
+        self.candidates = numbers + len(Constants._fields) + 1
         self.encoder = Encoder(g, format, table, self.rule.bottom, self.rule.top)
         self.elements = Elements(g, format, table)
 
@@ -109,7 +115,7 @@ class Chooser:
     def round_scale(self, span: Value, reach: Value, outer: Value) -> Value:
         stored, rounds_up = self._stored, self._choice.rounds_up
         wanted = (span / reach / outer).min(stored.largest)
-        if stored.name != "e8m0":
+        if not stored.exponent_only:
             bits = floats.narrow(self._g.isa, wanted, stored.name).to(I32)
         elif rounds_up:
             bits = wanted.view(I32) >> 23
@@ -199,6 +205,7 @@ class Chooser:
             g.load_first(scales, count).to(I32) if given else self.round_scale(span, reach, outer)
         )
         bits, overflow = Variable(magnitude.value), Variable(flip & 0)
+        too_large = Variable(flip & 0)
         terms = Variable(g.vector(0, format.affine_item))
         step, unsettled = Variable(g.vector(0, I32)), Variable(g.flag(g.index(1)))
         with g.repeat(lambda: unsettled.value):
@@ -216,6 +223,7 @@ class Chooser:
             if given:
                 overflow.value |= infinite
                 infinite &= 0
+            too_large.value = infinite & magnitude.value.equals(0)  # even at the least scale
             infinite &= magnitude.value > 0
             magnitude.value = (magnitude.value - infinite.select(step.value.max(1), 0)).max(0)
             step.value = (step.value * 2).max(1)
@@ -228,7 +236,7 @@ class Chooser:
             # Compared as integers, since an x86 is slow with a subnormal operand.
             least_bits = int(np.float32(stored.smallest).view(np.int32))
             lost |= (wanted + wanted).view(I32) <= least_bits
-        overflow.value &= ~refused
+        overflow.value = (overflow.value | too_large.value) & ~refused
         final = (refused | overflow.value).select(stored.nan_bits, bits.value)
         g.store_first(scales, final.to(format.scale_item), count)
         if format.affine and not choice.affine_given:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...._common import FLOAT32, Array
 from ..codec import floats
 from ..codec.floats import order_key
 from ..codec.formats import Format
@@ -68,3 +69,9 @@ class Ranges:
         with self._g.loop(0, blocks) as at:
             for end, keys in enumerate(self._blocks.results, start=self._peak_only):
                 (keys + at).store(pairs[2 * at + end])
+
+
+def ends_of(pairs: Array) -> tuple[Array, Array]:
+    """On the host, each block's least and greatest value from a grid of shared pairs."""
+    values = (pairs ^ ((pairs >> 31) & 0x7FFFFFFF)).view(FLOAT32)
+    return values[:, ::2], values[:, 1::2]

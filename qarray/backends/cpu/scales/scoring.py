@@ -1,4 +1,4 @@
-"""Weighted sums over each block of a tile, under the scales that are stored for it now."""
+"""Weighted sums over each block of a patch, under the scales that are stored for it now."""
 
 from __future__ import annotations
 
@@ -6,18 +6,21 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..codec import floats
-from ..codec.decode import Grids, LineScales, Scaling, widen_affine, widen_scale
+from ..codec.decode import LineScales, Scaling, widen_affine, widen_scale
 from ..codec.formats import SEGMENT, Format
+from ..codec.stored import Stored
 from ..jit.emitter import Emitter, Matrix, PaddedSource
 from ..jit.vectors import F32, I32, Pointer, Value, Variable, transpose
 from .choose import Chooser
 from .reduction import PerBlock
 
+MOMENTS = 5  # the fields of the reference's `Moments`
+
 # From values, the table values that they encode to, and their scaling, to what is summed.
-Terms = Callable[[Value, Value, Scaling], list[Value]]
+Terms = Callable[[Format, Value, Value, Scaling], list[Value]]
 
 
-class Tile(NamedTuple):
+class Patch(NamedTuple):
     """A unit: its values and their weights, its edges among them, and its blocks in the grid."""
 
     x: Matrix
@@ -33,28 +36,49 @@ class Tile(NamedTuple):
     blocks: Value
 
 
+def normalizer(scale: Value) -> Value:
+    """A power of two near `1 / scale`, which keeps squared errors in float32's range."""
+    return (0x7F000000 - (scale.view(I32) & floats.EXPONENT_MASK).min(0x7E800000)).view(F32)
+
+
+def squared_error(format: Format, x: Value, value: Value, scaling: Scaling) -> list[Value]:
+    """In units of the scale's `normalizer`."""
+    error = (x - scaling.apply(value, format)) * normalizer(scaling.scale)
+    return [error * error]
+
+
+def moments(format: Format, x: Value, value: Value, scaling: Scaling) -> list[Value]:
+    """The terms of the reference's `Moments`, with the target in units of the `normalizer`."""
+    target = x - scaling.apply(value, format) if format.affine else x
+    target *= normalizer(scaling.scale)
+    if format.affine == "zero_point":
+        assert scaling.affine is not None
+        value -= scaling.affine
+    return [target * value, value * value, target, value, value.like(1)]
+
+
 class SumsByRow:
-    """For any block: walk the tile's rows, and fold each vector into its block."""
+    """For any block: walk the patch's rows, and fold each vector into its block."""
 
     def __init__(
-        self, g: Emitter, format: Format, chooser: Chooser, grids: Grids, tile: Tile
+        self, g: Emitter, format: Format, chooser: Chooser, stored: Stored, patch: Patch
     ) -> None:
         self._g, self._format, self._chooser = g, format, chooser
-        self._grids, self._tile = grids, tile
+        self._stored, self._patch = stored, patch
 
     def _reader(
         self, row: Value, start: Value, count: Value, step: int
     ) -> Callable[[Value, int], tuple[Value, Value]]:
         """A function from an offset in whole steps, and one more, to values and their weights."""
-        g, tile = self._g, self._tile
-        row_values = tile.x.row(row, floats.STORAGE[tile.dtype]) + start
+        g, patch = self._g, self._patch
+        row_values = patch.x.row(row, floats.STORAGE[patch.dtype]) + start
         values = PaddedSource(g, row_values, count, step, repeat_last=True)
-        weights = tile.importance and PaddedSource(
-            g, tile.importance.row(row, F32) + start, count, step
+        weights = patch.importance and PaddedSource(
+            g, patch.importance.row(row, F32) + start, count, step
         )
 
         def read(at: Value, extra: int) -> tuple[Value, Value]:
-            x = floats.widen(g.isa, (values.at(at) + extra).load(g.lanes), tile.dtype)
+            x = floats.widen(g.isa, (values.at(at) + extra).load(g.lanes), patch.dtype)
             if weights:
                 return x, (weights.at(at) + extra).load(g.lanes)
             present = g.vector(range(extra, extra + g.lanes), I32) < (count - at).to(I32)
@@ -63,62 +87,64 @@ class SumsByRow:
         return read
 
     def _terms(self, terms: Terms, x: Value, scaling: Scaling) -> list[Value]:
-        return terms(
-            x, self._chooser.elements.of_fields(self._chooser.encoder.fields(x, scaling)), scaling
-        )
+        value = self._chooser.elements.of_fields(self._chooser.encoder.fields(x, scaling))
+        return terms(self._format, x, value, scaling)
 
     def of(self, count: int, terms: Terms) -> list[Pointer]:
-        """`count` buffers, with a sum for each block."""
-        g, format, tile = self._g, self._format, self._tile
+        """A buffer for each of the first `count` terms, with a sum for each block."""
+        g, format, patch = self._g, self._format, self._patch
         sums = PerBlock(
-            g, format, self._grids.block_columns, [(Value.__add__, g.vector(0))] * count
+            g, format, self._stored.block_columns, [(Value.__add__, g.vector(0))] * count
         )
-        scales = LineScales(g, format, self._grids)
-        sums.clear(tile.blocks)
-        with g.loop(tile.top, tile.bottom) as row:
-            with g.pieces(tile.left, tile.right, SEGMENT) as (start, length):
-                scales.load(tile.grid_row, tile.column_origin + start, length)
+        scales = LineScales(g, format, self._stored)
+        sums.clear(patch.blocks)
+        with g.loop(patch.top, patch.bottom) as row:
+            with g.pieces(patch.left, patch.right, SEGMENT) as (start, length):
+                scales.load(patch.grid_row, patch.column_origin + start, length)
                 read = self._reader(row, start, length, sums.run)
 
                 def weighted(at: Value, extra: int) -> list[Value]:
                     x, weights = read(at, extra)
-                    return [term * weights for term in self._terms(terms, x, scales.at(at, extra))]
+                    found = self._terms(terms, x, scales.at(at, extra))
+                    return [term * weights for term in found[:count]]
 
-                sums.take(weighted, tile.column_origin + start, length, tile.first_block)
+                sums.take(weighted, patch.column_origin + start, length, patch.first_block)
         return sums.results
 
 
 class SumsByLane(SumsByRow):
-    """For short blocks of one row: transpose the tile once, so that each lane sums one block."""
+    """For short blocks of one row: transpose the patch once, so that each lane sums one block."""
 
     def __init__(
-        self, g: Emitter, format: Format, chooser: Chooser, grids: Grids, tile: Tile
+        self, g: Emitter, format: Format, chooser: Chooser, stored: Stored, patch: Patch
     ) -> None:
-        super().__init__(g, format, chooser, grids, tile)
+        super().__init__(g, format, chooser, stored, patch)
         lanes, grain = g.lanes, format.grain
         plain, self._columns = g.buffer(F32, 2 * SEGMENT), g.buffer(F32, 2 * SEGMENT)
-        read = self._reader(tile.top, tile.left, tile.right - tile.left, grain)
-        with g.loop(0, tile.blocks * grain, grain) as at:
+        read = self._reader(patch.top, patch.left, patch.right - patch.left, grain)
+        with g.loop(0, patch.blocks * grain, grain) as at:
             for extra in range(0, grain, lanes):
                 for half, vector in enumerate(read(at, extra)):
                     (plain + half * SEGMENT + at + extra).store(vector)
-        with g.loop(0, 2 * SEGMENT, SEGMENT) as base, g.loop(0, tile.blocks, lanes) as block:
+        with g.loop(0, 2 * SEGMENT, SEGMENT) as base, g.loop(0, patch.blocks, lanes) as block:
             with g.loop(0, grain, lanes) as at:
-                rows = [(block + i).min(tile.blocks - 1) * grain for i in range(lanes)]
+                rows = [(block + i).min(patch.blocks - 1) * grain for i in range(lanes)]
                 square = transpose([(plain + base + row + at).load(lanes) for row in rows])
                 for i, vector in enumerate(square):
                     (self._columns + base + block * grain + (at + i) * lanes).store(vector)
 
     def of(self, count: int, terms: Terms) -> list[Pointer]:
-        g, format, tile, grids = self._g, self._format, self._tile, self._grids
+        g, format, patch, stored = self._g, self._format, self._patch, self._stored
         results, lanes = [g.buffer(F32, SEGMENT // format.grain) for _ in range(count)], g.lanes
-        with g.loop(0, tile.blocks, lanes) as block:
-            first, present = tile.first_block + block, tile.blocks - block
-            bits = g.load_first(grids.scales.row(tile.grid_row, format.scale_item) + first, present)
-            scaling = Scaling(widen_scale(g, bits, format, grids.global_scale), None)
+        with g.loop(0, patch.blocks, lanes) as block:
+            first, present = patch.first_block + block, patch.blocks - block
+            bits = g.load_first(
+                stored.scales.row(patch.grid_row, format.scale_item) + first, present
+            )
+            scaling = Scaling(widen_scale(g, bits, format, stored.global_scale), None)
             if format.affine:
                 bits = g.load_first(
-                    grids.affine.row(tile.grid_row, format.affine_item) + first, present
+                    stored.affine.row(patch.grid_row, format.affine_item) + first, present
                 )
                 scaling = Scaling(scaling.scale, widen_affine(g, bits, format))
             sums = [Variable(g.vector(0)) for _ in results]
@@ -126,7 +152,7 @@ class SumsByLane(SumsByRow):
                 for values in self._columns + at, self._columns + at + lanes:
                     weights = (values + SEGMENT).load(lanes)
                     for total, term in zip(
-                        sums, self._terms(terms, values.load(lanes), scaling), strict=True
+                        sums, self._terms(terms, values.load(lanes), scaling), strict=False
                     ):
                         total.value = term.multiply_add(weights, total.value)
             for result, total in zip(results, sums, strict=True):

@@ -21,7 +21,7 @@ KERNEL(128, 4) block_ranges(ARGUMENT Quantize job) {
     float values[RUN];
     load_run(values, job, run);
 
-    BlockWalk walk(job.layout, run);
+    BlockWalk walk(job.addressing, run);
     Range range = Range::empty();
     if (walk.left < run.count) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// `global_scale_for` of reference.py, on the device so that the host need not wait for the range.
+// `global_scale_for` of the reference, on the device so that the host need not wait for the range.
 #include "runs.cuh"
 
 KERNEL(32, 1) choose_global_scale(ARGUMENT Quantize job) {

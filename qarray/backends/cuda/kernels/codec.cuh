@@ -1,4 +1,4 @@
-// One value to one code and back: `encode` and `decode` of reference.py.
+// One value to one code and back: `encode` and `decode` of the reference.
 #pragma once
 #include "numbers.cuh"
 

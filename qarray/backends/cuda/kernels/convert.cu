@@ -1,5 +1,5 @@
 // Copies a matrix into another type and layout. CuPy's own casts would flush subnormals.
-#include "layout.cuh"
+#include "addressing.cuh"
 #include "matrix.cuh"
 
 struct Convert {

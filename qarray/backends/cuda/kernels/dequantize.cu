@@ -1,10 +1,10 @@
-// Decodes an array of any rank. plan.py chooses the width of a thread's stores and the tiles.
+// Decodes an array of any rank. geometry.py chooses the width of a thread's stores and the tiles.
 //
 // A tile is `span` threads along a line, by THREADS / span lines. Each thread decodes TURNS pieces,
 // `span` pieces apart. Under VECTOR a piece is 16 aligned bytes of output inside one block, and
 // otherwise it is one value.
 #include "codec.cuh"
-#include "layout.cuh"
+#include "addressing.cuh"
 
 constexpr int THREADS = 256, TURNS = 4;
 
@@ -14,7 +14,7 @@ struct Dequantize {
   int span_shift;
   int uniform;  // whether each line of a tile lies inside one block
   Divisor line_tiles;
-  Layout layout;
+  Addressing addressing;
 };
 
 // The `count` fields from `column` on, at the bottom of the result. Reads only their words.
@@ -42,13 +42,13 @@ DEVICE Vector decode_vector(u64 fields, const Codec& codec, const Scaling& scali
 
 KERNEL(THREADS, 4) dequantize(ARGUMENT Dequantize job) {
   const Codec codec(job.source);
-  const Layout& layout = job.layout;
+  const Addressing& addressing = job.addressing;
   const int width = VECTOR ? 16 / size_of(DTYPE) : 1, span = 1 << job.span_shift;
   const i64 band = blockIdx.x / job.line_tiles, tile = blockIdx.x - band * job.line_tiles.value;
   const i64 line = band * (THREADS >> job.span_shift) + (threadIdx.x >> job.span_shift);
   const i64 first = (tile * TURNS * span + (threadIdx.x & (span - 1))) * width;
-  if (line >= layout.lines) return;
-  const Offsets start = start_of_line(layout, line);
+  if (line >= addressing.lines) return;
+  const Offsets start = start_of_line(addressing, line);
 
   // Nothing uses a load until all have been issued, so that their latencies overlap.
   u64 fields[TURNS] = {};
@@ -56,10 +56,10 @@ KERNEL(THREADS, 4) dequantize(ARGUMENT Dequantize job) {
 #pragma unroll
   for (int turn = 0; turn < TURNS; turn++) {
     const i64 column = first + turn * span * width;
-    if (column >= layout.length) break;
+    if (column >= addressing.length) break;
     fields[turn] = load_fields(job.source.words + start.words, column, width);
     if (turn > 0 && job.uniform) continue;
-    const i64 cell = column / layout.edge;
+    const i64 cell = column / addressing.edge;
     scale[turn] = load_bits(job.source.scales, start.scales + cell, SCALE);
     affine[turn] = load_bits(job.source.affine, start.affine + cell, affine_type());
   }
@@ -68,14 +68,14 @@ KERNEL(THREADS, 4) dequantize(ARGUMENT Dequantize job) {
 #pragma unroll
   for (int turn = 0; turn < TURNS; turn++) {
     const i64 column = first + turn * span * width;
-    if (column >= layout.length) break;
+    if (column >= addressing.length) break;
     if (turn == 0 || !job.uniform) scaling = codec.scaling(scale[turn], affine[turn]);
     if (VECTOR) {
       u8* target = (u8*)job.out + (start.dense + column) * size_of(DTYPE);
       *(Vector*)target = decode_vector(fields[turn], codec, scaling);
     } else {
       const float value = codec.decode(codec.value(fields[turn]), scaling);
-      store_number(job.out, start.dense + column * layout.step, DTYPE, value);
+      store_number(job.out, start.dense + column * addressing.step, DTYPE, value);
     }
   }
 }

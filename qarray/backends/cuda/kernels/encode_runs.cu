@@ -8,7 +8,7 @@ KERNEL(128, 4) encode_runs(ARGUMENT Quantize job) {
   load_run(values, job, run);
   if (run.count == 0) return;
 
-  BlockWalk walk(job.layout, run);
+  BlockWalk walk(job.addressing, run);
   Scaling scaling = load_scaling(codec, job.out, walk.cell, walk.cell);
   PackedRun packed;
   if (GROUP == RUN) {

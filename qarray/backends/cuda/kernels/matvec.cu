@@ -5,7 +5,7 @@
 // memory. The next chunk's loads are in flight meanwhile. GROUP codes share a scale, which is
 // applied to their sum.
 #include "codec.cuh"
-#include "layout.cuh"
+#include "addressing.cuh"
 #include "matrix.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, RUN = 32, CHUNK = 32 * RUN;
@@ -121,6 +121,24 @@ DEVICE void accumulate(float (&sums)[MAX_LINES][TILE], const Share (&shares)[MAX
   }
 }
 
+// One result from decoded weights, a value at a time. A group's sum can overflow before it is
+// scaled, so whatever is not finite is worked out again in this way.
+DEVICE float careful_product(const Matvec& job, const Codec& codec, i64 row, i64 line) {
+  const i64 cell = line / job.height;
+  const u32* words = job.w.words + line * job.stride.words;
+  float sum = 0.0f;
+#pragma unroll 1
+  for (i64 k = 0; k < job.x.columns && sum == sum; k++) {
+    const i64 block = k / job.edge;
+    const Scaling scaling = load_scaling(codec, job.w, cell * job.stride.scales + block,
+                                         cell * job.stride.affine + block);
+    const float value = codec.value(words[k * BITS / 32] >> (k * BITS % 32));
+    const float x = load_number(job.x.data, job.x.index(row, k), DTYPE);
+    sum = __fmaf_rn(codec.decode(value, scaling), x, sum);
+  }
+  return sum;
+}
+
 KERNEL(THREADS, TILE == 1 ? 4 : 2) matvec(ARGUMENT Matvec job) {
   alignas(16) __shared__ float staged[TILE][32 * PADDED_RUN];
   const Codec codec(job.w);
@@ -173,5 +191,7 @@ KERNEL(THREADS, TILE == 1 ? 4 : 2) matvec(ARGUMENT Matvec job) {
     }
   }
   const i64 row = first_row + lane % TILE, line = first_line + lane / TILE;
-  if (lane / TILE < lines_per_warp() && job.out.holds(row, line)) job.out.store(row, line, mine);
+  if (lane / TILE < lines_per_warp() && job.out.holds(row, line)) {
+    job.out.store(row, line, is_finite(mine) ? mine : careful_product(job, codec, row, line));
+  }
 }

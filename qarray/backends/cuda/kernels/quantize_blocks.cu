@@ -8,16 +8,16 @@
 constexpr int MAX_THREADS = 512;
 
 DEVICE Run run_of_member(const Quantize& job, i64 team, int member) {
-  const Layout& layout = job.layout;
+  const Addressing& addressing = job.addressing;
   const i64 band = team / job.line_teams, along = team - band * job.line_teams.value;
   const i64 row = member / job.team_runs, across = member - row * job.team_runs.value;
   const i64 column = (along * job.team_runs.value + across) * RUN;
-  if (layout.rank == 0) return run_at(layout, band, column, row == 0);
+  if (addressing.rank == 0) return run_at(addressing, band, column, row == 0);
   // A band is the lines that share their blocks: some rows of one matrix of the stack.
-  const i64 rows = layout.axes[0].extent.value, height = layout.axes[0].edge.value;
+  const i64 rows = addressing.axes[0].extent.value, height = addressing.axes[0].edge.value;
   const i64 matrix = band / job.stack_bands;
   const i64 position = (band - matrix * job.stack_bands.value) * height + row;
-  return run_at(layout, matrix * rows + position, column, row < height && position < rows);
+  return run_at(addressing, matrix * rows + position, column, row < height && position < rows);
 }
 
 DEVICE void join_team(Range& range, int team) {
@@ -38,7 +38,7 @@ KERNEL(MAX_THREADS, 1) quantize_blocks(ARGUMENT Quantize job) {
   float values[RUN];
   load_run(values, job, run);
 
-  const i64 first_cell = run.line.scales + run.column / job.layout.edge;
+  const i64 first_cell = run.line.scales + run.column / job.addressing.edge;
   PackedRun packed;
   u32 flags = 0;
 #pragma unroll

@@ -1,7 +1,7 @@
 // The quantizers' unit of work. A run is 32 neighbours on a line, held in one thread's registers.
 // Whatever the width of a code, it packs into BITS whole words.
 #pragma once
-#include "layout.cuh"
+#include "addressing.cuh"
 #include "scale_rule.cuh"
 
 constexpr int RUN = 32;
@@ -18,7 +18,7 @@ struct Quantize {
   int finite_only;  // whether block_ranges passes over NaN and infinity
   int team;         // threads per block of values, in quantize_blocks; a power of two
   Divisor line_runs, team_runs, line_teams, stack_bands;
-  Layout layout;
+  Addressing addressing;
 };
 
 struct Run {
@@ -27,14 +27,14 @@ struct Run {
   int count;  // below RUN at the end of a line, and 0 for a thread with no work
 };
 
-DEVICE Run run_at(const Layout& layout, i64 line, i64 column, bool wanted = true) {
-  if (!wanted || line >= layout.lines || column >= layout.length) return {{0, 0, 0, 0}, 0, 0};
-  return {start_of_line(layout, line), column, (int)lesser<i64>(layout.length - column, RUN)};
+DEVICE Run run_at(const Addressing& addressing, i64 line, i64 column, bool wanted = true) {
+  if (!wanted || line >= addressing.lines || column >= addressing.length) return {{0, 0, 0, 0}, 0, 0};
+  return {start_of_line(addressing, line), column, (int)lesser<i64>(addressing.length - column, RUN)};
 }
 
 DEVICE Run nth_run(const Quantize& job, i64 index) {
   const i64 line = index / job.line_runs;
-  return run_at(job.layout, line, (index - line * job.line_runs.value) * RUN);
+  return run_at(job.addressing, line, (index - line * job.line_runs.value) * RUN);
 }
 
 // A warp copies its runs to shared memory with neighbouring lanes on neighbouring 16 bytes, and
@@ -77,7 +77,7 @@ DEVICE void load_staged(float (&values)[RUN], const u8* source, int bytes) {
 
 // Called by whole warps. A short run repeats its last value, which leaves its range as it is.
 DEVICE void load_run(float (&values)[RUN], const Quantize& job, const Run& run) {
-  const i64 step = VECTOR ? 1 : job.layout.step, first = run.line.dense + run.column * step;
+  const i64 step = VECTOR ? 1 : job.addressing.step, first = run.line.dense + run.column * step;
   if (VECTOR) {
     load_staged(values, (const u8*)job.x + first * size_of(DTYPE), run.count * size_of(DTYPE));
   } else {
@@ -135,8 +135,8 @@ struct PackedRun {
 struct BlockWalk {
   i64 cell, left, edge;
 
-  DEVICE BlockWalk(const Layout& layout, const Run& run) : edge(layout.edge.value) {
-    const i64 along = run.column / layout.edge;
+  DEVICE BlockWalk(const Addressing& addressing, const Run& run) : edge(addressing.edge.value) {
+    const i64 along = run.column / addressing.edge;
     cell = run.line.scales + along;
     left = (along + 1) * edge - run.column;
   }

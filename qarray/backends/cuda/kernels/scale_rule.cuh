@@ -1,4 +1,4 @@
-// From a block's least and greatest value to its scale: `_choose_scales` of reference.py.
+// From a block's least and greatest value to its scale: `choose_scales` of the reference.
 #pragma once
 #include "codec.cuh"
 
@@ -6,7 +6,7 @@ enum Flag { NON_FINITE = 1, NEGATIVE = 2, OVERFLOWED = 4, UNDERFLOWED = 8, HELD 
 // Flags are spread over many sectors, which the host joins, or every warp would queue for one.
 constexpr int FLAG_SLOTS = 64, FLAG_SPACING = 8;
 
-// `_rules.Rule`, and the constants of the scale type.
+// `rules.Rule`, and the constants of the scale type.
 struct Rule {
   int given, affine_given, rounds_up, flips, exponent;
   float reach, global_top, scale_limit, offset_limit, offset_cap, value_limit;
@@ -139,7 +139,7 @@ DEVICE Choice choose_scale(Range range, Choice choice, const Codec& codec, const
     if (finite || magnitude == 0) break;
     magnitude -= lesser(greater(step, 1u), magnitude);
   }
-  overflow |= rule.given ? !finite : wanted > rule.scale_limit;
+  overflow |= !finite || (!rule.given && wanted > rule.scale_limit);
   const bool lost = codec.scaling(choice.scale, 0).scale == 0 ||
                     (!rule.given && wanted + wanted <= rule.smallest);
 

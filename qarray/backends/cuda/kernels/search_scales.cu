@@ -1,16 +1,17 @@
-// Improves on the peak rule's scales: `_search_scales` of reference.py. It runs between
+// Improves on the peak rule's scales: `search_scales` of the reference. It runs between
 // choose_scales and encode_runs.
 //
 // A team of threads takes one block and walks it once for each candidate, which the caches serve.
 // Every sum has a fixed order and no atomics, so the result is the same on every run.
-#include "layout.cuh"
+#include "addressing.cuh"
 #include "scale_rule.cuh"
 
-constexpr int THREADS = 256, MAX_CANDIDATES = 40;
+constexpr int THREADS = 256, MAX_CANDIDATES = 128;
 
-// `_candidates.Candidate`.
+// `candidates.Anchor` and `candidates.Candidate`.
+enum Move { STAYS, BEST, FIT, MEAN };
 struct Candidate {
-  float factor, nudge, negate, inset;
+  float factor, nudge, negate, inset, anchor;
 };
 
 struct SearchAxis {
@@ -25,8 +26,8 @@ struct Search {
   Rule rule;
   const SharedRange* ranges;
   i64 cells, block_rows;
-  int team, rank, candidate_count, refits;
-  float margin;
+  int team, rank, candidate_count;
+  float margin, least_variance;
   Candidate candidates[MAX_CANDIDATES];
   SearchAxis axes[MAX_AXES + 1];  // the packed axis, then the others from the innermost out
 };
@@ -76,10 +77,14 @@ DEVICE float team_sum(float sum, int team) {
   return sum;
 }
 
-// Weighted sums over a block, with its values multiplied by `unit` to keep their squares in range.
+// Weighted sums over a block: its error, then the reference's `Moments`. Errors and targets are
+// multiplied by `unit`, to keep their squares in range.
+enum Sum { ERROR, PRODUCTS, SQUARES, TARGETS, VALUES, WEIGHTS, SUMS };
 struct Score {
-  float error, products, squares;  // the last two fit the scale to the codes
+  float of[SUMS];
 };
+
+DEVICE int sums_needed() { return AFFINE == NOT_AFFINE ? TARGETS : SUMS; }
 
 DEVICE Score score_of(const Search& job, const Codec& codec, i64 cell, Choice choice, float unit) {
   const Scaling scaling = codec.scaling(choice.scale, choice.affine);
@@ -92,25 +97,56 @@ DEVICE Score score_of(const Search& job, const Codec& codec, i64 cell, Choice ch
       const float x = load_number(job.x, row.x + i * line.x_stride, DTYPE);
       const float weight =
           job.importance ? job.importance[row.importance + i * line.importance_stride] : 1.0f;
-      const float value = codec.value(codec.encode(x, scaling));
+      float value = codec.value(codec.encode(x, scaling));
       const float error = (x - codec.decode(value, scaling)) * unit;
-      part.error += error * error * weight;
-      part.products += x * unit * value * weight;
-      part.squares += value * value * weight;
+      const float target = AFFINE == NOT_AFFINE ? x * unit : error;
+      if (AFFINE == ZERO_POINT) value -= scaling.shift;
+      const Score terms = {{error * error, target * value, value * value, target, value, 1.0f}};
+#pragma unroll
+      for (int sum = 0; sum < sums_needed(); sum++) part.of[sum] += terms.of[sum] * weight;
     }
-    total = {total.error + part.error, total.products + part.products,
-             total.squares + part.squares};
+#pragma unroll
+    for (int sum = 0; sum < sums_needed(); sum++) total.of[sum] += part.of[sum];
   }
-  total.error = team_sum(total.error, job.team);
-  if (job.refits) {
-    total.products = team_sum(total.products, job.team);
-    total.squares = team_sum(total.squares, job.team);
-  }
+#pragma unroll
+  for (int sum = 0; sum < sums_needed(); sum++) total.of[sum] = team_sum(total.of[sum], job.team);
   return total;
 }
 
-DEVICE Choice propose(Candidate candidate, Demand demand, Range bounds, const Codec& codec,
-                      const Rule& rule) {
+// The range that candidates change.
+struct Anchor {
+  Demand demand;
+  Range bounds;
+};
+
+DEVICE Anchor moved(Anchor anchor, int to, Scaling best, const Score& score, float unit,
+                    const Codec& codec, const Search& job) {
+  const float* sums = score.of;
+  const float point = AFFINE == ZERO_POINT ? best.shift : 0.0f;
+  const float mean_value = sums[VALUES] / sums[WEIGHTS], mean_target = sums[TARGETS] / sums[WEIGHTS];
+  float scale = best.scale, offset = AFFINE == OFFSET ? best.shift : 0.0f;
+  if (to == MEAN) {
+    const float mean = mean_target / unit + mean_value * scale + offset;
+    const float half = anchor.bounds.most * 0.5f - anchor.bounds.least * 0.5f;
+    return {anchor.demand, {mean - half, mean + half}};
+  }
+  if (to == FIT) {
+    float slope = sums[PRODUCTS] / sums[SQUARES];
+    if (AFFINE == OFFSET) {
+      const float variance = sums[SQUARES] - sums[VALUES] * mean_value;
+      slope = (sums[PRODUCTS] - sums[VALUES] * mean_target) / variance;
+      if (!(variance > sums[SQUARES] * job.least_variance)) slope = 0.0f;
+      offset += (mean_target - slope * mean_value) / unit;
+    }
+    scale = AFFINE == NOT_AFFINE ? slope / unit : scale + slope / unit;
+    if (!is_finite(scale)) scale = 0.0f;
+  }
+  const float low = (codec.bottom - point) * scale + offset, span = fabsf(scale);
+  return {{span, 1.0f, AFFINE == NOT_AFFINE && scale < 0}, {low, low + span * job.rule.reach}};
+}
+
+DEVICE Choice propose(Candidate candidate, Anchor anchor, const Codec& codec, const Rule& rule) {
+  auto [demand, bounds] = anchor;
   demand.span *= candidate.factor;
   const float wanted = demand.span / demand.reach / codec.global_scale;
   const i64 rounded = round_scale(demand, wanted, codec.global_scale, rule);
@@ -134,24 +170,25 @@ KERNEL(THREADS, 1) search_scales(ARGUMENT Search job) {
   const float scale = codec.scaling(best.scale, best.affine).scale;
   const bool searches = cell < job.cells && fabsf(scale) > 0;  // a zero or NaN scale is kept
   const Range bounds = bounds_of(searches ? job.ranges[cell].read() : Range{0.0f, 0.0f});
-  const Demand demand = demand_of(bounds, codec.bottom, codec.top, job.rule);
+  Anchor anchor = {demand_of(bounds, codec.bottom, codec.top, job.rule), bounds};
   const u32 exponent = lesser(__float_as_uint(scale) & INFINITY_BITS, 0x7e800000u);
   const float unit = __uint_as_float(0x7f000000u - exponent);  // a power of two near 1 / scale
 
   Score best_score = {};
 #pragma unroll 1
-  for (int turn = 0; turn <= job.candidate_count + job.refits; turn++) {
+  for (int turn = -1; turn < job.candidate_count; turn++) {
     Choice trial = best;
-    if (turn > job.candidate_count) {
-      float fitted = best_score.products / best_score.squares / unit;
-      if (!is_finite(fitted)) fitted = 0.0f;
-      trial = propose({1, 0, 0, 0}, {fabsf(fitted), 1.0f, fitted < 0}, bounds, codec, job.rule);
-    } else if (turn > 0) {
-      trial = propose(job.candidates[turn - 1], demand, bounds, codec, job.rule);
+    if (turn >= 0) {
+      const Candidate candidate = job.candidates[turn];
+      if (const int to = candidate.anchor; to != STAYS) {
+        const Scaling scaling = codec.scaling(best.scale, best.affine);
+        anchor = moved(anchor, to, scaling, best_score, unit, codec, job);
+      }
+      trial = propose(candidate, anchor, codec, job.rule);
     }
     const Score score = score_of(job, codec, cell, trial, unit);
-    if (turn == 0 || (score.error < best_score.error * job.margin &&
-                      decodes_finite(trial, bounds, codec, job.rule))) {
+    if (turn < 0 || (score.of[ERROR] < best_score.of[ERROR] * job.margin &&
+                     decodes_finite(trial, bounds, codec, job.rule))) {
       best = trial, best_score = score;
     }
   }

@@ -10,7 +10,7 @@
 // Both are padded with zeros to whole tiles.
 #pragma once
 #include "codec.cuh"
-#include "layout.cuh"
+#include "addressing.cuh"
 #include "matrix.cuh"
 
 constexpr int TILE_N = 128, TILE_K = 128, TILE_WORDS = TILE_N * TILE_K / 8;

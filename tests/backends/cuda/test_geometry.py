@@ -5,7 +5,7 @@ import pytest
 
 from qarray._parts.packing import word_count
 from qarray._scheme.blocks import grid_shape
-from qarray.backends.cuda import arguments, plan
+from qarray.backends.cuda import arguments, geometry
 from qarray.backends.cuda.compiler import Kernel
 
 from .emulator import EmulatedGpu
@@ -15,10 +15,10 @@ def c_strides(shape):
     return tuple(int(np.prod(shape[i + 1 :])) for i in range(len(shape)))
 
 
-def geometry(shape, block, dense=None):
+def simplified(shape, block, dense=None):
     words, grid = (*shape[:-1], word_count(shape[-1], 4)), grid_shape(shape, block)
     strides = dense or c_strides(shape), c_strides(words), c_strides(grid), (0,) * len(shape)
-    return plan.geometry(shape, block, 4, *strides)
+    return geometry.simplified(shape, block, 4, *strides)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def geometry(shape, block, dense=None):
     ],
 )
 def test_axes_merge_where_all_arrays_allow(shape, block, extents):
-    line, outer = geometry(shape, block)
+    line, outer = simplified(shape, block)
     assert [axis.extent for axis in (line, *outer)] == extents
 
 
@@ -53,7 +53,7 @@ def test_axes_merge_where_all_arrays_allow(shape, block, extents):
 def test_vectors_are_planned_only_where_safe(
     shape, block, dense, itemsize, aligned, width, uniform
 ):
-    tiles = plan.dequantize_tiles(geometry(shape, block, dense), itemsize, aligned)
+    tiles = geometry.dequantize_tiles(simplified(shape, block, dense), itemsize, aligned)
     assert (tiles.width, tiles.uniform) == (width, uniform)
 
 
@@ -63,20 +63,20 @@ def test_vectors_are_planned_only_where_safe(
      ((256, 128), None)],
 )  # fmt: skip
 def test_a_block_that_fits_a_thread_block_is_read_once(block, size):
-    teams = plan.quantize_teams(geometry((1024, 16384), block))
+    teams = geometry.quantize_teams(simplified((1024, 16384), block))
     assert (teams and teams.size) == size
 
 
 def test_only_thin_products_are_split_along_k():
-    thin = plan.tensor_tiles(16, 8192, 28672, 128, 2, 132)
+    thin = geometry.tensor_tiles(16, 8192, 28672, 128, 2, 132)
     assert 2 * 132 < thin.blocks * thin.splits <= 3 * 132
     assert (thin.splits - 1) * thin.split_tiles < 28672 // 128 <= thin.splits * thin.split_tiles
-    assert plan.tensor_tiles(256, 28672, 8192, 128, 2, 132).splits == 1
+    assert geometry.tensor_tiles(256, 28672, 8192, 128, 2, 132).splits == 1
 
 
 def test_what_a_launch_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="18 axes that cannot be merged"):
-        geometry((2,) * 18, (1,) * 18, c_strides((2,) * 18)[::-1])
+        simplified((2,) * 18, (1,) * 18, c_strides((2,) * 18)[::-1])
     for blocks, layers in (0, 1), (2**31, 1), (1, 2**16):
         with pytest.raises(ValueError, match="would need a grid"):
             EmulatedGpu().launch(Kernel("convert"), arguments.Convert(), blocks, 32, 0, layers)

@@ -66,7 +66,7 @@ def _joined(inner: Axis, outer: Axis, words: int) -> Axis | None:
 
 
 @lru_cache(maxsize=1024)
-def geometry(shape: Shape, block: Shape, bits: int, *strides: Shape) -> Geometry:
+def simplified(shape: Shape, block: Shape, bits: int, *strides: Shape) -> Geometry:
     """The fewest axes that describe the arrays: dense, words, scales and affine, packed axis last.
 
     A contiguous matrix of whole blocks becomes one long line, which needs no index division.
@@ -95,10 +95,10 @@ def geometry(shape: Shape, block: Shape, bits: int, *strides: Shape) -> Geometry
 
 
 @lru_cache(maxsize=1024)
-def layout(where: Geometry) -> arguments.Layout:
+def addressing(where: Geometry) -> arguments.Addressing:
     line = where.line
     edge = divisor(WHOLE if line.cells == 1 else line.edge)
-    result = arguments.Layout(where.lines, line.extent, edge, line.dense, len(where.outer))
+    result = arguments.Addressing(where.lines, line.extent, edge, line.dense, len(where.outer))
     for i, axis in enumerate(where.outer):
         stride = arguments.Offsets(*axis[2:])
         result.axes[i] = arguments.Axis(divisor(axis.extent), divisor(axis.edge), stride)

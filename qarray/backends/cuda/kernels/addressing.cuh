@@ -26,7 +26,7 @@ struct Axis {
 };
 
 // A stack of lines along the packed axis. `axes` are the other axes, innermost first.
-struct Layout {
+struct Addressing {
   i64 lines, length;
   Divisor edge;  // of a block, along a line
   i64 step;      // between the dense values of a line
@@ -34,11 +34,11 @@ struct Layout {
   Axis axes[MAX_AXES];
 };
 
-DEVICE Offsets start_of_line(const Layout& layout, i64 line) {
+DEVICE Offsets start_of_line(const Addressing& addressing, i64 line) {
   Offsets start = {0, 0, 0, 0};
 #pragma unroll 1
-  for (int i = 0; i < (int)layout.rank; i++) {
-    const Axis& axis = layout.axes[i];
+  for (int i = 0; i < (int)addressing.rank; i++) {
+    const Axis& axis = addressing.axes[i];
     const i64 outer = line / axis.extent, position = line - outer * axis.extent.value;
     const i64 cell = position / axis.edge;
     start.dense += position * axis.stride.dense;

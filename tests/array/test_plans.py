@@ -1,4 +1,4 @@
-"""A repeated call skips the front end. It must still give the first call's results and errors."""
+"""A repeated call reuses its plan. It must still give the first call's results and errors."""
 
 import gc
 import pickle
@@ -8,22 +8,21 @@ import numpy as np
 import pytest
 
 import qarray as qa
-from qarray._array import quantizing as _quantize
-from qarray._ops import matmul as _matmul
+from qarray._ops import matmul, plans, quantize
 
-from ...support.helpers import assert_same_array, assert_same_bits, normal, varied
-from ...support.targets import REFERENCE, assert_obeys_law
+from ..support.helpers import assert_same_array, assert_same_bits, normal, varied
+from ..support.targets import REFERENCE, assert_obeys_law
 
 AFFINE = qa.Scheme("uint4", block=32, scale="float16", affine="zero_point")
 
 
 @pytest.mark.parametrize("scheme", ["q4_0", "nvfp4", "int8_row", "int8_tensor", AFFINE], ids=str)
-@pytest.mark.parametrize("shape", [(1, 64), (64, 64), (5, 75), (300, 1024)])
+@pytest.mark.parametrize("shape", [(1, 64), (64, 64), (5, 75), (2, 3, 64), (300, 1024)])
 def test_repeated_quantizing_matches_the_reference(monkeypatch, scheme, shape):
     inputs = [varied(*shape, seed=seed) * 3**seed for seed in range(3)]
     want = [REFERENCE.quantize(x, scheme) for x in inputs]
     got = [qa.quantize(inputs[0], scheme)]
-    monkeypatch.setattr(_quantize, "real_array", None)  # the long way would now fail
+    monkeypatch.setattr(quantize, "_plan", None)  # planning again would now fail
     got += [qa.quantize(x, scheme) for x in inputs[1:]]
     for pair in zip(got, want, strict=True):
         assert_same_array(*pair)
@@ -58,7 +57,7 @@ def test_repeated_products_follow_their_operands(monkeypatch, rows, preshuffle):
         assert_obeys_law(x @ weights.T, x, w.T)
     assert_obeys_law(normal(rows, 96) @ weights, normal(rows, 96), w)
     later = operands(1)
-    monkeypatch.setattr(_matmul, "_multiply", None)
+    monkeypatch.setattr(matmul, "_plan", None)
     for x, got in [(x, x @ weights.T) for x in later]:
         assert_obeys_law(got, x, w.T)
 
@@ -73,3 +72,21 @@ def test_a_used_matrix_still_pickles_and_is_freed_at_once():
         assert words() is None
     finally:
         gc.enable()
+
+
+def test_one_plan_serves_every_matrix_of_a_layout(monkeypatch):
+    x, (first, second) = (
+        normal(1, 96),
+        (qa.quantize(varied(40, 96, seed=s), "q4_0") for s in (1, 2)),
+    )
+    x @ first.T
+    monkeypatch.setattr(matmul, "_plan", None)
+    assert_obeys_law(x @ second.T, x, second.T)
+
+
+def test_the_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(plans, "MOST_PLANS", 8)
+    monkeypatch.setattr(plans, "_plans", {})
+    for length in range(1, 40):
+        REFERENCE.roundtrip(normal(length), "q4_0")
+        assert 0 < len(plans._plans) <= 8

@@ -1,0 +1,151 @@
+"""Quantizing: validation, allocation and the reporting of bad values, for every back end."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import backends
+from .._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape, unknown_name, warn
+from .._parts import Layout, Parts, as_lines, axis_last
+from .._scheme import Scheme, as_scheme, rules, scale_type_of, scheme_name
+from .._scheme.blocks import check_axis
+from .._scheme.rules import Rule, auto_method, make_rule
+from ..backends.protocol import Backend, Dense, Quantize, QuantizeProblem
+from .inputs import first_where
+from .plans import planned
+from .supplied import WIDER_SCALE, Supplied, checked_importance
+
+METHODS = ("auto", "peak", "ceil", "search")
+
+
+class _Call(NamedTuple):
+    """A checked call: its result, and the back end's plan to fill that."""
+
+    layout: Layout
+    lines: Layout
+    pieces: list[tuple[str, Shape, DType]]
+    rule: Rule
+    fill: Quantize | None  # None if the array is empty
+
+
+def quantize(
+    x: Array,
+    scheme: Scheme | str,
+    axis: Any,
+    method: Any,
+    importance: Any,
+    supplied: Supplied | None,
+    checked: bool,
+) -> Parts:
+    if type(scheme) is not str:
+        scheme = as_scheme(scheme)
+    if type(axis) is not int:
+        axis = check_axis(axis, x.ndim)
+    if not isinstance(method, str) or method not in METHODS:
+        raise unknown_name("method", method, METHODS)
+    backend, given, weights = backends.for_array(x), None, None
+    if supplied:
+        given = supplied.given()
+    if importance is not None:
+        if method not in ("auto", "search") or (given and "scales" in given):
+            fixed = "scales" if method in ("auto", "search") else f"method={method!r}"
+            raise ValueError(
+                f"importance only guides a search, but {fixed} rules one out; drop one"
+            )
+        importance = _on_device(backend, importance, x.shape, check_axis(axis, x.ndim))
+        method, weights = "search", Dense.of(importance)
+    options = (scheme, axis, method, given, weights, bool(checked))
+    key = ("quantize", backend, x.shape, x.strides, x.dtype, options)
+    layout, lines, pieces, rule, fill = planned(key, _plan, backend, x, *options)
+
+    empty = backend.empty
+    parts = Parts(lines, **{name: empty(shape, dtype) for name, shape, dtype in pieces})
+    if supplied:
+        for name, array in supplied.stored(layout, exact=False).items():
+            setattr(parts, name, backend.from_host(array))
+    as_given = lines is layout
+    if fill:
+        flags = fill(x if as_given else as_lines(x, layout.axis), parts, importance)
+        if checked and flags != rules.HELD:
+            _report(flags, x, layout.scheme, rule)
+    elif parts.global_scale is not None and not rule.global_given:
+        parts.global_scale = backend.from_host(np.ones((), FLOAT32))
+    return parts if as_given else parts.from_lines(layout.ndim, layout.axis)
+
+
+def _plan(
+    backend: Backend,
+    x: Array,
+    scheme: Scheme | str,
+    axis: int,
+    method: Any,
+    given: frozenset[str] | None,
+    importance: Dense | None,
+    checked: bool,
+) -> _Call:
+    scheme, axis, given = as_scheme(scheme), check_axis(axis, x.ndim), given or frozenset()
+    dtype = next((half for half in (FLOAT16, BFLOAT16) if x.dtype.type is half.type), FLOAT32)
+    layout = Layout.along(axis, scheme, x.shape, dtype)
+    lines = layout if axis == x.ndim - 1 else layout.lines()
+    method = "given" if "scales" in given else auto_method(scheme) if method == "auto" else method
+    affine_given, block_size = (
+        bool(given & {"zero_points", "offsets"}),
+        math.prod(layout.block_shape),
+    )
+    rule = make_rule(scheme, method, dtype, "global_scale" in given, affine_given, block_size)
+    problem = QuantizeProblem(Dense.of(as_lines(x, axis)), lines, rule, importance, checked)
+    pieces = [(name, *piece) for name, piece in lines.stored().items()]
+    return _Call(layout, lines, pieces, rule, backend.plan_quantize(problem) if x.size else None)
+
+
+def _on_device(backend: Backend, importance: Any, shape: Shape, axis: int) -> Array:
+    """Checked importance, broadcast to the lines of an array of `shape`."""
+    weights = np.ascontiguousarray(as_lines(checked_importance(importance, shape), axis))
+    lines = [shape[i] for i in axis_last(len(shape), axis)] if shape else [1]
+    return backend.xp.broadcast_to(backend.from_host(weights), tuple(lines))
+
+
+def _report(flags: int, x: Array, scheme: Scheme, rule: Rule) -> None:
+    name, stored = scheme_name(scheme), scale_type_of(scheme)
+    if flags & rules.NON_FINITE:
+        index, value = first_where(x, lambda values: ~np.isfinite(values))
+        raise ValueError(
+            f"x holds {value} at index {index}, which is not a finite float32; replace it, "
+            "or pass check_finite=False to have its block decode to NaN"
+        )
+    if flags & rules.NEGATIVE:
+        index, value = first_where(x, lambda values: values < 0)
+        raise ValueError(
+            f"x holds {value} at index {index}, but {scheme.element} has no negative values; "
+            "use a signed element, affine='zero_point' or affine='offset'"
+        )
+    if flags & rules.OVERFLOW:
+        if rule.method == "given":
+            raise ValueError(
+                f"under the given scales, x does not decode to finite values in {name}; "
+                "pass smaller scales, or leave them out"
+            )
+        if rule.global_given and stored.exponent_only:  # which can also be too large at its least
+            raise ValueError(
+                f"under the given global_scale, x needs a scale outside {stored.name}'s range in "
+                f"{name}; pass a global_scale nearer to x's magnitude, or leave it out"
+            )
+        if rule.global_given:
+            advice = "pass a larger global_scale, or leave it out"
+        elif scheme.two_level or scheme.affine == "offset":
+            advice = "use a wider scale type, such as scale='float32'"
+        else:
+            advice = WIDER_SCALE
+        term = "a scale or an offset" if scheme.affine == "offset" else "a scale"
+        raise ValueError(
+            f"x is too large for {name}: it needs {term} above {stored.largest:g}, "
+            f"the largest {stored.name}; {advice}"
+        )
+    if flags & rules.UNDERFLOW and not flags & rules.HELD:
+        warn(
+            f"even the largest scale underflows {stored.name} in {name}, so most or all of x "
+            f"is lost; {WIDER_SCALE}"
+        )

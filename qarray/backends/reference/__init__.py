@@ -1,0 +1,82 @@
+"""The reference back end: NumPy and ml_dtypes, slow and obvious. It defines the right bits.
+
+All arithmetic is float32, one rounding per operation, unless a line says otherwise.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._common import Array
+from ..._parts import Parts, axis_last
+from ..._parts.packing import pack, unpack
+from ..._scheme.rules import Rule
+from ..batches import each_matrix
+from ..host_arrays import HostArrays
+from ..protocol import (
+    Dequantize,
+    DequantizeProblem,
+    Matmul,
+    MatmulProblem,
+    Quantize,
+    QuantizeProblem,
+    Shuffled,
+    Unshuffled,
+)
+from .codec import F32, ONE, decode, encode, per_block, per_value
+from .scales import choose_scales, global_scale_for
+from .search import ExactScorer, search_scales
+
+
+def _quantize(rule: Rule, x: Array, out: Parts, importance: Array | None) -> int:
+    with np.errstate(all="ignore"):
+        x = x.astype(F32)
+        if out.global_scale is not None and not rule.global_given:
+            finite = x[np.isfinite(x)]
+            low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+            out.global_scale[...] = global_scale_for(low, high, out.scheme, rule)
+        least, most = per_block(np.minimum, x, out), per_block(np.maximum, x, out)
+        flags = choose_scales(least, most, out, rule)
+        if rule.method == "search":
+            weights = ONE if importance is None else importance
+            search_scales(least, most, out, rule, ExactScorer(x, weights))
+        out.words[...] = pack(encode(x, out.element, per_value(out)), out.element.bits)
+    return flags
+
+
+def _dequantize(parts: Parts, out: Array) -> None:
+    with np.errstate(all="ignore"):
+        fields = unpack(parts.words, parts.element.bits, parts.shape[-1])
+        out[...] = decode(fields, parts.element, per_value(parts))
+
+
+def _dense(operand: Any) -> Array:
+    """In float64, so that the product is as good as exact before its one rounding."""
+    operand = operand.parts if isinstance(operand, Unshuffled) else operand
+    if not isinstance(operand, Parts):
+        return operand.astype(np.float64)
+    dense = np.empty(operand.shape, np.float64)
+    _dequantize(operand.lines(), dense.transpose(axis_last(2, operand.axis)))
+    return dense
+
+
+def _matmul(a: Any, b: Any, out: Array) -> None:
+    with np.errstate(all="ignore"):
+        out[...] = _dense(a) @ _dense(b).T
+
+
+class ReferenceBackend(HostArrays):
+    def plan_quantize(self, problem: QuantizeProblem) -> Quantize:
+        return partial(_quantize, problem.rule)
+
+    def plan_dequantize(self, problem: DequantizeProblem) -> Dequantize:
+        return _dequantize
+
+    def plan_matmul(self, problem: MatmulProblem) -> Matmul:
+        return each_matrix(self, problem, lambda matrices: _matmul)
+
+    def preshuffle(self, parts: Parts) -> Shuffled:
+        return Unshuffled(self, parts)

@@ -1,0 +1,76 @@
+"""From values to codes and back, under known scales."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._common import Array
+from ..._parts import Parts
+from ..._scheme import Scheme, scale_type_of
+from ..._scheme.blocks import spread
+from ..._scheme.elements import SMALL_FLOATS, Element
+
+F32 = np.float32
+ZERO, ONE, HALF = F32(0), F32(1), F32(0.5)
+
+
+class Scaling(NamedTuple):
+    """The float32 terms that decode a block."""
+
+    scale: Array  # the inner scale times the global scale
+    zero_point: Array | None
+    offset: Array | None
+
+
+def scaling_of(
+    scheme: Scheme, scale_bits: Array, affine: Array | None, global_scale: Array | None
+) -> Scaling:
+    scale = scale_type_of(scheme).to_float(scale_bits)
+    if global_scale is not None:
+        scale = scale * global_scale
+    if affine is None:
+        return Scaling(scale, None, None)
+    if scheme.affine == "zero_point":
+        return Scaling(scale, affine.astype(F32), None)
+    return Scaling(scale, None, scale_type_of(scheme).to_float(affine))
+
+
+def divided(x: Array, scale: Array) -> Array:
+    return np.where(np.abs(scale) > 0, x / scale, ZERO)  # zero under a zero or NaN scale
+
+
+def encode(x: Array, element: Element, scaling: Scaling) -> Array:
+    """The bit patterns of the codes nearest to `x`."""
+    quotient = divided(x if scaling.offset is None else x - scaling.offset, scaling.scale)
+    if element.kind == "codebook":
+        thresholds, codes = element.ladder
+        return codes[np.searchsorted(thresholds, quotient, side="left")]
+    if element.kind == "float":
+        clipped = np.clip(quotient, element.bottom, element.top)
+        return clipped.astype(SMALL_FLOATS[element.name]).view(np.uint8)
+    nearest = np.rint(quotient)
+    if scaling.zero_point is not None:
+        nearest = nearest + scaling.zero_point
+    integers = np.clip(nearest, element.bottom, element.top).astype(np.int32)
+    return (integers & (len(element.table) - 1)).astype(np.uint8)
+
+
+def decode(fields: Array, element: Element, scaling: Scaling) -> Array:
+    values = element.table[fields]
+    if scaling.zero_point is not None:
+        values = values - scaling.zero_point
+    values = values * scaling.scale
+    return values if scaling.offset is None else values + scaling.offset
+
+
+def per_block(reduce: np.ufunc, x: Array, parts: Parts) -> Array:
+    for axis, edge in enumerate(parts.block_shape):
+        x = reduce.reduceat(x, list(range(0, x.shape[axis], edge)), axis)
+    return x
+
+
+def per_value(parts: Parts) -> Scaling:
+    grids = scaling_of(parts.scheme, parts.scale_bits, parts.affine, parts.global_scale)
+    return Scaling(*(g if g is None else spread(g, parts.shape, parts.block_shape) for g in grids))
