@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from .. import backends
-from .._common import UINT32, Array
+from .._common import UINT32, Array, Shape
 from .._parts import Parts
 from .._parts.packing import fields_at, pack, word_count
+from .._scheme.blocks import grid_shape
 from .inputs import is_torch_tensor
 from .operand import Quantized, backend_of
 from .repacking import along, gathered, pieces_of, rebuilt
@@ -29,7 +31,6 @@ def pick(parts: Parts, axis: int, positions: Positions) -> Parts:
         if len(positions) < 2:  # so that its step and stop are harmless
             start = positions[0] if positions else 0
             positions = range(start, start + len(positions))
-    edge, blocks = _blocks_at(positions, parts.block_shape[axis], extent)
     packed = axis == parts.axis
 
     def select(array: Array, chosen: Positions, divisor: int = 1) -> Array:
@@ -37,6 +38,10 @@ def pick(parts: Parts, axis: int, positions: Positions) -> Parts:
             stop = chosen.stop if chosen.stop >= 0 else None
             return array[along(axis, slice(chosen.start, stop, chosen.step))]
         return gathered(array, axis, len(chosen), lambda piece: _as_array(chosen[piece]) // divisor)
+
+    def regrid(edges: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+        edge, blocks = _blocks_at(positions, edges[axis], extent)
+        return (*edges[:axis], edge, *edges[axis + 1 :]), lambda grid: select(grid, *blocks)
 
     with backend.active():
         if not packed:
@@ -46,8 +51,7 @@ def pick(parts: Parts, axis: int, positions: Positions) -> Parts:
         else:
             words = backend.xp.moveaxis(_repacked(parts.lines(), positions), -1, axis)
     shape = (*parts.shape[:axis], len(positions), *parts.shape[axis + 1 :])
-    block_shape = (*parts.block_shape[:axis], edge, *parts.block_shape[axis + 1 :])
-    return rebuilt(parts, shape, parts.axis, block_shape, words, lambda g: select(g, *blocks))
+    return rebuilt(parts, shape, parts.axis, words, regrid)
 
 
 def _as_array(positions: Positions) -> Array:
@@ -99,20 +103,23 @@ def values_at(parts: Parts, flat: Array) -> Parts:
     """A vector of the values at some host positions in C order, reading nothing else."""
     backend, bits, axis = backend_of(parts), parts.element.bits, parts.axis
     index: list[Array] = list(np.unravel_index(flat, parts.shape))
-    cells = [place // edge for place, edge in zip(index, parts.block_shape, strict=True)]
-    edge = _together(np.ravel_multi_index(cells, parts.scale_bits.shape)) or len(flat)
     word, shift = np.divmod(index[axis] * bits, 32)
 
     def words_at(places: Array) -> Array:
-        index[axis] = np.minimum(places, parts.words.shape[axis] - 1)
-        return parts.words[tuple(map(backend.from_host, index))].astype(np.uint64)
+        where = *index[:axis], np.minimum(places, parts.words.shape[axis] - 1), *index[axis + 1 :]
+        return parts.words[tuple(map(backend.from_host, where))].astype(np.uint64)
+
+    def regrid(edges: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+        cells = [place // edge for place, edge in zip(index, edges, strict=True)]
+        size = _together(np.ravel_multi_index(cells, grid_shape(parts.shape, edges))) or len(flat)
+        return (size,), operator.itemgetter(
+            tuple(backend.from_host(cell[::size].copy()) for cell in cells)
+        )
 
     with backend.active():
         pairs = words_at(word) | words_at(word + 1) << 32
         codes = (pairs >> backend.from_host(shift.astype(np.uint64))).astype(np.uint8)
-        owners = tuple(backend.from_host(cell[::edge].copy()) for cell in cells)
-        words = pack(codes, bits, backend.xp)
-        return parts.rearranged((len(flat),), 0, (edge,), words, lambda grid: grid[owners])
+        return rebuilt(parts, (len(flat),), 0, pack(codes, bits, backend.xp), regrid)
 
 
 def _whole_words(parts: Parts, positions: Positions) -> range | None:

@@ -6,17 +6,19 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-
-from .._common import Array, Shape
+from .._common import Shape
 from .._parts import Parts
-from .._scheme import scheme_name
+from .._scheme import Scheme, scheme_name
 from .inputs import check_same_device
 from .operand import backend_of
-from .repacking import codes_of, gathered, packed_along, rebuilt, words_of
+from .repacking import codes_of, packed_along, rebuilt, refined, unchanged, words_of
 from .reshaping import reshape
+
+_LEVELS = {
+    "block_shape": ("scale_bits", "affine"),
+    "global_shape": ("global_scale", "global_offset"),
+}
 
 
 def concatenate(pieces: Sequence[Parts], axis: int) -> Parts:
@@ -26,9 +28,8 @@ def concatenate(pieces: Sequence[Parts], axis: int) -> Parts:
     pieces = [piece for piece in pieces if piece.size]  # an empty one has no say in the scales
     if len(pieces) < 2:
         return pieces[0] if pieces else reshape(first, shape)
-    _check_global_scales(pieces)
-    first, backend = pieces[0], backend_of(first)
-    pieces = [packed_along(piece, first.axis) for piece in pieces]
+    pieces = _with_comparable_globals([packed_along(piece, pieces[0].axis) for piece in pieces])
+    first, backend = pieces[0], backend_of(pieces[0])
     xp, bits = backend.xp, first.element.bits
     with backend.active():
         if axis == first.axis and any(piece.shape[axis] * bits % 32 for piece in pieces[:-1]):
@@ -36,14 +37,18 @@ def concatenate(pieces: Sequence[Parts], axis: int) -> Parts:
         else:
             words = xp.concatenate([piece.words for piece in pieces], axis)
         if _share_one_scale(pieces):
-            return rebuilt(first, shape, first.axis, shape, words, lambda grid: grid)
-        block_shape = tuple(_common_edge(pieces, i, i == axis) for i in range(len(shape)))
-        grids = {
-            name: xp.concatenate([_refined(p, getattr(p, name), block_shape) for p in pieces], axis)
-            for name in ("scale_bits", "affine")
-            if getattr(first, name) is not None
-        }
-    return rebuilt(replace(first, **grids), shape, first.axis, block_shape, words, lambda g: g)
+            return rebuilt(first, shape, first.axis, words, lambda _: (shape, lambda grid: grid))
+        geometry, arrays = {"shape": shape}, first.arrays()
+        for level, names in _LEVELS.items():
+            if getattr(first.layout, level) is not None:
+                blocks = [(piece.shape, getattr(piece.layout, level)) for piece in pieces]
+                edges = tuple(_common_edge(blocks, i, i == axis) for i in range(len(shape)))
+                geometry[level] = edges
+                for name in arrays.keys() & names:
+                    grids = zip(blocks, (getattr(piece, name) for piece in pieces), strict=True)
+                    arrays[name] = xp.concatenate([refined(*b, edges, g) for b, g in grids], axis)
+    joined = Parts(first.layout._replace(**geometry), **arrays)  # type: ignore[arg-type]
+    return rebuilt(joined, shape, first.axis, words, unchanged)
 
 
 def _check_alike(pieces: Sequence[Parts], axis: int) -> None:
@@ -60,7 +65,7 @@ def _check_alike(pieces: Sequence[Parts], axis: int) -> None:
                 f"{pair} have shapes {first.shape} and {piece.shape}, "
                 f"but may differ only along axis {axis}"
             )
-        if replace(piece.scheme, block=first.scheme.block) != first.scheme:
+        if _without_blocks(piece) != _without_blocks(first):
             raise ValueError(
                 f"{pair} are {scheme_name(first.scheme)} and {scheme_name(piece.scheme)}, so "
                 "joining them would re-round; quantize both in one scheme, or dequantize() them"
@@ -72,46 +77,45 @@ def _check_alike(pieces: Sequence[Parts], axis: int) -> None:
             )
 
 
+def _without_blocks(parts: Parts) -> Scheme:
+    return replace(parts.scheme, block=None, global_block=None)
+
+
 def _host_bytes(pieces: Sequence[Parts], name: str) -> set[bytes]:
     arrays = [getattr(piece, name) for piece in pieces]
     return {backend_of(pieces[0]).to_host(a).tobytes() for a in arrays if a is not None}
 
 
-def _check_global_scales(pieces: Sequence[Parts]) -> None:
-    if all(piece.global_scale is pieces[0].global_scale for piece in pieces):
-        return  # slices of one array: no need to wait for a device
-    if len(found := _host_bytes(pieces, "global_scale")) > 1:
-        scales = np.frombuffer(b"".join(found), np.float32)
-        raise ValueError(
-            f"the arrays have different global scales, from {scales.min()} to {scales.max()}, so "
-            "joining them would re-round; quantize with one global_scale=, or dequantize() them"
-        )
+def _with_comparable_globals(pieces: list[Parts]) -> list[Parts]:
+    """The pieces as they are if they share one global block, and otherwise each with a grid."""
+    names, first = _LEVELS["global_shape"], pieces[0]
+    if all(piece.layout.global_shape is None for piece in pieces) and (
+        # Slices of one array need not wait for a device.
+        all(piece.global_scale is first.global_scale for piece in pieces)
+        or all(len(_host_bytes(pieces, name)) < 2 for name in names)
+    ):
+        return pieces
+
+    def gridded(piece: Parts) -> Parts:
+        if piece.layout.global_shape is not None:
+            return piece
+        grids = {n: a.reshape((1,) * piece.ndim) for n, a in piece.arrays().items() if n in names}
+        return replace(piece, layout=piece.layout._replace(global_shape=piece.shape), **grids)
+
+    return list(map(gridded, pieces))
 
 
 def _share_one_scale(pieces: Sequence[Parts]) -> bool:
     """Whether these are parts of one per-tensor array, which should come back as one block."""
     if any(piece.scheme.block is not None or piece.scale_bits.size > 1 for piece in pieces):
         return False
-    return all(len(_host_bytes(pieces, name)) < 2 for name in ("scale_bits", "affine"))
+    same = all(len(_host_bytes(pieces, name)) < 2 for name in _LEVELS["block_shape"])
+    return same and pieces[0].layout.global_shape is None
 
 
-def _common_edge(pieces: Sequence[Parts], axis: int, joined: bool) -> int:
-    edges = [piece.block_shape[axis] for piece in pieces]
-    cuts = [edge for edge, piece in zip(edges, pieces, strict=True) if edge < piece.shape[axis]]
+def _common_edge(blocks: list[tuple[Shape, Shape]], axis: int, joined: bool) -> int:
+    """`blocks` holds each piece's shape, and its block at one level."""
+    cuts = [edges[axis] for shape, edges in blocks if edges[axis] < shape[axis]]
     if joined:
-        cuts.extend(itertools.accumulate(piece.shape[axis] for piece in pieces[:-1]))
-    return math.gcd(*cuts) or edges[0]
-
-
-def _refined(piece: Parts, grid: Array, block_shape: Shape) -> Array:
-    """A piece's grid, with entries repeated to suit smaller blocks."""
-    for axis, (extent, edge) in enumerate(zip(piece.shape, block_shape, strict=True)):
-        starts, old_edge = range(0, extent, edge), piece.block_shape[axis]
-        if len(starts) != grid.shape[axis]:
-            grid = gathered(grid, axis, len(starts), partial(_owners, starts, old_edge))
-    return grid
-
-
-def _owners(starts: range, edge: int, piece: slice) -> Array:
-    starts = starts[piece]
-    return np.arange(starts.start, starts.stop, starts.step) // edge
+        cuts.extend(itertools.accumulate(shape[axis] for shape, _ in blocks[:-1]))
+    return math.gcd(*cuts) or blocks[0][1][axis]

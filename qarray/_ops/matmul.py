@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter, itemgetter, methodcaller
+from operator import attrgetter, ge, itemgetter, methodcaller, or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -197,11 +197,9 @@ def _stacking(batch: Array | Parts) -> View | None:
         return None if copies_much else partial(_tall_dense, shape)
     if batch.axis != batch.ndim - 1 or not batch.words.flags.c_contiguous:
         return None
-    if set(batch.block_shape[:-1]) == {1}:
-        return partial(_tall_parts, shape, (1, batch.block_shape[-1]))
-    if math.prod(batch.scale_bits.shape[:-1]) == 1:
-        return partial(_tall_parts, shape, (shape[0], batch.block_shape[-1]))
-    return None
+    in_lines = [set(map(min, block[:-1], batch.shape)) == {1} for block in batch.layout.levels]
+    wholes = [all(map(ge, block[:-1], batch.shape)) for block in batch.layout.levels]
+    return partial(_tall_parts, shape) if all(map(or_, in_lines, wholes)) else None
 
 
 def _tall_dense(shape: Shape, batch: Array) -> Array:
@@ -209,11 +207,15 @@ def _tall_dense(shape: Shape, batch: Array) -> Array:
         return batch.reshape(shape)
 
 
-def _tall_parts(shape: Shape, block_shape: Shape, batch: Parts) -> Parts:
+def _tall_parts(shape: Shape, batch: Parts) -> Parts:
     backend = backend_of(batch)
 
     def rows(array: Array) -> Array:
         return backend.xp.ascontiguousarray(array).reshape(-1, array.shape[-1])
 
+    def regrid(edges: Shape) -> tuple[Shape, View]:
+        in_lines = set(map(min, edges[:-1], batch.shape)) == {1}
+        return (1 if in_lines else shape[0], edges[-1]), rows
+
     with backend.active():
-        return batch.rearranged(shape, 1, block_shape, rows(batch.words), rows)
+        return batch.rearranged(shape, 1, rows(batch.words), regrid)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from .. import backends
 from .._common import Array, Shape, ceil_div, round_up, warn
-from .._parts import Parts, axis_last
+from .._parts import Parts, Regrid, axis_last
 from .._parts.packing import pack
+from .._scheme.blocks import nests
 from ..backends.protocol import Backend
 from .operand import backend_of
 
@@ -22,15 +26,8 @@ def along(axis: int, index: object) -> tuple[object, ...]:
     return (*[slice(None)] * axis, index)
 
 
-def rebuilt(
-    like: Parts,
-    shape: Shape,
-    axis: int,
-    block_shape: Shape,
-    words: Array,
-    grid: Callable[[Array], Array],
-) -> Parts:
-    """`Parts.rearranged`, copying any array whose items are not adjacent along the packed axis."""
+def rebuilt(like: Parts, shape: Shape, axis: int, words: Array, regrid: Regrid) -> Parts:
+    """`Parts.rearranged`, and then whatever copies its invariants need."""
     backend = backend_of(like)
 
     def adjacent(array: Array) -> Array:
@@ -42,9 +39,36 @@ def rebuilt(
         return backend.xp.moveaxis(copy, -1, axis)
 
     with backend.active():
-        return like.rearranged(
-            shape, axis, block_shape, adjacent(words), lambda old: adjacent(grid(old))
-        )
+        return _nested(like.rearranged(shape, axis, words, regrid)).converted(adjacent)
+
+
+def _nested(parts: Parts) -> Parts:
+    """With blocks that are cut wherever a global block ends."""
+    if nests(parts.shape, parts.block_shape, outer := parts.layout.levels[0]):
+        return parts
+    sizes = zip(parts.shape, parts.block_shape, outer, strict=True)
+    inner = tuple(small if big >= extent else math.gcd(small, big) for extent, small, big in sizes)
+    move = partial(refined, parts.shape, parts.block_shape, inner)
+    affine = None if parts.affine is None else move(parts.affine)
+    layout = parts.layout._replace(block_shape=inner)
+    return replace(parts, layout=layout, scale_bits=move(parts.scale_bits), affine=affine)
+
+
+def refined(shape: Shape, old: Shape, new: Shape, grid: Array) -> Array:
+    """A grid with its entries repeated, to suit smaller blocks."""
+
+    def owners(starts: range, edge: int, piece: slice) -> Array:
+        return np.arange(starts[piece].start, starts[piece].stop, starts.step) // edge
+
+    for axis, (extent, edge) in enumerate(zip(shape, new, strict=True)):
+        if len(starts := range(0, extent, edge)) != grid.shape[axis]:
+            grid = gathered(grid, axis, len(starts), partial(owners, starts, old[axis]))
+    return grid
+
+
+def unchanged(edges: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+    """The `Regrid` that keeps a level as it is."""
+    return edges, lambda grid: grid
 
 
 def moved_to(target: Backend, parts: Parts) -> Parts:
@@ -96,7 +120,7 @@ def packed_along(parts: Parts, axis: int) -> Parts:
     if axis == parts.axis:
         return parts
     words = words_of(parts, codes_of(parts), axis)
-    return rebuilt(parts, parts.shape, axis, parts.block_shape, words, lambda grid: grid)
+    return rebuilt(parts, parts.shape, axis, words, unchanged)
 
 
 def warn_if_grown(result: Parts, *sources: Parts) -> None:

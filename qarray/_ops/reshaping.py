@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 
 from .._common import Array, Shape, as_integer
 from .._parts import Layout, Parts
+from .._scheme.blocks import grid_shape, resolve_block
 from .operand import backend_of
 from .repacking import codes_of, gathered, rebuilt, words_of
 
@@ -21,6 +22,15 @@ class _Group(NamedTuple):
 
     old: list[int]
     new: list[int]
+
+
+class _Level(NamedTuple):
+    shape: Shape
+    block_shape: Shape
+
+    @property
+    def grid(self) -> Shape:
+        return grid_shape(self.shape, self.block_shape)
 
 
 def resolve_shape(requested: Any, current: Shape) -> Shape:
@@ -44,28 +54,30 @@ def reshape(parts: Parts, shape: Shape) -> Parts:
     if not parts.size:
         return _empty(parts, shape)
     groups = list(_groups(parts.shape, shape))
-    edges = dict.fromkeys(range(len(shape)), 1)
-    for group in groups:
-        edges.update(zip(group.new, _new_edges(parts, shape, group), strict=True))
-    block_shape = tuple(edges.values())
     packed = next((group for group in groups if parts.axis in group.old), None)
     axis = packed.new[-1] if packed else max(len(shape) - 1, 0)
-    layout = Layout(parts.scheme, shape, axis, block_shape, parts.dtype)
-    old_grid, new_grid = parts.scale_bits.shape, layout.grid
 
-    def regrid(grid: Array) -> Array:
-        grid = grid.reshape([math.prod(old_grid[i] for i in group.old) for group in groups])
-        for axis, group in enumerate(groups):
-            if grid.shape[axis] != (count := math.prod(new_grid[i] for i in group.new)):
-                grid = gathered(grid, axis, count, partial(_owners, parts, layout, group))
-        return grid.reshape(new_grid)
+    def regrid(old_edges: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+        old, edges = _Level(parts.shape, old_edges), dict.fromkeys(range(len(shape)), 1)
+        for group in groups:
+            edges.update(zip(group.new, _new_edges(old, shape, group), strict=True))
+        new = _Level(shape, tuple(edges.values()))
+        return new.block_shape, partial(_regridded, old, new, groups)
 
     with backend_of(parts).active():
         if packed and _keeps_words(parts, shape[axis], packed):
-            words = parts.words.reshape(layout.word_shape)
+            words = parts.words.reshape(parts.layout._replace(shape=shape, axis=axis).word_shape)
         else:
             words = words_of(parts, codes_of(parts).reshape(shape), axis)
-    return rebuilt(parts, shape, axis, block_shape, words, regrid)
+    return rebuilt(parts, shape, axis, words, regrid)
+
+
+def _regridded(old: _Level, new: _Level, groups: list[_Group], grid: Array) -> Array:
+    grid = grid.reshape([math.prod(old.grid[i] for i in group.old) for group in groups])
+    for axis, group in enumerate(groups):
+        if grid.shape[axis] != (count := math.prod(new.grid[i] for i in group.new)):
+            grid = gathered(grid, axis, count, partial(_owners, old, new, group))
+    return grid.reshape(new.grid)
 
 
 def _groups(old: Shape, new: Shape) -> Iterator[_Group]:
@@ -80,12 +92,12 @@ def _groups(old: Shape, new: Shape) -> Iterator[_Group]:
         yield group
 
 
-def _new_edges(parts: Parts, shape: Shape, group: _Group) -> list[int]:
+def _new_edges(old: _Level, shape: Shape, group: _Group) -> list[int]:
     if len(group.old) == len(group.new) == 1:
-        return [parts.block_shape[group.old[0]]]
+        return [old.block_shape[group.old[0]]]
     run = 1  # in the flattened group, every aligned run of this length lies in one block
     for axis in reversed(group.old):
-        extent, edge = parts.shape[axis], parts.block_shape[axis]
+        extent, edge = old.shape[axis], old.block_shape[axis]
         run *= extent if edge >= extent else math.gcd(extent, edge)
         if edge < extent:
             break
@@ -96,14 +108,14 @@ def _new_edges(parts: Parts, shape: Shape, group: _Group) -> list[int]:
     return edges
 
 
-def _owners(parts: Parts, new: Layout, group: _Group, piece: slice) -> Array:
+def _owners(old: _Level, new: _Level, group: _Group, piece: slice) -> Array:
     """For a piece of a group's new blocks, the flat index of the old block that each lies in."""
     cells = np.unravel_index(np.arange(piece.start, piece.stop), [new.grid[i] for i in group.new])
     corners = [cell * new.block_shape[i] for cell, i in zip(cells, group.new, strict=True)]
     starts = np.ravel_multi_index(corners, [new.shape[i] for i in group.new])
-    places = np.unravel_index(starts, [parts.shape[i] for i in group.old])
-    blocks = [place // parts.block_shape[i] for place, i in zip(places, group.old, strict=True)]
-    return np.ravel_multi_index(blocks, [parts.scale_bits.shape[i] for i in group.old])
+    places = np.unravel_index(starts, [old.shape[i] for i in group.old])
+    blocks = [place // old.block_shape[i] for place, i in zip(places, group.old, strict=True)]
+    return np.ravel_multi_index(blocks, [old.grid[i] for i in group.old])
 
 
 def _keeps_words(parts: Parts, length: int, packed: _Group) -> bool:
@@ -114,5 +126,10 @@ def _keeps_words(parts: Parts, length: int, packed: _Group) -> bool:
 
 
 def _empty(like: Parts, shape: Shape) -> Parts:
-    empty = Parts.allocated(Layout.in_rows(like.scheme, shape, like.dtype), backend_of(like).empty)
-    return replace(empty, global_scale=like.global_scale)
+    layout = Layout.in_rows(replace(like.scheme, global_block=None), shape, like.dtype)
+    if like.layout.global_shape is not None:
+        layout = layout._replace(scheme=like.scheme, global_shape=resolve_block(None, shape, 0))
+    empty = Parts.allocated(layout, backend_of(like).empty)
+    if layout.global_shape is None:
+        return replace(empty, global_scale=like.global_scale, global_offset=like.global_offset)
+    return empty

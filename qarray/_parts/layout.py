@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._common import FLOAT32, UINT32, Array, DType, Shape
+import numpy as np
+
+from .._common import UINT32, Array, DType, Shape
 from .._scheme import Scheme, element_of, scale_type_of
-from .._scheme.blocks import describe_block, grid_shape, resolve_block
+from .._scheme.blocks import Block, describe_block, grid_shape, nests, resolve_block
 from .._scheme.elements import Element
 from .._scheme.scale_types import ScaleType
 from .packing import word_count
@@ -29,11 +31,20 @@ class Layout(NamedTuple):
     axis: int
     block_shape: Shape
     dtype: DType
+    global_shape: Shape | None = None  # a global block, of whole blocks; None for one 0-d scale
 
     @classmethod
     def along(cls, axis: int, scheme: Scheme, shape: Shape, dtype: DType) -> Layout:
         """Packed along `axis`, in the scheme's own blocks."""
-        return cls(scheme, shape, axis, resolve_block(scheme.block, shape, axis), dtype)
+        inner, outer = resolve_block(scheme.block, shape, axis), None
+        if scheme.global_block is not None:
+            outer = resolve_block(scheme.global_block, shape, axis)
+            if not nests(shape, inner, outer):
+                raise ValueError(
+                    f"global_block={scheme.global_block} is {outer} in shape {shape}, which does "
+                    f"not cover whole blocks of {inner}; use multiples of those sizes, or -1"
+                )
+        return cls(scheme, shape, axis, inner, dtype, outer)
 
     @classmethod
     def in_rows(cls, scheme: Scheme, shape: Shape, dtype: DType) -> Layout:
@@ -64,6 +75,15 @@ class Layout(NamedTuple):
     def grid(self) -> Shape:
         return grid_shape(self.shape, self.block_shape)
 
+    @property
+    def global_grid(self) -> Shape:
+        return () if self.global_shape is None else grid_shape(self.shape, self.global_shape)
+
+    @property
+    def levels(self) -> list[Shape]:
+        """The block of each level that has a grid, outermost first."""
+        return [shape for shape in (self.global_shape, self.block_shape) if shape is not None]
+
     def stored(self) -> Pieces:
         """The arrays, by their fields in `Parts`."""
         scheme, scales = self.scheme, (self.grid, self.scale_type.storage)
@@ -72,7 +92,9 @@ class Layout(NamedTuple):
             zero_points = self.grid, self.element.code_dtype
             pieces["affine"] = zero_points if scheme.affine == "zero_point" else scales
         if scheme.two_level:
-            pieces["global_scale"] = (), FLOAT32
+            pieces["global_scale"] = self.global_grid, np.dtype(scheme.global_type)
+        if scheme.affine == "offset" and self.scale_type.integers:
+            pieces["global_offset"] = pieces["global_scale"]
         return pieces
 
     def pieces(self) -> Pieces:
@@ -83,30 +105,41 @@ class Layout(NamedTuple):
     def nbytes(self) -> int:
         return total_bytes(self.stored())
 
+    def rearranged(self, shape: Shape, axis: int, edges: Callable[[Shape], Shape]) -> Layout:
+        """In a new geometry, where `edges` gives each level's new block for its old one."""
+        outer = None if self.global_shape is None else edges(self.global_shape)
+        return Layout(self.scheme, shape, axis, edges(self.block_shape), self.dtype, outer)
+
     def transpose(self, axes: Sequence[int]) -> Layout:
-        shape, block = self.shape, self.block_shape
-        return Layout(
-            self.scheme,
-            tuple([shape[i] for i in axes]),
-            axes.index(self.axis),
-            tuple([block[i] for i in axes]),
-            self.dtype,
-        )
+        def permuted(sizes: Shape) -> Shape:
+            return tuple([sizes[i] for i in axes])
+
+        return self.rearranged(permuted(self.shape), axes.index(self.axis), permuted)
 
     def lines(self) -> Layout:
         """Of rank 1 or more, with the packed axis last."""
         if not self.shape:
-            return self._replace(shape=(1,), block_shape=(1,))
+            return self.rearranged((1,), 0, lambda edges: (1,))
         return self.transpose(axis_last(self.ndim, self.axis))
 
+    def _is_spelled(self, block: Block, actual: Shape) -> bool:
+        sizes = zip(resolve_block(block, self.shape, self.axis), actual, self.shape, strict=True)
+        return all(min(edge, extent) == min(size, extent) for edge, size, extent in sizes)
+
     def with_true_block(self) -> Layout:
-        """With a scheme whose `block` describes this geometry."""
-        edges = resolve_block(self.scheme.block, self.shape, self.axis)
-        sizes = zip(edges, self.block_shape, self.shape, strict=True)
-        if all(min(edge, extent) == min(actual, extent) for edge, actual, extent in sizes):
+        """With a scheme whose `block` and `global_block` describe this geometry."""
+        block, outer = self.scheme.block, self.scheme.global_block
+        if cut := not self._is_spelled(block, self.block_shape):
+            block = describe_block(self.block_shape, self.axis)
+        if self.global_shape is not None and (
+            cut or outer is None or not self._is_spelled(outer, self.global_shape)
+        ):
+            sizes = enumerate(zip(self.global_shape, self.shape, strict=True))
+            edges = [e if e < n else 1 if n == 1 and i != self.axis else -1 for i, (e, n) in sizes]
+            outer = describe_block(tuple(edges), self.axis)
+        if (block, outer) == (self.scheme.block, self.scheme.global_block):
             return self
-        block = describe_block(self.block_shape, self.axis)
-        return self._replace(scheme=replace(self.scheme, block=block))
+        return self._replace(scheme=replace(self.scheme, block=block, global_block=outer))
 
 
 def axis_last(ndim: int, axis: int) -> Shape:
@@ -119,6 +152,15 @@ def as_lines(array: Array, axis: int) -> Array:
     if axis == array.ndim - 1:
         return array
     return array.transpose(axis_last(array.ndim, axis)) if array.ndim else array.reshape(1)
+
+
+def per_inner_block(outer: Array, layout: Layout) -> Array:
+    """A host grid of global terms as float32, in a form that broadcasts against the inner grid."""
+    sizes = zip(layout.shape, layout.block_shape, layout.global_shape or (), strict=False)
+    for axis, (extent, small, big) in enumerate(sizes):
+        if big < extent:
+            outer = outer.take(np.arange(0, extent, small) // big, axis)
+    return outer.astype(np.float32)
 
 
 def total_bytes(pieces: Pieces) -> int:

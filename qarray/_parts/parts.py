@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter, methodcaller
+from typing import TypeAlias
 
 from .._common import Array, DType, Shape, ceil_div
 from .._scheme import Scheme
@@ -11,6 +13,9 @@ from .._scheme.elements import Element
 from .._scheme.scale_types import ScaleType
 from .layout import Layout, axis_last
 from .packing import word_count
+
+# From one level's block, its new block and what to do to each of its grids.
+Regrid: TypeAlias = Callable[[Shape], tuple[Shape, Callable[[Array], Array]]]
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +35,7 @@ class Parts:
     scale_bits: Array
     affine: Array | None = None
     global_scale: Array | None = None
+    global_offset: Array | None = None
     _swapped: Parts | None = field(default=None, init=False, repr=False)
 
     @classmethod
@@ -79,21 +85,20 @@ class Parts:
 
     def arrays(self) -> dict[str, Array]:
         """The stored arrays by field."""
-        names = ("words", "scale_bits", "affine", "global_scale")
+        names = ("words", "scale_bits", "affine", "global_scale", "global_offset")
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
-    def rearranged(
-        self,
-        shape: Shape,
-        axis: int,
-        block_shape: Shape,
-        words: Array,
-        grid: Callable[[Array], Array],
-    ) -> Parts:
-        """Parts with new geometry and words, and `grid` applied to each per-block array."""
-        affine = None if self.affine is None else grid(self.affine)
-        layout = Layout(self.layout.scheme, shape, axis, block_shape, self.layout.dtype)
-        return Parts(layout, words, grid(self.scale_bits), affine, self.global_scale)
+    def rearranged(self, shape: Shape, axis: int, words: Array, regrid: Regrid) -> Parts:
+        """Parts with a new geometry and words, and each level's grids to match."""
+        scheme, _, _, inner, dtype, outer = self.layout
+        inner, move = regrid(inner)
+        scale_bits, affine = move(self.scale_bits), _moved(move, self.affine)
+        global_scale, global_offset = self.global_scale, self.global_offset
+        if outer is not None:
+            outer, move = regrid(outer)
+            global_scale, global_offset = move(global_scale), _moved(move, global_offset)
+        layout = Layout(scheme, shape, axis, inner, dtype, outer)
+        return Parts(layout, words, scale_bits, affine, global_scale, global_offset)
 
     def converted(self, convert: Callable[[Array], Array]) -> Parts:
         """Parts with `convert`, such as a move or a copy, applied to each stored array."""
@@ -103,9 +108,13 @@ class Parts:
         """A view. `axes` is a permutation of `range(ndim)`."""
         if self.ndim < 2:
             return self
-        _, shape, axis, block_shape, _ = self.layout.transpose(axes)
-        words = self.words.transpose(axes)
-        return self.rearranged(shape, axis, block_shape, words, lambda grid: grid.transpose(axes))
+        shape, move = tuple([self.shape[i] for i in axes]), methodcaller("transpose", axes)
+        return self.rearranged(
+            shape,
+            axes.index(self.axis),
+            move(self.words),
+            lambda edges: (tuple([edges[i] for i in axes]), move),
+        )
 
     @property
     def swapped(self) -> Parts:
@@ -117,7 +126,9 @@ class Parts:
     def lines(self) -> Parts:
         """A view of rank 1 or more with the packed axis last, as back ends take it."""
         if not self.shape:
-            return self.rearranged((1,), 0, (1,), self.words, lambda grid: grid.reshape(1))
+            return self.rearranged(
+                (1,), 0, self.words, lambda _: ((1,), methodcaller("reshape", 1))
+            )
         if self.axis == len(self.shape) - 1:
             return self
         return self.transpose(axis_last(self.ndim, self.axis))
@@ -125,20 +136,19 @@ class Parts:
     def from_lines(self, ndim: int, axis: int) -> Parts:
         """The inverse of `lines`, for an array of `ndim` dimensions packed along `axis`."""
         if ndim == 0:
-            return self.rearranged((), 0, (), self.words, lambda grid: grid.reshape(()))
+            return self.rearranged((), 0, self.words, lambda _: ((), methodcaller("reshape", ())))
         if axis == ndim - 1:
             return self
         return self.transpose((*range(axis), ndim - 1, *range(axis, ndim - 1)))
 
     def insert_axis(self, axis: int) -> Parts:
         """A view with a new axis of length 1, for rank 1 or more."""
-        index = (*[slice(None)] * axis, None)
+        move = itemgetter((*[slice(None)] * axis, None))
         return self.rearranged(
             (*self.shape[:axis], 1, *self.shape[axis:]),
             self.axis + (axis <= self.axis),
-            (*self.block_shape[:axis], 1, *self.block_shape[axis:]),
-            self.words[index],
-            lambda grid: grid[index],
+            move(self.words),
+            lambda edges: ((*edges[:axis], 1, *edges[axis:]), move),
         )
 
     def select(self, axis: int, position: int) -> Parts:
@@ -147,18 +157,20 @@ class Parts:
         return self.rearranged(
             self.shape[:axis] + self.shape[axis + 1 :],
             self.axis - (axis < self.axis),
-            self.block_shape[:axis] + self.block_shape[axis + 1 :],
             self.words[(*before, position)],
-            lambda grid: grid[(*before, position // self.block_shape[axis])],
+            lambda edges: (
+                edges[:axis] + edges[axis + 1 :],
+                itemgetter((*before, position // edges[axis])),
+            ),
         )
 
     def window(self, axis: int, start: int, stop: int) -> Parts:
         """A view of `start:stop` along an axis.
 
-        The window starts on a block's edge or lies inside one block. Along the packed axis it
-        also starts on a word, and stops on one or at the end of the line.
+        At each level, the window starts on a block's edge or lies inside one block. Along the
+        packed axis it also starts on a word, and stops on one or at the end of the line.
         """
-        before, edge, bits = (slice(None),) * axis, self.block_shape[axis], self.element.bits
+        before, bits = (slice(None),) * axis, self.element.bits
         stop = min(stop, self.shape[axis])
         span = slice(start, stop)
         if axis == self.axis:
@@ -166,7 +178,13 @@ class Parts:
         return self.rearranged(
             (*self.shape[:axis], stop - start, *self.shape[axis + 1 :]),
             self.axis,
-            self.block_shape,
             self.words[(*before, span)],
-            lambda grid: grid[(*before, slice(start // edge, ceil_div(stop, edge)))],
+            lambda edges: (
+                edges,
+                itemgetter((*before, slice(start // edges[axis], ceil_div(stop, edges[axis])))),
+            ),
         )
+
+
+def _moved(move: Callable[[Array], Array], grid: Array | None) -> Array | None:
+    return None if grid is None else move(grid)

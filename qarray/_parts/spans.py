@@ -12,17 +12,19 @@ WINDOW_VALUES = 1 << 20
 
 def spans(parts: Parts, axis: int, size: int) -> Iterator[tuple[int, int]]:
     """`(start, stop)` pairs that cover an axis and suit `Parts.window`, of about `size` each."""
-    extent, edge = parts.shape[axis], parts.block_shape[axis]
     grain = 32 if axis == parts.axis else 1  # 32 codes of any width fill whole words
-    unit = math.lcm(edge, grain)
-    if unit <= size or (edge < extent and edge % grain):
-        step, outer = max(size // unit, 1) * unit, extent
-    else:  # cut inside each block
-        step, outer = max(size // grain, 1) * grain, edge
-    for first in range(0, extent, outer):
-        last = min(first + outer, extent)
-        for start in range(first, last, step):
-            yield start, min(start + step, last)
+
+    def cut(first: int, last: int, edges: list[int]) -> Iterator[tuple[int, int]]:
+        edge, *finer = edges
+        unit = math.lcm(edge, grain)
+        if not finer or unit <= size or (edge < last - first and edge % grain):
+            step = max(size // unit, 1) * unit
+            yield from ((start, min(start + step, last)) for start in range(first, last, step))
+        else:  # cut inside each block
+            for start in range(first, last, edge):
+                yield from cut(start, min(start + edge, last), finer)
+
+    return cut(0, parts.shape[axis], [*(block[axis] for block in parts.layout.levels), 1])
 
 
 def windows(parts: Parts, values: int = WINDOW_VALUES) -> Iterator[tuple[slice, slice, Parts]]:

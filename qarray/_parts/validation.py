@@ -5,7 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from .._common import Array
+from .._scheme.blocks import nests
 from .._scheme.scale_types import ScaleType
+from .layout import per_inner_block
 from .parts import Parts
 
 
@@ -21,6 +23,8 @@ def structural_flaw(parts: Parts) -> str | None:
         long = array.size and shape[parts.axis : parts.axis + 1] > (1,)
         if long and array.strides[parts.axis] != array.itemsize:
             return f"{name} is not contiguous along the packed axis"
+    if not nests(parts.shape, parts.block_shape, parts.layout.levels[0]):
+        return f"its global blocks {parts.layout.global_shape} cut its blocks {parts.block_shape}"
     lines = parts.lines()
     used = lines.shape[-1] * parts.element.bits % 32
     if used and (lines.words[..., -1] >> used).any():
@@ -37,25 +41,50 @@ def _largest(bits: Array, stored: ScaleType) -> Array:
     return stored.to_float(np.array(top, stored.storage))
 
 
+def _float_flaw(bits: Array, stored: ScaleType, term: str) -> str | None:
+    if not np.isfinite(_largest(bits, stored)):
+        return f"{term} is NaN or infinite"
+    if not stored.signed and bits.max(initial=0) > stored.largest_bits:
+        return f"{term} is negative, which {stored.name} never is"
+    return None
+
+
+def _range_flaw(integers: Array, least: int, most: int, term: str) -> str | None:
+    inside = least <= integers.min(initial=0) and integers.max(initial=0) <= most
+    return None if inside else f"{term} is outside {least} to {most}"
+
+
+def _term_flaw(bits: Array, stored: ScaleType, term: str) -> str | None:
+    if stored.integers:
+        return _range_flaw(bits.view(stored.dtype), stored.integers[0], stored.integers[-1], term)
+    return _float_flaw(bits, stored, term)
+
+
+def _global_flaw(parts: Parts, outer: Array, inner: Array, term: str) -> str | None:
+    """Integer terms may have a negative factor, as in GGUF. Floats carry their own sign."""
+    stored, least, most = parts.scale_type, outer.min(initial=0), outer.max(initial=0)
+    peak = np.float32(np.maximum(most, -least))
+    if not (np.isfinite(peak) and (stored.integers or least >= 0)):
+        return f"a global {term} is {least if least < 0 else most}, which is negative or not finite"
+    bound = stored.largest + 1 if stored.integers else _largest(inner, stored)
+    if np.isfinite(peak * np.float32(bound)):
+        return None
+    if np.isfinite(stored.to_float(inner) * per_inner_block(outer, parts.layout)).all():
+        return None
+    return f"the global {term} {peak} does not give finite {term}s"
+
+
 def flaw(parts: Parts) -> str | None:
     """A structural flaw, or else a stored value that no checked `quantize` produces."""
-    if problem := structural_flaw(parts):
-        return problem
-    stored = parts.scale_type
+    stored, affine = parts.scale_type, parts.scheme.affine
     with np.errstate(all="ignore"):
-        largest = _largest(parts.scale_bits, stored)
-        if not np.isfinite(largest):
-            return "a scale is NaN or infinite"
-        if not stored.signed and parts.scale_bits.max(initial=0) > stored.largest_bits:
-            return f"a scale is negative, which {stored.name} never is"
-        outer = parts.global_scale
-        if outer is not None and not (0 <= outer < np.inf and np.isfinite(largest * outer)):
-            return f"the global scale {outer} is negative, or does not give finite scales"
-        if parts.affine is not None and parts.scheme.affine == "offset":
-            if not np.isfinite(_largest(parts.affine, stored)):
-                return "an offset is NaN or infinite"
-        elif parts.affine is not None:
-            least, most = parts.element.code_range
-            if parts.affine.min(initial=0) < least or parts.affine.max(initial=0) > most:
-                return f"a zero point is outside {least} to {most}"
-    return None
+        found = structural_flaw(parts) or _term_flaw(parts.scale_bits, stored, "a scale")
+        if affine == "offset":
+            found = found or _term_flaw(parts.affine, stored, "an offset")
+        elif affine:
+            found = found or _range_flaw(parts.affine, *parts.element.code_range, "a zero point")
+        if parts.global_scale is not None:
+            found = found or _global_flaw(parts, parts.global_scale, parts.scale_bits, "scale")
+        if parts.global_offset is not None:
+            found = found or _global_flaw(parts, parts.global_offset, parts.affine, "offset")
+    return found

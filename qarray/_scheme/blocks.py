@@ -11,19 +11,19 @@ from .._common import Array, Shape, as_integer, ceil_div
 Block: TypeAlias = int | tuple[int, ...] | None
 
 
-def check_block(block: Any) -> Block:
+def check_block(block: Any, argument: str = "block") -> Block:
     if block is None:
         return None
     if isinstance(block, tuple | list):
-        return tuple(_check_edge(edge, block) for edge in block)
-    return _check_edge(block, block)
+        return tuple(_check_edge(edge, block, argument) for edge in block)
+    return _check_edge(block, block, argument)
 
 
-def _check_edge(edge: Any, block: Any) -> int:
-    size = as_integer(edge, "each size in block")
+def _check_edge(edge: Any, block: Any, argument: str) -> int:
+    size = as_integer(edge, f"each size in {argument}")
     if size != -1 and not 0 < size < 2**63:
         raise ValueError(
-            f"block={block!r} is out of range: use sizes from 1 to 2**63 - 1, "
+            f"{argument}={block!r} is out of range: use sizes from 1 to 2**63 - 1, "
             "-1 for a whole axis, or None for the whole tensor"
         )
     return size
@@ -57,6 +57,13 @@ def describe_block(block_shape: Shape, axis: int) -> Block:
     if block_shape and all(edge == 1 for i, edge in enumerate(block_shape) if i != axis):
         return block_shape[axis]
     return block_shape
+
+
+def nests(shape: Shape, inner: Shape, outer: Shape) -> bool:
+    """Whether each outer block is made of whole inner ones."""
+    return all(
+        big >= n or big % small == 0 for n, small, big in zip(shape, inner, outer, strict=True)
+    )
 
 
 def grid_shape(shape: Shape, block_shape: Shape) -> Shape:

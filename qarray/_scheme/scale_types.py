@@ -14,13 +14,14 @@ from .._common import Array, DType
 
 @dataclass(frozen=True, eq=False)
 class ScaleType:
-    """A float type whose values are kept as unsigned integers, since kernels lack most of them."""
+    """A type whose values are kept as unsigned bit patterns, since kernels lack most of them."""
 
     name: str
     dtype: Any
     signed: bool
     nan_bits: int
     exponent_only: bool = False  # it holds powers of two, and so neither zero nor a sign
+    integers: range | None = None  # an integer type's values, in two's complement, one to a byte
 
     @cached_property
     def storage(self) -> DType:
@@ -28,7 +29,7 @@ class ScaleType:
 
     @cached_property
     def largest(self) -> float:
-        return float(ml_dtypes.finfo(self.dtype).max)
+        return float(self.integers[-1] if self.integers else ml_dtypes.finfo(self.dtype).max)
 
     @cached_property
     def largest_bits(self) -> int:
@@ -45,7 +46,7 @@ class ScaleType:
 
     @property
     def fine(self) -> bool:
-        """Whether its steps are small beside an element's, and it can hold an offset."""
+        """Whether its steps are small beside an element's."""
         return self.storage.itemsize > 1
 
     @property
@@ -55,11 +56,13 @@ class ScaleType:
 
     @property
     def sign_bit(self) -> int:
-        return 1 << (8 * self.storage.itemsize - 1) if self.signed else 0
+        return 1 << (8 * self.storage.itemsize - 1) if self.signed and not self.integers else 0
 
     def to_bits(self, values: Array) -> Array:
         """Round float32 values to nearest. The caller keeps them in range."""
-        return np.asarray(values, np.float32).astype(self.dtype).view(self.storage)
+        values = np.asarray(values, np.float32)
+        rounded = np.asarray(np.rint(values)) if self.integers else values
+        return rounded.astype(self.dtype).view(self.storage)
 
     def to_float(self, bits: Array) -> Array:
         return np.asarray(bits).view(self.dtype).astype(np.float32)
@@ -74,6 +77,11 @@ SCALE_TYPES = {
         ScaleType("e4m3", ml_dtypes.float8_e4m3fn, True, 0x7F),
         ScaleType("ue4m3", ml_dtypes.float8_e4m3fn, False, 0x7F),
         ScaleType("e8m0", ml_dtypes.float8_e8m0fnu, False, 0xFF, exponent_only=True),
+        ScaleType("uint4", np.uint8, False, 0, integers=range(16)),
+        ScaleType("uint6", np.uint8, False, 0, integers=range(64)),
+        ScaleType("int6", np.int8, True, 0, integers=range(-32, 32)),
+        ScaleType("int8", np.int8, True, 0, integers=range(-128, 128)),
     )
 }
-OFFSET_TYPES = tuple(name for name, scale in SCALE_TYPES.items() if scale.fine)
+OFFSET_TYPES = tuple(name for name, scale in SCALE_TYPES.items() if scale.fine or scale.integers)
+GLOBAL_TYPES = ("float32", "float16")

@@ -14,9 +14,13 @@ from .._common import unknown_name
 from .._float_mode import keeps_subnormals
 from .blocks import Block, check_block
 from .elements import Element, codebook_element, custom_element, named_element
-from .scale_types import OFFSET_TYPES, SCALE_TYPES, ScaleType
+from .scale_types import GLOBAL_TYPES, OFFSET_TYPES, SCALE_TYPES, ScaleType
 
 AFFINE_KINDS = ("zero_point", "offset")
+_DEFAULTS = {
+    "scale": "float32", "two_level": False, "affine": None,
+    "global_block": None, "global_type": "float32",
+}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,11 +41,16 @@ class Scheme:
         along the packed axis, and a tuple is a right-aligned rectangle. ``-1`` is a whole axis.
     scale
         How inner scales are stored: ``float32``, ``float16``, ``bfloat16``, ``e4m3``,
-        ``ue4m3`` or ``e8m0``.
+        ``ue4m3`` or ``e8m0``; under a global scale also ``uint4``, ``uint6``, ``int6`` or ``int8``.
     two_level
-        Whether one float32 global scale stands above the inner scales.
+        Whether a global scale stands above the inner scales.
     affine
         ``"zero_point"`` for an integer per block, ``"offset"`` for a float per block, or None.
+        Under integer scales an offset is such an integer too, times a ``global_offset``.
+    global_block
+        The values that share a global scale, spelled like `block`, in whole inner blocks.
+    global_type
+        How global scales are stored: ``float32`` or ``float16``.
 
     Examples
     --------
@@ -55,6 +64,8 @@ class Scheme:
     scale: str = "float32"
     two_level: bool = False
     affine: Literal["zero_point", "offset"] | None = None
+    global_block: Block = None
+    global_type: str = "float32"
     _key: ClassVar[tuple[Any, ...]]  # set on each instance, but kept out of the dataclass's fields
 
     @keeps_subnormals
@@ -71,10 +82,12 @@ class Scheme:
         if not isinstance(self.two_level, bool | np.bool_):
             raise TypeError(f"two_level must be True or False, not {self.two_level!r}")
         store("two_level", bool(self.two_level))
+        store("global_block", check_block(self.global_block, "global_block"))
         self._check_affine(element)
+        self._check_global_level()
         # A codebook is compared by its bytes, since 0.0 == -0.0 but they decode differently.
         name = self.element if isinstance(self.element, str) else element.table.tobytes()
-        store("_key", (name, self.block, self.scale, self.two_level, self.affine))
+        store("_key", (name, self.block, *self._options().values()))
 
     def _check_affine(self, element: Element) -> None:
         if self.affine is not None and self.affine not in AFFINE_KINDS:
@@ -90,6 +103,28 @@ class Scheme:
                 f"will not do; use {', '.join(OFFSET_TYPES)}"
             )
 
+    def _check_global_level(self) -> None:
+        if not isinstance(self.global_type, str) or self.global_type not in GLOBAL_TYPES:
+            raise unknown_name("global_type", self.global_type, GLOBAL_TYPES)
+        needs = {
+            "scale": SCALE_TYPES[self.scale].integers,
+            "global_block": self.global_block is not None,
+            "global_type": self.global_type != "float32",
+        }
+        for name in (name for name, needed in needs.items() if needed and not self.two_level):
+            raise ValueError(
+                f"{name}={getattr(self, name)!r} needs a global scale; pass two_level=True"
+            )
+        inner, outer = self.block, self.global_block  # rectangles are checked against a shape
+        whole = outer in (None, -1) or not (isinstance(inner, int) and isinstance(outer, int))
+        if not whole and (inner == -1 or outer % inner):  # type: ignore[operator]
+            raise ValueError(
+                f"global_block={outer} must cover whole blocks of {inner}; use a multiple, or -1"
+            )
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _DEFAULTS}
+
     def __eq__(self, other: object) -> bool:
         return self._key == other._key if isinstance(other, Scheme) else NotImplemented
 
@@ -97,20 +132,17 @@ class Scheme:
         return hash(self._key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self.element, self.block, self.scale, self.two_level, self.affine)
+        return _rebuild, (self.element, self.block, *self._options().values())
 
     def __repr__(self) -> str:
-        defaults = {"scale": "float32", "two_level": False, "affine": None}
-        options = "".join(
-            f", {name}={getattr(self, name)!r}"
-            for name, default in defaults.items()
-            if getattr(self, name) != default
-        )
+        changed = {name: v for name, v in self._options().items() if v != _DEFAULTS[name]}
+        options = "".join(f", {name}={value!r}" for name, value in changed.items())
         return f"Scheme({self.element!r}, block={self.block!r}{options})"
 
 
-def _rebuild(element: Any, block: Block, scale: str, two_level: bool, affine: Any) -> Scheme:
-    return Scheme(element, block=block, scale=scale, two_level=two_level, affine=affine)
+def _rebuild(element: Any, block: Block, *options: Any) -> Scheme:
+    """Unpickle. Older pickles have fewer options."""
+    return Scheme(element, block=block, **dict(zip(_DEFAULTS, options, strict=False)))
 
 
 _rebuild.__module__ = "qarray._scheme"  # as every pickle names it
@@ -123,6 +155,13 @@ def element_of(scheme: Scheme) -> Element:
 
 def scale_type_of(scheme: Scheme) -> ScaleType:
     return SCALE_TYPES[scheme.scale]
+
+
+def _k_quant(element: str, block: int, scale: str, affine: Any = None) -> Scheme:
+    return Scheme(
+        element, block=block, scale=scale, two_level=True, affine=affine,
+        global_block=256, global_type="float16",
+    )  # fmt: skip
 
 
 presets: Mapping[str, Scheme] = MappingProxyType(
@@ -147,6 +186,17 @@ presets: Mapping[str, Scheme] = MappingProxyType(
         "nvfp4": Scheme("e2m1", block=16, scale="ue4m3", two_level=True),
         "nf4": Scheme("nf4", block=64),
         "cb4": Scheme("cb4", block=16, scale="e4m3", two_level=True),
+        "cb4_row": Scheme("cb4", block=16, scale="int8", two_level=True, global_block=-1),
+        "q2_k": _k_quant("uint2", 16, "uint4", "offset"),
+        "q3_k": _k_quant("int3", 16, "int6"),
+        "q4_k": _k_quant("uint4", 32, "uint6", "offset"),
+        "q5_k": _k_quant("uint5", 32, "uint6", "offset"),
+        "q6_k": _k_quant("int6", 16, "int8"),
+        "iq4_xs": _k_quant("iq4_nl", 32, "int6"),
+        "q4_1": Scheme("uint4", block=32, scale="float16", affine="offset"),
+        "q5_0": Scheme("int5", block=32, scale="float16"),
+        "q5_1": Scheme("uint5", block=32, scale="float16", affine="offset"),
+        "int8_b256": Scheme("int8s", block=256),
     }
 )
 _PRESET_NAMES = {scheme: name for name, scheme in presets.items()}

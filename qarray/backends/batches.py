@@ -34,7 +34,7 @@ def _matrix_of(batch: Any) -> Any:
         return Dense(batch.shape[-2:], batch.strides[-2:], batch.dtype)
     if isinstance(batch, Layout):
         axis = int(batch.axis != batch.ndim - 2)
-        return batch._replace(shape=batch.shape[-2:], axis=axis, block_shape=batch.block_shape[-2:])
+        return batch.rearranged(batch.shape[-2:], axis, lambda edges: edges[-2:])
     return batch
 
 
@@ -66,7 +66,9 @@ def _cross_section(backend: Backend, stack: Parts, position: int) -> Parts:
         return stack.rearranged(
             (rows, length),
             1,
-            stack.block_shape[1:],
             words,
-            lambda grid: xp.ascontiguousarray(grid[position // stack.block_shape[0]]),
+            lambda edges: (
+                edges[1:],
+                lambda grid: xp.ascontiguousarray(grid[position // edges[0]]),
+            ),
         )

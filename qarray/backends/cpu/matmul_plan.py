@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._common import Array, ceil_div, round_up
+from ..._common import Array, Shape, ceil_div, round_up
 from ..._parts import Layout
 from ..protocol import Dense, Matmul, MatmulProblem, Shuffling
 from .codec.formats import GRAINS, SEGMENT, STEP, Integers, format_of, integers_of
@@ -24,7 +24,7 @@ from .kernels.activations import CHUNK
 from .kernels.panels import MOST_UNIT_COLUMNS, MOST_UNIT_ROWS, Blocking
 from .kernels.records import INTEGER_CHUNK, LaneRecords, Records, pack_integers
 from .kernels.results import RESULT_TYPES
-from .preshuffle import shuffles_grids
+from .preshuffle import is_shuffled
 from .sheets import DTYPE_NAMES
 
 INTEGER_TILE_ROWS = 4  # taller tiles are no faster, and pad more
@@ -152,16 +152,19 @@ def _blocking(product: _Product, height: int, span: int) -> tuple[int, Blocking[
         unit_panels //= 2
     units = ceil_div(padded_rows, unit_rows) * ceil_div(panels, unit_panels)
 
-    def fill(width: int, plain: bool) -> int:
+    def fill(width: int, block: Shape | None) -> int:
+        """`block` is None for an array that is absent or, if preshuffled, always in panels."""
+        tall = block is not None and not is_shuffled(block)
+        plain = arrangement is Arrangement.LINES or (tall and not across)
         return compiled(shuffle.fill_panel, isa, width=width).address if plain else 0
 
-    plain_words, format = arrangement is Arrangement.LINES, format_of(w)
-    plain_grids = plain_words or not (across or shuffles_grids(w))
+    format, global_width = format_of(w), 8 * np.dtype(w.scheme.global_type).itemsize
     return units, Blocking(
         product.depth, padded_rows, unit_rows, unit_panels, span, out_type,
-        fill_words=fill(32, plain_words),
-        fill_scales=fill(format.scale_item.width, plain_grids),
-        fill_affine=fill(format.affine_item.width, plain_grids),
+        fill_words=fill(32, None),
+        fill_scales=fill(format.scale_item.width, w.block_shape),
+        fill_affine=fill(format.affine_item.width, w.block_shape),
+        fill_globals=fill(global_width, w.global_shape),
     )  # fmt: skip
 
 

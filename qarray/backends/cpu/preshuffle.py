@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
-from ..._common import UINT32, Array, ceil_div
-from ..._parts import Layout, Parts
+from ..._common import UINT32, Array, Shape, ceil_div
+from ..._parts import Parts
 from ..._parts.packing import pack, unpack, word_count
 from ..protocol import Backend, Shuffled
 from .codec.formats import STEP
@@ -43,14 +45,14 @@ def _repacked(parts: Parts) -> Parts:
         codes = unpack(lines.words[row : row + step], bits, length)
         words[:, word_count(row, bits) : word_count(row + step, bits)] = pack(codes.T, bits)
     turned = lines.rearranged(
-        (length, rows), 1, lines.block_shape[::-1], words, lambda grid: grid.T.copy()
+        (length, rows), 1, words, lambda edges: (edges[::-1], lambda grid: grid.T.copy())
     )
     return turned.swapped if parts.axis == 1 else turned
 
 
-def shuffles_grids(matrix: Layout) -> bool:
+def is_shuffled(block: Shape) -> bool:
     """Blocks that span several lines keep their plain grids, which shuffling would repeat."""
-    return matrix.block_shape[0] == 1
+    return block[0] == 1
 
 
 class Panels(Shuffled):
@@ -61,21 +63,25 @@ class Panels(Shuffled):
         plain = source if source.axis == 1 else _repacked(source)
         steps = ceil_div(plain.shape[1], STEP)
         words = _to_panels(isa, plain.words, steps * plain.element.bits)
-        self._grids_shuffled = shuffles_grids(source.layout)
 
-        def grid(array: Array) -> Array:
-            return _to_panels(isa, array, array.shape[1]) if self._grids_shuffled else array.copy()
+        def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+            if is_shuffled(block):
+                return block, lambda grid: _to_panels(isa, grid, grid.shape[1])
+            return block, np.copy
 
-        self.parts = plain.rearranged(plain.shape, 1, plain.block_shape, words, grid)
+        self.parts = plain.rearranged(plain.shape, 1, words, regrid)
         super().__init__(backend, source.layout, self.parts.nbytes)
 
     def plain(self) -> Parts:
         parts, (rows, length) = self.parts, self.shape
         words = _from_panels(self.isa, parts.words, rows, word_count(length, parts.element.bits))
 
-        def grid(array: Array) -> Array:
-            blocks = ceil_div(length, parts.block_shape[1])
-            return _from_panels(self.isa, array, rows, blocks) if self._grids_shuffled else array
+        def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+            if is_shuffled(block):
+                return block, lambda grid: _from_panels(
+                    self.isa, grid, rows, ceil_div(length, block[1])
+                )
+            return block, np.asarray
 
-        plain = parts.rearranged(parts.shape, 1, parts.block_shape, words, grid)
+        plain = parts.rearranged(parts.shape, 1, words, regrid)
         return plain if self.layout.axis == 1 else _repacked(plain)

@@ -67,10 +67,10 @@ def _as_one_matrix(problem: QuantizeProblem) -> Layout | None:
     steps = zip(shape, strides, (math.prod(shape[i + 1 :]) for i in range(out.ndim)), strict=True)
     contiguous = all(size == 1 or stride == step * dtype.itemsize for size, stride, step in steps)
     if out.ndim != 2:
-        if not contiguous or set(map(min, out.block_shape[:-1], shape[:-1])) - {1}:
+        if not contiguous or any(set(map(min, block[:-1], shape)) - {1} for block in out.levels):
             return None
         rows = math.prod(shape[:-1])
-        out = out._replace(shape=(rows, shape[-1]), axis=1, block_shape=(1, out.block_shape[-1]))
+        out = out.rearranged((rows, shape[-1]), 1, lambda edges: (1, edges[-1]))
     return out._replace(shape=(1, out.size)) if contiguous and joins_rows(out) else out
 
 
@@ -122,12 +122,12 @@ class _Quantizer:
         find_range = _plan_range(self._isa, self._dtype, shape) if self._finds_global else None
 
         def rows(array: Array) -> Array:
-            return array.reshape(-1, array.shape[-1])
+            return array.reshape(-1, array.shape[-1]) if array.ndim else array
 
         def run(x: Array, out: Parts, importance: None) -> int:
             arrays, tensor_range = stored(out), ABSENT
             if reshapes:
-                x, arrays = rows(x), (*map(rows, arrays[:3]), *arrays[3:])
+                x, arrays = rows(x), (*map(rows, arrays[:5]), *arrays[5:])
             if find_range:
                 find_range(x, tensor_range := _EMPTY_RANGE.copy())
             return launch((x, ABSENT), arrays, tensor_range)

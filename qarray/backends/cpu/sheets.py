@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
 from ..._parts import Layout, Parts
 from ..protocol import Dense
 from .codec.formats import GRAINS, SEGMENT
@@ -45,27 +45,28 @@ def _merges(array: Array, axis: int) -> bool:
 def _merged(sheet: Sheet, axis: int) -> Sheet | None:
     """Views with `axis` and the next as one, if blocks stay rectangles and nothing is copied."""
     parts = sheet.parts
-    (outer, inner), (tall, wide) = parts.shape[axis : axis + 2], parts.block_shape[axis : axis + 2]
+    outer, inner = parts.shape[axis : axis + 2]
     if axis + 1 == parts.axis and inner * parts.element.bits % 32:
         return None
-    if outer == 1 or (tall == 1 and inner % wide == 0):
-        edge = wide
-    elif wide >= inner:
-        edge = min(tall, outer) * inner
-    else:
-        return None
-    arrays = sheet.dense, sheet.importance, parts.words, parts.scale_bits, parts.affine
-    if not all(_merges(array, axis) for array in arrays if array is not None):
+
+    def merged(block: Shape) -> Shape:
+        """The block after merging, or () if it would be no rectangle."""
+        tall, wide = block[axis : axis + 2]
+        if outer == 1 or (tall == 1 and inner % wide == 0):
+            return (*block[:axis], wide, *block[axis + 2 :])
+        return (*block[:axis], min(tall, outer) * inner, *block[axis + 2 :]) * (wide >= inner)
+
+    arrays = sheet.dense, sheet.importance, *parts.arrays().values()
+    arrays = tuple(array for array in arrays if array is not None and array.ndim)
+    if not (all(map(merged, parts.layout.levels)) and all(_merges(a, axis) for a in arrays)):
         return None
 
     def merge(array: Array) -> Array:
         return array.reshape(*array.shape[:axis], -1, *array.shape[axis + 2 :])
 
     shape = (*parts.shape[:axis], outer * inner, *parts.shape[axis + 2 :])
-    block = (*parts.block_shape[:axis], edge, *parts.block_shape[axis + 2 :])
-    return sheet.viewed(
-        parts.rearranged(shape, parts.axis - 1, block, merge(parts.words), merge), merge
-    )
+    view = parts.rearranged(shape, parts.axis - 1, merge(parts.words), lambda b: (merged(b), merge))
+    return sheet.viewed(view, merge)
 
 
 def _as_row(sheet: Sheet) -> Sheet:
@@ -74,8 +75,9 @@ def _as_row(sheet: Sheet) -> Sheet:
 
 def joins_rows(matrix: Layout) -> bool:
     """Whether a matrix's rows are so short that they are best seen, and can be, as one line."""
-    (rows, columns), (height, width) = matrix.shape, matrix.block_shape
-    whole = height == 1 and columns % width == 0 and columns * matrix.element.bits % 32 == 0
+    (rows, columns), width = matrix.shape, matrix.block_shape[1]
+    whole = all(tall == 1 and columns % wide == 0 for tall, wide in matrix.levels)
+    whole = whole and columns * matrix.element.bits % 32 == 0
     return rows > 1 and whole and columns < (SEGMENT if width < columns else 2 * GRAINS[0])
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._common import Array
-from ..._parts import Parts
+from ..._parts import Parts, per_inner_block
 from ..._scheme import Scheme, scale_type_of
 from ..._scheme.blocks import spread
 from ..._scheme.elements import SMALL_FLOATS, Element
@@ -25,8 +25,13 @@ class Scaling(NamedTuple):
 
 
 def scaling_of(
-    scheme: Scheme, scale_bits: Array, affine: Array | None, global_scale: Array | None
+    scheme: Scheme,
+    scale_bits: Array,
+    affine: Array | None,
+    global_scale: Array | None,
+    global_offset: Array | None = None,
 ) -> Scaling:
+    """The global terms are float32, and broadcast against the inner ones."""
     scale = scale_type_of(scheme).to_float(scale_bits)
     if global_scale is not None:
         scale = scale * global_scale
@@ -34,7 +39,14 @@ def scaling_of(
         return Scaling(scale, None, None)
     if scheme.affine == "zero_point":
         return Scaling(scale, affine.astype(F32), None)
-    return Scaling(scale, None, scale_type_of(scheme).to_float(affine))
+    offset = scale_type_of(scheme).to_float(affine)
+    return Scaling(scale, None, offset if global_offset is None else offset * global_offset)
+
+
+def per_block_scaling(parts: Parts) -> Scaling:
+    outer = parts.global_scale, parts.global_offset
+    terms = [term if term is None else per_inner_block(term, parts.layout) for term in outer]
+    return scaling_of(parts.scheme, parts.scale_bits, parts.affine, *terms)
 
 
 def divided(x: Array, scale: Array) -> Array:
@@ -72,5 +84,5 @@ def per_block(reduce: np.ufunc, x: Array, parts: Parts) -> Array:
 
 
 def per_value(parts: Parts) -> Scaling:
-    grids = scaling_of(parts.scheme, parts.scale_bits, parts.affine, parts.global_scale)
+    grids = per_block_scaling(parts)
     return Scaling(*(g if g is None else spread(g, parts.shape, parts.block_shape) for g in grids))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..jit.emitter import Emitter, Matrix, PaddedSource
-from ..jit.vectors import F32, I8, I16, I32, Index, Pointer, Type, Value, Variable, interleave
+from ..jit.emitter import Emitter, PaddedSource
+from ..jit.vectors import F32, I8, I16, I32, Index, Pointer, Value, Variable, interleave
 from . import floats
 from .formats import GRAINS, SEGMENT, STEP, VALUE_BYTES, VALUES, WIDEST_READ, Format
 from .stored import Stored
@@ -29,15 +29,25 @@ class Scaling(NamedTuple):
         return values * self.scale + self.affine
 
 
-def widen_scale(g: Emitter, bits: Value, format: Format, global_scale: Value) -> Value:
+def widen_scale(g: Emitter, bits: Value, format: Format, outer: Sequence[Value]) -> Value:
+    """`outer` holds the float32 global scale and global offset, as far as the format has them."""
     scale = floats.widen(g.isa, bits, format.scale)
-    return scale * global_scale if format.two_level else scale
+    return scale * outer[0] if outer else scale
 
 
-def widen_affine(g: Emitter, bits: Value, format: Format) -> Value:
+def widen_affine(g: Emitter, bits: Value, format: Format, outer: Sequence[Value]) -> Value:
     if format.affine == "zero_point":
         return bits.to(F32, signed=format.kind == "int")
-    return floats.widen(g.isa, bits, format.scale)
+    offset = floats.widen(g.isa, bits, format.scale)
+    return offset * outer[1] if len(outer) > 1 else offset
+
+
+def first_globals(g: Emitter, format: Format, stored: Stored, row: Value) -> list[Value]:
+    """The float32 global terms at the start of a plain line, in every lane."""
+    if not (outer := format.outer):
+        return []
+    terms = stored.global_terms(outer, row)
+    return [floats.widen(g.isa, term.load().splat(g.lanes), outer.type) for term in terms]
 
 
 class Elements:
@@ -173,49 +183,79 @@ def grain_blocks(
 class LineScales:
     """The float32 scaling of each grain in one segment of a line."""
 
-    def __init__(self, g: Emitter, format: Format, stored: Stored) -> None:
-        self._g, self._format, self._stored = g, format, stored
+    def __init__(self, g: Emitter, format: Format, stored: Stored, read: int = WIDEST_READ) -> None:
+        """`read` is the most values whose scales are read at once, even past a line's end."""
+        self._g, self._format, self._stored, self._read = g, format, stored, read
         self._entries = SEGMENT // format.grain + GRAINS[0]
         self._terms = [g.buffer(F32, self._entries) for _ in range(2 if format.affine else 1)]
         self._uniform: list[Value] = []
 
-    def load(self, grid_row: Value, start: Value, count: Value) -> None:
+    def load(self, row: Value, start: Value, count: Value) -> None:
         """Widen the scaling of `count` values from `start`, which is a multiple of the grain."""
-        g, format, stored = self._g, self._format, self._stored
-
-        def scale(bits: Value) -> Value:
-            return widen_scale(g, bits, format, stored.global_scale)
-
-        self._uniform = []
-        self._widen(stored.scales, format.scale_item, scale, 0, grid_row, start, count)
-        if format.affine:
-            self._widen(
-                stored.affine, format.affine_item, lambda bits: widen_affine(g, bits, format),
-                1, grid_row, start, count,
-            )  # fmt: skip
-
-    def _widen(
-        self,
-        grid: Matrix,
-        item: Type,
-        widen: Callable[[Value], Value],
-        term: int,
-        grid_row: Value,
-        start: Value,
-        count: Value,
-    ) -> None:
-        g, grain, row = self._g, self._format.grain, grid.row(grid_row, item)
-        if self._format.block == "line":
-            self._uniform.append(widen(row.load().splat(g.lanes)))
+        g, format, stored, grain = self._g, self._format, self._stored, self._format.grain
+        grids = [(stored.scales, format.scale_item), (stored.affine, format.affine_item)]
+        grid_row, grains = row // stored.block_rows, count.ceil_div(grain)
+        sources = [grid.row(grid_row, item) for grid, item in grids[: len(self._terms)]]
+        widenings = list(zip((widen_scale, widen_affine), self._terms, strict=False))
+        if format.block == "line":
+            outer = first_globals(g, format, stored, row)
+            self._uniform = [
+                widen(g, source.load().splat(g.lanes), format, outer)
+                for source, (widen, _) in zip(sources, widenings, strict=True)
+            ]
             return
-        grains, source = count.ceil_div(grain), row + start // grain
-        if self._format.block == "other":
-            source = g.buffer(item, self._entries)
-            with grain_blocks(g, grain, self._stored.block_columns, start, grains) as (at, block):
-                (source + at).store(row[block])
+        if format.block == "other":
+            sources = self._by_grain(sources, stored.block_columns, start, grains)
+        else:
+            sources = [source + start // grain for source in sources]
+        globals_at = self._globals(row, start, count)
         # Padding gets finite terms too, since matmul multiplies it by zero.
-        with g.loop(0, count.ceil_div(WIDEST_READ) * (WIDEST_READ // grain), g.lanes) as at:
-            (self._terms[term] + at).store(widen(g.load_first(source + at, grains - at)))
+        with g.loop(0, count.ceil_div(self._read) * (self._read // grain), g.lanes) as at:
+            outer = globals_at(at)
+            for source, (widen, terms) in zip(sources, widenings, strict=True):
+                (terms + at).store(widen(g, g.load_first(source + at, grains - at), format, outer))
+
+    def _by_grain(
+        self, lines: list[Pointer], block: Value, start: Value, grains: Value
+    ) -> list[Pointer]:
+        """Copies with an entry for each grain, of lines with one for each block."""
+        g = self._g
+        copies = [g.buffer(line.item, self._entries) for line in lines]
+        with grain_blocks(g, self._format.grain, block, start, grains) as (at, index):
+            for copy, line in zip(copies, lines, strict=True):
+                (copy + at).store(line[index])
+        return copies
+
+    def _globals(self, row: Value, start: Value, count: Value) -> Callable[[Value], list[Value]]:
+        """A function from a grain of the segment to the global terms of a vector of grains."""
+        g, format, grain = self._g, self._format, self._format.grain
+        if not (outer := format.outer) or outer.block in ("matrix", "line"):
+            uniform = first_globals(g, format, self._stored, row)
+            return lambda at: uniform
+        lines = self._stored.global_terms(outer, row)
+
+        def widened(line: Pointer, at: Value, entries: Value) -> Value:
+            return floats.widen(g.isa, g.load_first(line + at, entries - at), outer.type)
+
+        if outer.block == "other" or outer.run % grain:
+            grains = count.ceil_div(grain)
+            copies = self._by_grain(lines, self._stored.global_columns, start, grains)
+            return lambda at: [widened(copy, at, grains) for copy in copies]
+        first, per_run = start // outer.run, outer.run // grain
+        runs = (start + count - 1) // outer.run - first + 1
+        tables = [g.buffer(F32, self._entries + g.lanes) for _ in lines]
+        with g.loop(0, runs, g.lanes) as at:
+            for table, line in zip(tables, lines, strict=True):
+                (table + at).store(widened(line + first, at, runs))
+
+        def at_grain(at: Value) -> list[Value]:
+            position = start % outer.run // grain + at
+            base = (position // per_run).min(runs - 1)  # padding takes the last run's
+            ahead = (position - base * per_run).min(2**30).to(I32) + g.vector(range(g.lanes), I32)
+            picks = (ahead // min(per_run, 2**30)).min((runs - 1 - base).to(I32))
+            return [g.isa.lookup(table + base, g.lanes)(picks) for table in tables]
+
+        return at_grain
 
     def at(self, offset: Value, extra: int = 0, starts: Sequence[int] = ()) -> Scaling:
         """For the values from `offset + extra` in the segment, or those `starts` values on.
@@ -248,7 +288,7 @@ class Lines:
         `start` is a multiple of the step and the grain. Words are prefetched `ahead` bytes on.
         """
         g, format, bits = self._g, self._format, self._format.bits
-        self._scales.load(row // self._stored.block_rows, start, count)
+        self._scales.load(row, start, count)
         words = self._words.row(row, I32) + start // STEP * bits
         source = PaddedSource(g, words, (count * bits).ceil_div(32), bits)
         with g.loop(0, count.ceil_div(STEP)) as step:

@@ -76,6 +76,8 @@ def widen(isa: Isa, bits: Value, name: str) -> Value:
     """Float32 from the bit patterns of a dense type, a scale type or a small float."""
     if name == "float32":
         return bits.view(F32)
+    if name in SCALE_TYPES and SCALE_TYPES[name].integers:
+        return bits.to(I8).to(F32, signed=SCALE_TYPES[name].signed)
     if name == "bfloat16":
         return (bits.to(I32) << 16).view(F32)
     if name in SCALE_TYPES and SCALE_TYPES[name].exponent_only:

@@ -19,7 +19,7 @@ from .floats import STORAGE
 STEP = 32  # values per step along a line: at any width they fill whole words, `bits` of them
 SEGMENT = 2048  # values of a line whose scales are widened at once
 GRAINS = (128, 64, 32, 16)
-WIDEST_READ = 256  # values whose scales a kernel may read at once, even past a line's end
+WIDEST_READ = 256  # values whose scales a kernel usually reads at once
 
 # Offsets in an element's table, in 32-bit words.
 VALUES = 0  # float32, by code
@@ -32,6 +32,15 @@ CELL_COUNT = 32
 ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
 
 
+class Outer(NamedTuple):
+    """The global scales of a two-level scheme."""
+
+    type: str
+    offsets: bool  # whether there are global offsets too
+    block: Literal["matrix", "line", "run", "other"]  # how long a global block is
+    run: int  # a global block's length, if that is a power of two
+
+
 class Format(NamedTuple):
     """A scheme and a line's block, reduced to what changes the code of a kernel."""
 
@@ -41,7 +50,7 @@ class Format(NamedTuple):
     ordered: bool  # a codebook's codes are its values' ranks
     celled: bool  # see `cells_of`
     scale: str
-    two_level: bool
+    outer: Outer | None
     affine: str | None
     grain: int  # aligned runs of this many values share a scale, so a vector needs only one
     block: Literal["grain", "line", "other"]  # how long a block is
@@ -49,6 +58,10 @@ class Format(NamedTuple):
     @property
     def scale_type(self) -> ScaleType:
         return SCALE_TYPES[self.scale]
+
+    @property
+    def has_global_grid(self) -> bool:
+        return self.outer is not None and self.outer.block != "matrix"
 
     @property
     def scale_item(self) -> Type:
@@ -60,11 +73,25 @@ class Format(NamedTuple):
 
 
 def format_of(lines: Layout) -> Format:
-    return _format(lines.scheme, lines.block_shape[-1], lines.shape[-1])
+    return _format(lines.scheme, lines.block_shape[-1], lines.shape[-1], _outer_of(lines))
+
+
+def _outer_of(lines: Layout) -> Outer | None:
+    scheme, outer = lines.scheme, lines.global_shape
+    if not scheme.two_level:
+        return None
+    terms = scheme.global_type, scheme.affine == "offset" and bool(lines.scale_type.integers)
+    if outer is None:
+        return Outer(*terms, "matrix", 0)
+    edge = outer[-1]
+    # A short line under a preset's own block keeps that preset's kernels.
+    if edge >= lines.shape[-1] and not (edge == scheme.global_block and edge & (edge - 1) == 0):
+        return Outer(*terms, "line", 0)
+    return Outer(*terms, "other", 0) if edge & (edge - 1) else Outer(*terms, "run", edge)
 
 
 @lru_cache(maxsize=1024)
-def _format(scheme: Scheme, block: int, length: int) -> Format:
+def _format(scheme: Scheme, block: int, length: int, outer: Outer | None) -> Format:
     """The format of lines of `length` values in blocks of `block`."""
     element = element_of(scheme)
     grain = next((grain for grain in GRAINS if block % grain == 0), 1)
@@ -80,7 +107,7 @@ def _format(scheme: Scheme, block: int, length: int) -> Format:
         ordered=codebook and bool((np.diff(element.table.astype(np.float64)) > 0).all()),
         celled=codebook and cells_of(element) is not None,
         scale=scheme.scale,
-        two_level=scheme.two_level,
+        outer=outer,
         affine=scheme.affine,
         grain=grain,
         block=kind,

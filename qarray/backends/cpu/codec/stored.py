@@ -10,24 +10,29 @@ import numpy as np
 from ...._common import Array
 from ...._parts import Layout, Parts
 from ..jit.emitter import Bundle, Matrix, data_of
-from ..jit.vectors import F32, I64, Value
-from .formats import table_of
+from ..jit.vectors import I64, Pointer, Value
+from .floats import STORAGE
+from .formats import Outer, table_of
 
 ABSENT = np.zeros((1, 2), np.int32)  # stands in for an array that a kernel will not read
-_ONE = np.ones((), np.float32)
 
 
 def stored_argument(layout: Layout, table: Array | None = None) -> Callable[[Parts], Any]:
     """A function from a matrix's parts to its `Stored`. `table` replaces the element's own."""
     table = table_of(layout.element) if table is None else table
     # Blocks are cut to the shape, so that no index can overflow.
-    sizes = np.array([layout.shape[1], *map(min, layout.block_shape, layout.shape)], np.int64)
-    affine, two_level = layout.scheme.affine, layout.scheme.two_level
+    blocks = layout.block_shape, layout.global_shape or layout.shape
+    edges = [min(pair) for block in blocks for pair in zip(block, layout.shape, strict=True)]
+    sizes, names = np.array([layout.shape[1], *edges], np.int64), layout.stored()
+    affine, scaled, shifted = (
+        name in names for name in ("affine", "global_scale", "global_offset")
+    )
     return lambda parts: (
         parts.words,
         parts.scale_bits,
         parts.affine if affine else ABSENT,
-        parts.global_scale if two_level else _ONE,
+        parts.global_scale if scaled else ABSENT,
+        parts.global_offset if shifted else ABSENT,
         table,
         sizes,
     )
@@ -39,11 +44,17 @@ class Stored(Bundle):
     def __init__(self, arrays: Value) -> None:
         super().__init__(arrays)
         self.words, self.scales, self.affine = (Matrix(self._items[i]) for i in range(3))
-        self._global, self.table, sizes = (data_of(self._items[i]) for i in range(3, 6))
-        self.length, self.block_rows, self.block_columns = (sizes.view(I64)[i] for i in range(3))
-        self.global_scale = self._global.view(F32).load()
+        self.table, sizes = data_of(self._items[5]), data_of(self._items[6]).view(I64)
+        self.length, self.block_rows, self.block_columns = (sizes[i] for i in range(3))
+        self.global_rows, self.global_columns = sizes[3], sizes[4]
 
-    def set_global_scale(self, value: Value, condition: Value) -> None:
-        self.global_scale = condition.select(value, self.global_scale)
-        with self.global_scale.builder.if_then(condition.ir):
-            self._global.view(F32).store(value)
+    def global_grids(self, outer: Outer) -> list[Matrix]:
+        """The global scales, and any global offsets, unless one block is the whole matrix."""
+        return [Matrix(self._items[3 + term]) for term in range(1 + outer.offsets)]
+
+    def global_terms(self, outer: Outer, row: Value) -> list[Pointer]:
+        """The global scales, and any global offsets, along a plain line."""
+        item = STORAGE[outer.type]
+        if outer.block == "matrix":
+            return [data_of(self._items[3 + term]).view(item) for term in range(1 + outer.offsets)]
+        return [grid.row(row // self.global_rows, item) for grid in self.global_grids(outer)]

@@ -101,7 +101,7 @@ class _WordProducts:
             lines, sources = [], []
             for i, scales in enumerate(self._scales):
                 line = (first + i).min(self._words.rows - 1)
-                scales.load(line // self._stored.block_rows, start, count)
+                scales.load(line, start, count)
                 lines.append(self._words.row(line, I32) + start // per_word)
                 sources.append(PaddedSource(g, lines[-1], count.ceil_div(per_word), step))
             with g.loop(0, count.ceil_div(per_word), step) as word:

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Generic, NamedTuple
 
-from ..codec.decode import Scaling, widen_affine, widen_scale
+from ..codec import floats
+from ..codec.decode import Scaling, first_globals, widen_affine, widen_scale
+from ..codec.floats import STORAGE
 from ..codec.formats import SEGMENT, STEP, Format
 from ..codec.stored import Stored
 from ..jit.emitter import CACHE_LINE, Emitter, Matrix
@@ -36,6 +38,7 @@ class Blocking(NamedTuple, Generic[Integer]):
     fill_words: Integer
     fill_scales: Integer
     fill_affine: Integer
+    fill_globals: Integer
 
 
 class Unit(NamedTuple):
@@ -101,6 +104,18 @@ class Panel:
             )
             for grid, item, fill in terms[: 2 if format.affine else 1]
         ]  # fmt: skip
+        self._uniform = [] if format.has_global_grid else first_globals(g, format, stored, start)
+        self._globals: list[Pointer] = []
+        if format.outer and format.has_global_grid:
+            self._first_global = self._global_of(start)
+            runs = self._global_of(start + count - 1) - self._first_global + 1
+            self._globals = [
+                self._span(
+                    grid, STORAGE[format.outer.type], blocking.fill_globals, stored.global_rows,
+                    self._first_global, runs, SEGMENT // format.grain + 1,
+                )
+                for grid in stored.global_grids(format.outer)
+            ]  # fmt: skip
         # What is read after this span: the same span of the next panel, or this panel's next.
         hops = (blocking.unit_panels > 1) & blocking.fill_words.equals(0)
         self._ahead = hops.select(words.row_stride, STREAM_AHEAD)
@@ -112,6 +127,12 @@ class Panel:
         return position // (
             self._format.grain if self._format.block == "grain" else self._stored.block_columns
         )
+
+    def _global_of(self, position: Value) -> Value:
+        assert self._format.outer
+        if self._format.outer.block == "line":
+            return self._g.index(0)
+        return position // (self._format.outer.run or self._stored.global_columns)
 
     def _span(
         self,
@@ -145,20 +166,32 @@ class Panel:
             for at in range(0, width * width_of(scales.item) // 8, CACHE_LINE):
                 (scales.view(I8) + self._scales_ahead + at).prefetch(level=2)
 
-    def scalings(self, offset: Value, padding: bool = False) -> list[Scaling]:
-        """One for each vector across the panel. `padding` allows offsets past the line's end."""
-        g, format = self._g, self._format
-        block = self._block_of(offset)
-        if format.block == "other":
+    def term_bits(self, offset: Value, vector: int, padding: bool = False) -> list[Value]:
+        """The stored scales and any affine terms. `padding` allows offsets past the line's end."""
+        g, block = self._g, self._block_of(offset)
+        if self._format.block == "other":
             block = self._block_of(self.start + offset) - self._first_block
         row = (block.min(self._last) if padding else block) * g.isa.panel_width
-        found = []
-        for at in range(0, g.isa.panel_width, g.lanes):
-            bits = [(term + row + at).load(g.lanes) for term in self._terms]
-            affine = widen_affine(g, bits[1], format) if format.affine else None
-            found.append(
-                Scaling(widen_scale(g, bits[0], format, self._stored.global_scale), affine)
-            )
+        return [(term + row + vector * g.lanes).load(g.lanes) for term in self._terms]
+
+    def globals(self, offset: Value, vector: int, padding: bool = False) -> list[Value]:
+        """The float32 global scale and global offset, as far as the format has them."""
+        g, outer = self._g, self._format.outer
+        if not (outer and self._globals):
+            return self._uniform
+        position = self.start + (offset.min(self.count - 1) if padding else offset)
+        at = (self._global_of(position) - self._first_global) * g.isa.panel_width + vector * g.lanes
+        return [
+            floats.widen(g.isa, (term + at).load(g.lanes), outer.type) for term in self._globals
+        ]
+
+    def scalings(self, offset: Value, padding: bool = False) -> list[Scaling]:
+        """One for each vector across the panel."""
+        g, format, found = self._g, self._format, []
+        for v in range(g.isa.panel_vectors):
+            bits, outer = self.term_bits(offset, v, padding), self.globals(offset, v, padding)
+            affine = widen_affine(g, bits[1], format, outer) if format.affine else None
+            found.append(Scaling(widen_scale(g, bits[0], format, outer), affine))
         return found
 
 

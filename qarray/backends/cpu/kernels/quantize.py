@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any, Generic, NamedTuple
 
 from ..codec import floats
-from ..codec.decode import LineScales
+from ..codec.decode import LineScales, first_globals
 from ..codec.encode import Encoder, pack_step
 from ..codec.floats import EXPONENT_MASK, STORAGE, order_key
 from ..codec.formats import SEGMENT, STEP, Format
@@ -63,7 +63,7 @@ def _patch(
     first = (tiling.column_origin + left) // block
     return Patch(
         source.x, choice.dtype, source.importance if choice.weighted else None,
-        top, bottom, left, right, tiling.column_origin,
+        top, bottom, left, right, tiling.row_origin, tiling.column_origin,
         grid_row=(tiling.row_origin + top) // out.block_rows,
         first_block=first,
         blocks=(tiling.column_origin + right - 1) // block - first + 1,
@@ -84,15 +84,18 @@ def quantize(
 ) -> None:
     """`shared_ranges` has a pair of keys for each block. A search needs whole ones in each unit."""
     chooser, stages = Chooser(g, format, choice, constants, out.table), tiling.stages
-    if format.two_level:  # every thread stores the same value
-        ends = [order_key(tensor_range.view(I32)[i]).view(F32).splat(g.lanes) for i in (0, 1)]
-        out.set_global_scale(chooser.global_scale(*ends).lane(0), stages & FIND_GLOBAL > 0)
+    if format.outer:
+        with g.when(stages & FIND_GLOBAL > 0):  # every thread stores the same value
+            ends = [order_key(tensor_range.view(I32)[i]).view(F32).splat(g.lanes) for i in (0, 1)]
+            found = floats.narrow(g.isa, chooser.global_scale(*ends), format.outer.type)
+            out.global_terms(format.outer, g.index(0))[0].store(found.lane(0))
+    outer = [*first_globals(g, format, out, g.index(0)), g.vector(1)][0]
     ranges = Ranges(g, format, out.block_columns, choice.dtype, choice.peak_only)
     flags, x, item = Variable(g.vector(0, I32)), source.x, STORAGE[choice.dtype]
 
     with g.units() as unit:
         patch = _patch(unit, source, out, tiling, format, choice)
-        *_, top, bottom, left, right, column_origin, grid_row, first, blocks = patch
+        *_, top, bottom, left, right, _, column_origin, grid_row, first, blocks = patch
         shared = shared_ranges.row(grid_row, I32) + 2 * first
 
         # A tall unit's rows are far apart, and too many for the second cache to keep.
@@ -112,7 +115,7 @@ def quantize(
             with g.loop(0, blocks, g.lanes) as at:
                 least, most = ranges.at(at)
                 flags.value |= chooser.choose(
-                    least, most, out.global_scale,
+                    least, most, outer,
                     out.scales.row(grid_row, format.scale_item) + first + at,
                     out.affine.row(grid_row, format.affine_item) + first + at,
                     blocks - at,
@@ -126,7 +129,7 @@ def quantize(
             ahead = ((right - left) * (width_of(item) // 8)).min(16 * READ_AHEAD)
             ahead = (stages & MEASURE > 0).select(ahead + READ_AHEAD, READ_AHEAD)
             ahead = tall.select(x.row_stride * ROWS_AHEAD, ahead)
-            _encode(g, format, chooser.encoder, out, patch, tiling.row_origin, ahead)
+            _encode(g, format, chooser.encoder, out, patch, ahead)
     g.report(flags.value.reduce(Value.__or__))
 
 
@@ -136,16 +139,15 @@ def _encode(
     encoder: Encoder,
     out: Stored,
     patch: Patch,
-    row_origin: Value,
     ahead: Value,
 ) -> None:
     scales, bits = LineScales(g, format, out), format.bits
     with g.loop(patch.top, patch.bottom) as row:
         with g.pieces(patch.left, patch.right, SEGMENT) as (start, count):
             position, length = patch.column_origin + start, (count * bits).ceil_div(32)
-            scales.load(patch.grid_row, position, count)
+            scales.load(patch.row_origin + row, position, count)
             values = patch.x.row(row, STORAGE[patch.dtype]) + start
-            line = out.words.row(row_origin + row, I32) + position // STEP * bits
+            line = out.words.row(patch.row_origin + row, I32) + position // STEP * bits
             source, sink = PaddedSource(g, values, count, STEP), PaddedSink(g, line, length, bits)
             with g.loop(0, count.ceil_div(STEP)) as step:
                 at = step * STEP

@@ -155,7 +155,7 @@ def pack_integers(
         if isinstance(records, LaneRecords):
             records.clear_step(g, packed, row, start + count - 1)
         source_row = row.min(words.rows - 1)  # padding rows are computed, and never written out
-        line_scales.load(source_row // stored.block_rows, start, count)
+        line_scales.load(source_row, start, count)
         line = words.row(source_row, I32) + start // STEP * bits
         source = PaddedSource(g, line, (count * bits).ceil_div(32), bits)
         with g.pieces(0, count, STEP) as (at, present):

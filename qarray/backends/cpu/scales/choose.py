@@ -110,7 +110,9 @@ class Chooser:
     def scale_of(self, bits: Value, outer: Value) -> Value:
         """The scale of bit patterns in int32 lanes, times the global scale."""
         format = self._format
-        return widen_scale(self._g, bits.to(format.scale_item), format, outer)
+        return widen_scale(
+            self._g, bits.to(format.scale_item), format, [outer] if format.outer else []
+        )
 
     def round_scale(self, span: Value, reach: Value, outer: Value) -> Value:
         stored, rounds_up = self._stored, self._choice.rounds_up
@@ -218,7 +220,7 @@ class Chooser:
                 terms.value = g.load_first(affine, count)
             elif format.affine:
                 terms.value, overflow.value = self.fit_affine(low, high, scale)
-            term = widen_affine(g, terms.value, format) if format.affine else None
+            term = widen_affine(g, terms.value, format, []) if format.affine else None
             infinite = self.decodes_to_infinity(low, high, Scaling(scale, term))
             if given:
                 overflow.value |= infinite

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..codec import floats
-from ..codec.decode import LineScales, Scaling, widen_affine, widen_scale
+from ..codec.decode import LineScales, Scaling, first_globals, widen_affine, widen_scale
 from ..codec.formats import SEGMENT, Format
 from ..codec.stored import Stored
 from ..jit.emitter import Emitter, Matrix, PaddedSource
@@ -30,6 +30,7 @@ class Patch(NamedTuple):
     bottom: Value
     left: Value
     right: Value
+    row_origin: Value
     column_origin: Value
     grid_row: Value
     first_block: Value
@@ -100,7 +101,7 @@ class SumsByRow:
         sums.clear(patch.blocks)
         with g.loop(patch.top, patch.bottom) as row:
             with g.pieces(patch.left, patch.right, SEGMENT) as (start, length):
-                scales.load(patch.grid_row, patch.column_origin + start, length)
+                scales.load(patch.row_origin + row, patch.column_origin + start, length)
                 read = self._reader(row, start, length, sums.run)
 
                 def weighted(at: Value, extra: int) -> list[Value]:
@@ -136,17 +137,18 @@ class SumsByLane(SumsByRow):
     def of(self, count: int, terms: Terms) -> list[Pointer]:
         g, format, patch, stored = self._g, self._format, self._patch, self._stored
         results, lanes = [g.buffer(F32, SEGMENT // format.grain) for _ in range(count)], g.lanes
+        outer = first_globals(g, format, stored, patch.row_origin + patch.top)
         with g.loop(0, patch.blocks, lanes) as block:
             first, present = patch.first_block + block, patch.blocks - block
             bits = g.load_first(
                 stored.scales.row(patch.grid_row, format.scale_item) + first, present
             )
-            scaling = Scaling(widen_scale(g, bits, format, stored.global_scale), None)
+            scaling = Scaling(widen_scale(g, bits, format, outer), None)
             if format.affine:
                 bits = g.load_first(
                     stored.affine.row(patch.grid_row, format.affine_item) + first, present
                 )
-                scaling = Scaling(scaling.scale, widen_affine(g, bits, format))
+                scaling = Scaling(scaling.scale, widen_affine(g, bits, format, outer))
             sums = [Variable(g.vector(0)) for _ in results]
             with g.loop(block * format.grain, (block + lanes) * format.grain, 2 * lanes) as at:
                 for values in self._columns + at, self._columns + at + lanes:

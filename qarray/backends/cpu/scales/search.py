@@ -10,7 +10,7 @@ import math
 
 from ...._scheme.candidates import LEAST_VARIANCE, MARGIN, Anchor, Candidate
 from ...._scheme.rules import FLOAT32_MAX
-from ..codec.decode import Scaling, widen_affine
+from ..codec.decode import Scaling, first_globals, widen_affine
 from ..codec.formats import Format
 from ..codec.stored import Stored
 from ..jit.emitter import Emitter
@@ -33,7 +33,10 @@ class Search:
         flat: bool,
     ) -> None:
         self._g, self._format, self._chooser, self._ranges = g, format, chooser, ranges
-        self._blocks, self._outer = patch.blocks, out.global_scale
+        self._blocks, self._outer = (
+            patch.blocks,
+            [*first_globals(g, format, out, patch.row_origin + patch.top), g.vector(1)][0],
+        )
         self._sum = (SumsByLane if flat else SumsByRow)(g, format, chooser, out, patch).of
         terms = [(out.scales, format.scale_item), (out.affine, format.affine_item)]
         self._stored = [
@@ -72,7 +75,7 @@ class Search:
         return [span, reach, flip > 0, low, high]
 
     def _scaling(self, terms: list[Value]) -> Scaling:
-        affine = widen_affine(self._g, terms[1], self._format) if self._format.affine else None
+        affine = widen_affine(self._g, terms[1], self._format, []) if self._format.affine else None
         return Scaling(self._chooser.scale_of(terms[0].to(I32), self._outer), affine)
 
     def _move_anchor(self, to: Value) -> None:
