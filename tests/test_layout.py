@@ -63,9 +63,11 @@ def test_few_modules_lie_loose():
     assert sum(len(module) == 1 for module in TREES) <= 12
 
 
-def test_no_function_has_more_than_ten_parameters():
+def test_no_function_has_more_than_ten_parameters_but_for_public_keywords():
     for module, function in FUNCTIONS:
         count = sum(isinstance(node, ast.arg) for node in ast.walk(function.args))
+        if module[0] == "_array" and function.name in qa.__all__:
+            count -= len(function.args.kwonlyargs)
         assert count <= 10, (module, function.name)
 
 

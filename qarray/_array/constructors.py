@@ -12,7 +12,7 @@ from .._common import FLOAT64, UINT32, Array, Shape, as_integer
 from .._float_mode import keeps_subnormals
 from .._ops.inputs import host_array, output_dtype, real_array
 from .._ops.supplied import Supplied, integers_within, refuse
-from .._parts import Layout, Parts
+from .._parts import Layout, Parts, per_inner_block
 from .._parts.packing import clear_padding, pack
 from .._scheme import Scheme, as_scheme, element_of, scheme_name
 from .._scheme.blocks import check_axis
@@ -28,6 +28,7 @@ def from_codes(
     *,
     axis: int = -1,
     global_scale: Any = None,
+    global_offset: Any = None,
     zero_points: Any = None,
     offsets: Any = None,
     dtype: Any = "float32",
@@ -42,7 +43,9 @@ def from_codes(
         array's device.
     scales, zero_points, offsets
         A scalar, or one entry per block. The scale type must hold scales and offsets exactly.
-    scheme, axis, global_scale
+    global_scale, global_offset
+        A scalar, or one entry per global block. The global type must hold them exactly.
+    scheme, axis
         As for `quantize`.
     dtype
         What `dequantize` returns by default: float32, float16 or bfloat16.
@@ -65,9 +68,8 @@ def from_codes(
     values = integers_within(values, *element.code_range, "codes")
     lines = np.moveaxis(np.atleast_1d(values), axis, -1).astype(element.code_dtype, copy=False)
     layout = _layout(scheme, values.shape, axis, dtype)
-    q = _assemble(
-        layout, pack(lines, element.bits), Supplied(scales, global_scale, zero_points, offsets)
-    )
+    supplied = Supplied(scales, global_scale, zero_points, offsets, global_offset)
+    q = _assemble(layout, pack(lines, element.bits), supplied)
     return q.to_device(backends.for_array(given).device)
 
 
@@ -80,6 +82,7 @@ def from_words(
     shape: int | Shape,
     axis: int = -1,
     global_scale: Any = None,
+    global_offset: Any = None,
     zero_points: Any = None,
     offsets: Any = None,
     dtype: Any = "float32",
@@ -111,7 +114,8 @@ def from_words(
         )
     lines = np.moveaxis(values.reshape(expected), axis, -1).astype(UINT32, order="C")
     clear_padding(lines, bits, layout.lines().shape[-1])
-    q = _assemble(layout, lines, Supplied(scales, global_scale, zero_points, offsets))
+    supplied = Supplied(scales, global_scale, zero_points, offsets, global_offset)
+    q = _assemble(layout, lines, supplied)
     return q.to_device(backends.for_array(given).device)
 
 
@@ -140,8 +144,13 @@ def _assemble(layout: Layout, word_lines: Array, supplied: Supplied) -> Quantize
     if scheme.affine and "affine" not in terms:
         raise ValueError(f"{scheme_name(scheme)} is affine, so pass {scheme.affine}s too")
     parts = Parts(layout.lines(), word_lines, **terms).from_lines(layout.ndim, layout.axis)
-    if scheme.two_level:
-        with np.errstate(over="ignore"):
-            products = layout.scale_type.to_float(parts.scale_bits) * parts.global_scale
-        refuse(np.isinf(products), products, "global_scale * scales", "expected a finite float32")
+    levels = (
+        ("global_scale * scales", parts.global_scale, parts.scale_bits),
+        ("global_offset * offsets", parts.global_offset, parts.affine),
+    )
+    for name, outer, inner in levels:
+        if outer is not None:
+            with np.errstate(over="ignore"):
+                products = layout.scale_type.to_float(inner) * per_inner_block(outer, layout)
+            refuse(np.isinf(products), products, name, "expected a finite float32")
     return QuantizedArray(parts)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .. import _display, backends
-from .._common import Array, DType, Shape
+from .._common import FLOAT32, Array, DType, Shape
 from .._float_mode import keeps_subnormals
 from .._ops.dequantize import decode, decode_into
 from .._ops.indexing import getitem
@@ -37,7 +37,7 @@ def _numpy_method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
-    """An immutable array of packed codes, inner (block) scales and an optional global scale.
+    """An immutable array of packed codes, inner (block) scales and optional global scales.
 
     Each value is ``(T[code] - zero_point) * (scale * global_scale) + offset``, rounded to float32
     at each step. Make one with `quantize`, `from_codes` or `from_words`.
@@ -74,7 +74,7 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
 
     @property
     def nbytes(self) -> int:
-        """The bytes really stored: words, scales, zero points or offsets, and the global scale."""
+        """The bytes really stored: words, scales, zero points or offsets, and global terms."""
         return self._operand.nbytes
 
     @property
@@ -88,7 +88,7 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
 
     @property
     def scheme(self) -> Scheme:
-        """The format. Its `block` follows the array through transposing and slicing."""
+        """The format. Its blocks follow the array through transposing, slicing and joining."""
         return self._operand.layout.with_true_block().scheme
 
     @property
@@ -118,9 +118,20 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
 
     @property
     def global_scale(self) -> Any:
-        """The float32 global scale of a two-level scheme, or None."""
-        stored = self._operand.global_scale
-        return None if stored is None else self._backend.protect(stored)[()]
+        """Float32: one per global block, a scalar with no `global_block`, or None for one level."""
+        return self._global_terms(self._operand.global_scale)
+
+    @property
+    def global_offset(self) -> Any:
+        """What integer `offsets` are multiplied by, laid out like `global_scale`, or None."""
+        return self._global_terms(self._operand.global_offset)
+
+    @keeps_subnormals
+    def _global_terms(self, stored: Array | None) -> Any:
+        if stored is None:
+            return None
+        with (backend := self._backend).active():
+            return backend.protect(stored.astype(FLOAT32, copy=False))[()]
 
     @property
     def zero_points(self) -> Array | None:
@@ -258,9 +269,12 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
 
         lines = self.to_device("cpu")._operand.lines()
         stored = lines.words, lines.scale_bits, lines.affine, lines.global_scale
+        outer: tuple[Any, ...] = canonical(lines.global_offset), lines.layout.global_shape
+        if all(item is None for item in outer):
+            outer = ()
         geometry = lines.shape, lines.block_shape, self.ndim, self.axis
         return _restore, (self.scheme, self.dtype.name, self.device, *geometry,
-                          *map(canonical, stored))  # fmt: skip
+                          *map(canonical, stored), *outer)  # fmt: skip
 
     def __sizeof__(self) -> int:
         return object.__sizeof__(self) + self.nbytes
@@ -305,10 +319,14 @@ def _restore(
     block_shape: Shape,
     ndim: int,
     axis: int,
-    *stored: Array,
+    *stored: Any,
 ) -> QuantizedArray:
-    """Unpickle. Old pickles name this function, so its arguments stay as they are."""
-    lines = Parts(Layout(scheme, shape, len(shape) - 1, block_shape, np.dtype(dtype)), *stored)
+    """Unpickle. Old pickles name this function, so its arguments stay as they are.
+
+    `stored` is the arrays of `Parts`, and after all five of them the global block's shape.
+    """
+    layout = Layout(scheme, shape, len(shape) - 1, block_shape, np.dtype(dtype), *stored[5:])
+    lines = Parts(layout, *stored[:5])
     if problem := structural_flaw(lines):
         raise ValueError(f"the pickled QuantizedArray is corrupt: {problem}")
     aligned = lines.converted(lambda array: np.require(array, requirements="A"))

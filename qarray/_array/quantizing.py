@@ -22,6 +22,7 @@ def quantize(
     importance: Any = None,
     scales: Any = None,
     global_scale: Any = None,
+    global_offset: Any = None,
     zero_points: Any = None,
     offsets: Any = None,
     check_finite: bool = True,
@@ -40,15 +41,15 @@ def quantize(
         ``"peak"`` maps each block's peak to the end of the element's range, with the scale
         rounded to nearest. ``"ceil"`` takes the smallest stored scale that clips nothing.
         ``"search"`` tries a list of scales and keeps the one of least squared error.
-        ``"auto"`` is ``"search"`` for the `iq4_nl` and `cb4` elements and with `importance`,
-        ``"ceil"`` for integers of 6 bits or more under e4m3, ue4m3 or bfloat16 scales, and
-        ``"peak"`` otherwise.
+        ``"auto"`` is ``"search"`` for the `iq4_nl` and `cb4` elements, for integer scale types
+        and with `importance`, ``"ceil"`` for integers of 6 bits or more under e4m3, ue4m3 or
+        bfloat16 scales, and ``"peak"`` otherwise.
     importance
         Weights for the search's squared errors, not negative and broadcastable to `x`: for a
         linear layer, the mean square of each input column's activations.
-    scales, global_scale, zero_points, offsets
-        Use these instead of choosing. Each is a scalar or has the grid's shape. Scales and
-        offsets are rounded to the scale type first. `global_scale` may come alone.
+    scales, global_scale, global_offset, zero_points, offsets
+        Use these instead of choosing. Each is a scalar or has the shape of its level's grid,
+        and is rounded to its stored type first. The global terms may come without the others.
     check_finite
         If false, a block that would have raised an error decodes to NaN instead, nothing
         warns, and a GPU is not waited for.
@@ -65,8 +66,9 @@ def quantize(
     >>> q.codes(), q.scales
     (array([[ 4, -8,  2,  0]], dtype=int8), array([[0.125]], dtype=float32))
     """
-    chooses = scales is None and global_scale is None and zero_points is None and offsets is None
-    supplied = None if chooses else Supplied(scales, global_scale, zero_points, offsets)
+    supplied = None
+    if not (scales is global_scale is global_offset is zero_points is offsets is None):
+        supplied = Supplied(scales, global_scale, zero_points, offsets, global_offset)
     x = real_array(x, "x")
     parts = operation.quantize(x, scheme, axis, method, importance, supplied, check_finite)
     return QuantizedArray(parts)

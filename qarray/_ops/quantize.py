@@ -71,8 +71,10 @@ def quantize(
         flags = fill(x if as_given else as_lines(x, layout.axis), parts, importance)
         if checked and flags != rules.HELD:
             _report(flags, x, layout.scheme, rule)
-    elif parts.global_scale is not None and not rule.global_given:
-        parts.global_scale = backend.from_host(np.ones((), FLOAT32))
+    elif not rule.global_given:
+        for name, shape, dtype in pieces:
+            if name.startswith("global"):
+                setattr(parts, name, backend.from_host(np.ones(shape, dtype)))
     return parts if as_given else parts.from_lines(layout.ndim, layout.axis)
 
 

@@ -12,7 +12,7 @@ from .._parts import Layout, as_lines
 from .._scheme import Scheme, scale_type_of, scheme_name
 from .._scheme.candidates import LEAST_IMPORTANCE
 from .._scheme.rules import rounding_limit
-from .._scheme.scale_types import ScaleType
+from .._scheme.scale_types import SCALE_TYPES, ScaleType
 from .._scheme.scheme import AFFINE_KINDS
 from .inputs import host_array
 
@@ -26,6 +26,7 @@ class Supplied(NamedTuple):
     global_scale: Any
     zero_points: Any
     offsets: Any
+    global_offset: Any = None
 
     def given(self) -> frozenset[str]:
         return frozenset(name for name, term in self._asdict().items() if term is not None)
@@ -43,8 +44,9 @@ class Supplied(NamedTuple):
             points = integers_within(points, *element.code_range, "zero_points")
             found["affine"] = points.astype(element.code_dtype)
         found = {name: as_lines(grid, layout.axis).copy(order="C") for name, grid in found.items()}
-        if self.global_scale is not None:
-            found["global_scale"] = _global_scale(self.global_scale, self.scales is not None)
+        for name in ("global_scale", "global_offset"):
+            if (term := getattr(self, name)) is not None:
+                found[name] = _global_terms(term, layout, name, self.scales is not None, exact)
         return found
 
     def _check_levels(self, scheme: Scheme) -> None:
@@ -63,6 +65,17 @@ class Supplied(NamedTuple):
                 )
             if f"{kind}s" in given and "scales" not in given:
                 raise ValueError(f"{kind}s only has a meaning under known scales; pass scales too")
+        if scheme.affine == "offset" and scale_type_of(scheme).integers:
+            if len(given & {"global_scale", "global_offset"}) == 1:
+                raise ValueError(
+                    f"{name} has a global_scale and a global_offset, but only one was given; "
+                    "pass both"
+                )
+        elif "global_offset" in given:
+            raise ValueError(
+                f"global_offset was given, but {name} has none; drop it, or use affine='offset' "
+                "with an integer scale type"
+            )
 
 
 def refuse(wrong: Array, values: Array, argument: str, expected: str) -> None:
@@ -73,7 +86,7 @@ def refuse(wrong: Array, values: Array, argument: str, expected: str) -> None:
         raise ValueError(f"{argument}{where} is {values[index]}, but {expected}")
 
 
-def _on_grid(value: Any, grid: Shape, argument: str) -> Array:
+def _on_grid(value: Any, grid: Shape, argument: str, cell: str = "block") -> Array:
     array = host_array(value, argument)
     if array.shape == grid:
         return array
@@ -81,7 +94,7 @@ def _on_grid(value: Any, grid: Shape, argument: str) -> Array:
         return np.broadcast_to(array.reshape(()), grid)
     raise ValueError(
         f"{argument} has shape {array.shape}, but expected a scalar or the grid's shape {grid}, "
-        "one entry per block"
+        f"one entry per {cell}"
     )
 
 
@@ -104,6 +117,8 @@ def stored_bits(value: Any, grid: Shape, scheme: Scheme, argument: str, exact: b
     """Scales or offsets in the scale type: rounded to nearest, or refused unless `exact`."""
     stored = scale_type_of(scheme)
     given = _on_grid(value, grid, argument)
+    if stored.integers:
+        return _stored_integers(given, stored, argument, exact)
     if _looks_like_bits(given, stored):
         raise TypeError(
             f"{argument} is {given.dtype}, like the bit patterns of scale_bits, but is read as "
@@ -123,6 +138,13 @@ def stored_bits(value: Any, grid: Shape, scheme: Scheme, argument: str, exact: b
         expected = f"expected a value that {stored.name} holds exactly; round it to that type first"
         refuse(stored.to_float(bits) != values, values, argument, expected)
     return bits
+
+
+def _stored_integers(given: Array, stored: ScaleType, argument: str, exact: bool) -> Array:
+    assert stored.integers
+    if not exact and given.dtype.kind not in "iu":
+        given = np.rint(given.astype(np.float64))
+    return stored.to_bits(integers_within(given, stored.integers[0], stored.integers[-1], argument))
 
 
 def integers_within(array: Array, least: int, most: int, argument: str) -> Array:
@@ -156,12 +178,33 @@ def checked_importance(value: Any, shape: Shape) -> Array:
     )
 
 
-def _global_scale(value: Any, may_be_zero: bool) -> Array:
-    array = host_array(value, "global_scale")
-    if array.size != 1:
-        raise ValueError(f"global_scale has shape {array.shape}, but expected a scalar")
-    given = array.reshape(())
-    scale = _finite_float32(given, "global_scale")
-    refuse((scale < 0) | ((scale == 0) & ((given != 0) | (not may_be_zero))), given,
-           "global_scale", "expected a positive float32")  # fmt: skip
-    return scale
+def _global_terms(
+    value: Any, layout: Layout, argument: str, has_scales: bool, exact: bool
+) -> Array:
+    """Global scales or offsets in the global type: rounded to nearest, or refused if `exact`."""
+    if layout.global_shape is not None:
+        given = _on_grid(value, layout.global_grid, argument, "global block")
+    elif (given := host_array(value, argument)).size == 1:
+        given = given.reshape(())
+    else:
+        raise ValueError(
+            f"{argument} has shape {given.shape}, but expected a scalar; "
+            "for a grid, give the scheme a global_block"
+        )
+    values, inner = _finite_float32(given, argument), layout.scale_type
+    stored = SCALE_TYPES[layout.scheme.global_type]
+    if not inner.integers:
+        wrong = (values < 0) | ((values == 0) & ((given != 0) | (not has_scales)))
+        refuse(wrong, given, argument, "expected a positive float32")
+    elif argument == "global_scale" and not (has_scales or inner.signed):
+        advice = f"no {inner.name} scale can undo its sign; pass its magnitude, or scales too"
+        refuse(values < 0, given, argument, advice)
+    with np.errstate(over="ignore", under="ignore"):
+        terms = np.array(values, stored.dtype)
+    span = f"{stored.name} holds magnitudes from {stored.smallest:g} to {stored.largest:g}"
+    advice = "; use global_type='float32'" * (not stored.wide)
+    refuse(np.isinf(terms) | ((terms == 0) & (given != 0)), given, argument, span + advice)
+    if exact:
+        expected = f"expected a value that {stored.name} holds exactly; round it to that type first"
+        refuse(terms != values, values, argument, expected)
+    return terms if layout.global_shape is None else as_lines(terms, layout.axis).copy(order="C")

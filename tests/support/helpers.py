@@ -61,7 +61,7 @@ def assert_same_array(got, want):
     """Two quantized arrays store the same bits."""
     for name in ("shape", "axis", "block_shape", "scheme", "dtype"):
         assert getattr(got, name) == getattr(want, name), name
-    for name in ("global_scale", "scale_bits", "zero_points", "offsets", "words"):
+    for name in ("global_scale", "global_offset", "scale_bits", "zero_points", "offsets", "words"):
         if getattr(want, name) is None:
             assert getattr(got, name) is None, name
         else:

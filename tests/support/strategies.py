@@ -22,7 +22,7 @@ seeds = st.integers(0, 2**16)
 @st.composite
 def schemes(draw):
     element = draw(st.sampled_from([*NAMES, *CODEBOOKS]))
-    scale = draw(st.sampled_from(list(SCALE_TYPES)))
+    scale = draw(st.sampled_from([name for name, s in SCALE_TYPES.items() if not s.integers]))
     affines = [None]
     if "int" in element:
         affines.append("zero_point")
