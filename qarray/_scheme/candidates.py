@@ -40,6 +40,21 @@ class Candidate(NamedTuple):
     negate: bool = False  # the peak goes to the table's other end
     inset: float = 0  # the part of an affine block's range that is given up at its low end
     anchor: Anchor = Anchor.STAYS
+    slide: int = 0  # is added to an integer offset
+    # Unless 0, the global terms change too: this times the anchors' greatest scale, and their
+    # greatest offset, take the end of the integer type. See `siblings`.
+    headroom: float = 0
+
+
+def siblings(scheme: Scheme) -> int:
+    """How many blocks are searched jointly with their global terms, or 0 if those stay put.
+
+    That takes integer scales, and a global block that is a short run of short blocks.
+    """
+    inner, outer = scheme.block, scheme.global_block
+    if scale_type_of(scheme).integers and inner in (16, 32, 64) and outer in (128, 256, 512):
+        return outer // inner  # type: ignore[operator]
+    return 0
 
 
 def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int) -> Array:
@@ -55,7 +70,7 @@ def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int) -> Ar
     else:
         extra = max(math.log2(block_size) - 5, 0)  # a larger block's peak lies further out
         found = _affine(scheme, extra) if scheme.affine else _symmetric(scheme, reach, signs, extra)
-    if scale_type_of(scheme).fine and not scheme.affine:
+    if scale_type_of(scheme).fine or scheme.affine:
         found.append(Candidate(anchor=Anchor.FIT))
     assert len(found) <= MOST_CANDIDATES
     return np.array(found, np.float32)
@@ -67,7 +82,7 @@ def _symmetric(
     element, stored = element_of(scheme), scale_type_of(scheme)
     if stored.exponent_only:
         return [Candidate(nudge=1), Candidate(nudge=-1)]
-    if not stored.fine:
+    if not (stored.fine or stored.integers):
         nudges = range(-2 - round(extra), 7)
         return [Candidate(1, nudge, sign) for sign in signs for nudge in nudges if nudge or sign]
 

@@ -22,9 +22,13 @@ NEGATIVE = 2  # an unsigned element met a negative value
 OVERFLOW = 4  # a scale or offset was out of range, or its block decoded to infinity
 UNDERFLOW = 8  # a block that needed a scale got one too small for the scale type
 HELD = 16  # a block that needed a scale got one that the scale type holds
+SPOILED = NON_FINITE | NEGATIVE | OVERFLOW  # any of these makes a block decode to NaN
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-SMALLEST_GLOBAL_SCALE = 2.0**-126
+# The least and greatest magnitude that is chosen for a global term of each type.
+GLOBAL_RANGES = {"float32": (2.0**-126, FLOAT32_MAX), "float16": (2.0**-24, 65504.0)}
+# An integer scale rounds up to 1 from here: a few of the codes are better than none.
+LEAST_INTEGER_SCALE = 2.0**-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +39,15 @@ class Rule:
     """
 
     method: Method
-    global_given: bool  # the output already holds its global scale
+    global_given: bool  # the output already holds its global scales and offsets
     affine_given: bool  # the output already holds its zero points or offsets
     rounds_up: bool  # take the next stored scale where the nearest would clip
     flips: bool  # a scale turns negative to put the peak on the table's longer end
     reach: float  # the table value that a block's peak, or an affine block's span, maps to
     exponent: int  # the exponent of `reach`, for the OCP floor rule
     global_top: float  # the inner scale that the global scale gives the largest block
+    global_flips: bool  # a global term takes the sign that makes that inner term negative
+    tilt: float  # integer offsets have one sign, so a range starts at or below `tilt` times its end
     scale_limit: float  # a wanted scale above this overflows
     offset_limit: float  # a wanted offset above this overflows
     offset_cap: float  # the largest stored offset that is finite in the array's dtype
@@ -50,7 +56,8 @@ class Rule:
 
 
 def auto_method(scheme: Scheme) -> Method:
-    if scheme.element in ("iq4_nl", "cb4"):  # these tables were fitted with a search in the loop
+    # These tables were fitted with a search in the loop, and integer scales are too coarse without.
+    if scheme.element in ("iq4_nl", "cb4") or scale_type_of(scheme).integers:
         return "search"
     # With fine codes, the clipping from a coarse scale that was rounded down dominates the error.
     element = element_of(scheme)
@@ -69,7 +76,27 @@ def rounding_limit(scheme: Scheme) -> float:
     scale = scale_type_of(scheme)
     if scale.wide:
         return FLOAT32_MAX
+    if scale.integers:
+        return scale.farthest + 0.5
     return float(np.nextafter(np.float32(_halfway_past_largest(scale.dtype)), np.float32(0)))
+
+
+def _offset_cap(scheme: Scheme, dtype: DType) -> float:
+    scale, dtype_max = scale_type_of(scheme), float(ml_dtypes.finfo(dtype).max)
+    if scale.integers:  # it caps the product with the global offset, which is rounded
+        return float(np.float32(dtype_max * (1 - 2.0**-20)))
+    cap = scale.to_bits(np.float32(min(dtype_max, scale.largest)))
+    return float(scale.to_float(cap - 1 if scale.to_float(cap) > dtype_max else cap))
+
+
+def _tilt(scheme: Scheme) -> float:
+    element = element_of(scheme)
+    if not element.bottom <= 0 < element.top:
+        raise ValueError(
+            f"{scheme.scale} offsets can only be chosen for a table that runs from zero or below to "
+            f"above it, not from {element.bottom:g} to {element.top:g}; use scale='float16'"
+        )
+    return float(np.float32(element.bottom / element.top))
 
 
 @lru_cache(maxsize=1024)
@@ -95,10 +122,9 @@ def make_rule(
     if rounds_up and not scale.wide:
         scale_limit = scale.largest * (1 + 2.0**-10)  # room for the global scale's rounding
 
-    dtype_max = float(ml_dtypes.finfo(dtype).max)
-    cap = scale.to_bits(np.float32(min(dtype_max, scale.largest)))
-    if scale.to_float(cap) > dtype_max:
-        cap = cap - 1
+    global_flips = scale.farthest > scale.largest and not rounds_up
+    # At the top of a wide scale type, the global scale itself would underflow.
+    global_top = 1.0 if scale.wide else scale.farthest if global_flips else scale.largest
     return Rule(
         method=method,
         global_given=global_given,
@@ -107,11 +133,12 @@ def make_rule(
         flips=flips,
         reach=reach,
         exponent=math.frexp(reach)[1] - 1,
-        # At the top of a wide scale type, the global scale itself would underflow.
-        global_top=1.0 if scale.wide else scale.largest,
+        global_top=global_top,
+        global_flips=global_flips,
+        tilt=_tilt(scheme) if scheme.affine == "offset" and scale.integers else 0.0,
         scale_limit=float(np.float32(scale_limit)),
         offset_limit=rounding_limit(scheme),
-        offset_cap=float(scale.to_float(cap)),
+        offset_cap=_offset_cap(scheme, dtype),
         value_limit=math.inf if dtype == np.float32 else _halfway_past_largest(dtype),
         candidates=candidates(scheme, reach, flips, block_size) if method == "search" else None,
     )

@@ -32,8 +32,14 @@ class ScaleType:
         return float(self.integers[-1] if self.integers else ml_dtypes.finfo(self.dtype).max)
 
     @cached_property
+    def farthest(self) -> float:
+        """The greatest magnitude, which a signed integer has at its negative end."""
+        return max(self.largest, float(-self.integers[0])) if self.integers else self.largest
+
+    @cached_property
     def largest_bits(self) -> int:
-        return int(self.to_bits(np.float32(self.largest)))
+        """The bits of the greatest magnitude, before it is given a sign."""
+        return int(self.farthest if self.integers else self.to_bits(np.float32(self.largest)))
 
     @cached_property
     def smallest(self) -> float:

@@ -14,6 +14,7 @@ from ..._common import Array, DType, Shape, ceil_div
 from ..._parts import Layout, Parts
 from ..._scheme.rules import Rule
 from ..protocol import Quantize, QuantizeProblem
+from ..reference import ReferenceBackend
 from ..reference.search import search_scales
 from .codec.formats import SEGMENT, STEP, format_of
 from .codec.stored import ABSENT, stored_argument
@@ -43,6 +44,8 @@ _EMPTY_RANGE = np.array(EMPTY_RANGE, np.int32)
 
 def plan_quantize(isa: Isa, problem: QuantizeProblem) -> Quantize:
     x, out, rule, importance, _ = problem
+    if out.global_shape or out.scale_type.integers or out.scheme.global_type != "float32":
+        return ReferenceBackend().plan_quantize(problem)
     dtype, weighted = kernel_dtype(x), importance is not None
     quantizer = cache(lambda matrix: _Quantizer(isa, matrix, rule, dtype, weighted))
     matrix = _as_one_matrix(problem) if in_place(x) and not weighted else None

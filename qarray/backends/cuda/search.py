@@ -38,7 +38,7 @@ def search_scales(
         team, len(axes), len(rule.candidates), MARGIN, LEAST_VARIANCE,
     )  # fmt: skip
     for i, candidate in enumerate(rule.candidates.tolist()):
-        job.candidates[i] = arguments.Candidate(*candidate)
+        job.candidates[i] = arguments.Candidate(*candidate[:5])
     for i, (extent, edge, *strides) in enumerate(axes):
         cells = divisor(ceil_div(extent, edge))
         job.axes[i] = arguments.SearchAxis(cells, divisor(edge), extent, *strides)

@@ -13,7 +13,7 @@ import numpy as np
 from ..._common import Array
 from ..._parts import Parts, axis_last
 from ..._parts.packing import pack, unpack
-from ..._scheme.rules import Rule
+from ..._scheme.rules import SPOILED, Rule
 from ..batches import each_matrix
 from ..host_arrays import HostArrays
 from ..protocol import (
@@ -26,25 +26,32 @@ from ..protocol import (
     Shuffled,
     Unshuffled,
 )
-from .codec import F32, ONE, decode, encode, per_block, per_value
-from .scales import choose_scales, global_scale_for
+from .codec import F32, ONE, ZERO, decode, encode, per_block, per_global_block, per_value
+from .scales import choose_globals, choose_scales
 from .search import ExactScorer, search_scales
+
+
+def _finite_ranges(x: Array, out: Parts) -> tuple[Array, Array]:
+    """Each global block's least and greatest finite value, or zeros if it has none."""
+    finite = np.where(np.isfinite(x), x, np.nan)
+    least, most = (per_global_block(f, per_block(f, finite, out), out) for f in (np.fmin, np.fmax))
+    return np.where(np.isnan(least), ZERO, least), np.where(np.isnan(most), ZERO, most)
 
 
 def _quantize(rule: Rule, x: Array, out: Parts, importance: Array | None) -> int:
     with np.errstate(all="ignore"):
         x = x.astype(F32)
         if out.global_scale is not None and not rule.global_given:
-            finite = x[np.isfinite(x)]
-            low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
-            out.global_scale[...] = global_scale_for(low, high, out.scheme, rule)
+            choose_globals(*_finite_ranges(x, out), out, rule)
         least, most = per_block(np.minimum, x, out), per_block(np.maximum, x, out)
         flags = choose_scales(least, most, out, rule)
         if rule.method == "search":
             weights = ONE if importance is None else importance
             search_scales(least, most, out, rule, ExactScorer(x, weights))
         out.words[...] = pack(encode(x, out.element, per_value(out)), out.element.bits)
-    return flags
+    if out.global_scale is not None and out.scale_type.integers:  # which have no NaN of their own
+        out.global_scale[per_global_block(np.logical_or, flags & SPOILED > 0, out)] = np.nan
+    return int(np.bitwise_or.reduce(flags, axis=None))
 
 
 def _dequantize(parts: Parts, out: Array) -> None:

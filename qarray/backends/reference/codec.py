@@ -43,10 +43,17 @@ def scaling_of(
     return Scaling(scale, None, offset if global_offset is None else offset * global_offset)
 
 
+def outer_terms(parts: Parts) -> tuple[Array, Array | None]:
+    """The float32 global scale over each block, or 1, and its global offset."""
+    scale, offset = (
+        term if term is None else per_inner_block(term, parts.layout)
+        for term in (parts.global_scale, parts.global_offset)
+    )
+    return np.asarray(ONE) if scale is None else scale, offset
+
+
 def per_block_scaling(parts: Parts) -> Scaling:
-    outer = parts.global_scale, parts.global_offset
-    terms = [term if term is None else per_inner_block(term, parts.layout) for term in outer]
-    return scaling_of(parts.scheme, parts.scale_bits, parts.affine, *terms)
+    return scaling_of(parts.scheme, parts.scale_bits, parts.affine, *outer_terms(parts))
 
 
 def divided(x: Array, scale: Array) -> Array:
@@ -81,6 +88,16 @@ def per_block(reduce: np.ufunc, x: Array, parts: Parts) -> Array:
     for axis, edge in enumerate(parts.block_shape):
         x = reduce.reduceat(x, list(range(0, x.shape[axis], edge)), axis)
     return x
+
+
+def per_global_block(reduce: np.ufunc, grid: Array, parts: Parts) -> Array:
+    """From a grid with an entry for each block."""
+    outer = parts.layout.global_shape
+    if outer is None:
+        return np.asarray(reduce.reduce(grid, axis=None))
+    for axis, (extent, edge) in enumerate(zip(parts.shape, parts.block_shape, strict=True)):
+        grid = reduce.reduceat(grid, [at // edge for at in range(0, extent, outer[axis])], axis)
+    return grid
 
 
 def per_value(parts: Parts) -> Scaling:

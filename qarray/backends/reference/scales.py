@@ -8,7 +8,7 @@ from ..._common import Array
 from ..._parts import Parts
 from ..._scheme import Scheme, element_of, rules, scale_type_of
 from ..._scheme.rules import Rule
-from .codec import F32, HALF, ONE, ZERO, decode, divided, encode, scaling_of
+from .codec import F32, HALF, ONE, ZERO, decode, divided, encode, outer_terms, scaling_of
 
 
 def demand_of(low: Array, high: Array, scheme: Scheme, rule: Rule) -> tuple[Array, Array, Array]:
@@ -30,28 +30,47 @@ def demand_of(low: Array, high: Array, scheme: Scheme, rule: Rule) -> tuple[Arra
     return np.where(upward, up, down), np.where(upward, top, depth), flip
 
 
-def bounds_of(least: Array, most: Array, scheme: Scheme) -> tuple[Array, Array]:
+def bounds_of(least: Array, most: Array, scheme: Scheme, rule: Rule) -> tuple[Array, Array]:
     """The range that a scale has to cover. Adding zero turns -0.0 into 0.0."""
-    if scheme.affine == "offset":
-        return least + ZERO, most + ZERO
-    return np.minimum(least, ZERO) + ZERO, np.maximum(most, ZERO) + ZERO
+    if scheme.affine != "offset":
+        return np.minimum(least, ZERO) + ZERO, np.maximum(most, ZERO) + ZERO
+    if scale_type_of(scheme).integers:
+        least = np.minimum(least, np.maximum(most * F32(rule.tilt), -rules.FLOAT32_MAX))
+    return least + ZERO, most + ZERO
 
 
-def global_scale_for(least: float, most: float, scheme: Scheme, rule: Rule) -> np.float32:
-    """The global scale of a tensor whose finite values run from `least` to `most`."""
-    with np.errstate(all="ignore"):
-        span, reach, _ = demand_of(*bounds_of(F32(least), F32(most), scheme), scheme, rule)
-        if not span > 0:
-            return ONE
-        wanted = span / (reach * F32(rule.global_top))
-    return F32(min(max(wanted, rules.SMALLEST_GLOBAL_SCALE), rules.FLOAT32_MAX))
+def _global_term(span: Array, reach: Array, negative: Array, out: Parts, rule: Rule) -> Array:
+    """The factor under which `span / reach` takes the end of the inner type. It is rounded up."""
+    dtype = np.dtype(out.scheme.global_type)
+    wanted = np.clip(span / (reach * F32(rule.global_top)), *rules.GLOBAL_RANGES[dtype.name])
+    term = wanted.astype(dtype)
+    term = np.where(term < wanted, np.nextafter(term, dtype.type(np.inf)), term)
+    return np.where(negative ^ rule.global_flips, -term, term)
+
+
+def set_globals(demand: tuple[Array, Array, Array], low: Array, out: Parts, rule: Rule) -> None:
+    """Fill `out`'s global terms from each global block's greatest demand and lowest offset."""
+    span, reach, flip = demand
+    assert out.global_scale is not None
+    scale = _global_term(span, reach, flip & rule.global_flips, out, rule)
+    out.global_scale[...] = np.where(span > 0, scale, ONE)
+    if out.global_offset is not None:
+        out.global_offset[...] = np.where(low < 0, _global_term(-low, ONE, low < 0, out, rule), 0)
+
+
+def choose_globals(least: Array, most: Array, out: Parts, rule: Rule) -> None:
+    """From each global block's least and greatest finite value, as if it were one block."""
+    low, high = bounds_of(least, most, out.scheme, rule)
+    set_globals(demand_of(low, high, out.scheme, rule), low, out, rule)
 
 
 def round_scale(span: Array, reach: Array, outer: Array, scheme: Scheme, rule: Rule) -> Array:
     """The bits of the stored scale's magnitude, as int64. `outer` is the global scale or 1."""
-    stored = scale_type_of(scheme)
-    wanted = np.minimum(span / reach / outer, F32(stored.largest))
-    if not stored.exponent_only:
+    stored, outer = scale_type_of(scheme), np.abs(outer)
+    wanted = np.fmin(span / reach / outer, F32(stored.farthest))
+    if stored.integers:
+        bits = np.maximum(np.rint(wanted), wanted > rules.LEAST_INTEGER_SCALE).astype(np.int64)
+    elif not stored.exponent_only:
         bits = stored.to_bits(wanted).astype(np.int64)
     elif rule.rounds_up:
         bits = (wanted.view(np.uint32) >> 23).astype(np.int64)
@@ -59,14 +78,36 @@ def round_scale(span: Array, reach: Array, outer: Array, scheme: Scheme, rule: R
         exponent = ((span / outer).view(np.uint32) >> 23).astype(np.int64)
         bits = np.clip(exponent - rule.exponent, 0, stored.largest_bits)
     if rule.rounds_up:
-        scale = stored.to_float(bits.astype(stored.storage)) * outer
+        scale = np.abs(stored.to_float(bits.astype(stored.storage))) * outer
         clips = scale.astype(np.float64) * reach < span  # exact in float64
         bits = np.minimum(bits + clips, stored.largest_bits)
     return bits
 
 
+def with_sign(magnitude: Array, flip: Array, outer: Array, scheme: Scheme) -> Array:
+    """The stored bits of a scale whose product with `outer` is negative where `flip`."""
+    stored = scale_type_of(scheme)
+    if stored.integers:
+        signed = np.where(flip ^ (outer < 0), -magnitude, magnitude)
+        return signed.clip(stored.integers[0], stored.integers[-1]).astype(stored.storage)
+    return (magnitude | np.where(flip & (magnitude > 0), stored.sign_bit, 0)).astype(stored.storage)
+
+
+def round_offset(
+    wanted: Array, outer: Array, scheme: Scheme, rule: Rule, slide: float = 0
+) -> tuple[Array, Array]:
+    """The bits of integer offsets under the global offset `outer`, and which overflow."""
+    stored = scale_type_of(scheme)
+    assert stored.integers
+    first, last = F32(stored.integers[0]), F32(stored.integers[-1])
+    room = np.floor(np.minimum(divided(F32(rule.offset_cap), np.abs(outer)), F32(256)))
+    steps = divided(wanted, outer) + F32(slide)
+    bits = stored.to_bits(np.clip(steps, np.maximum(first, -room), np.minimum(last, room)))
+    return bits, wanted < np.minimum((first - HALF) * outer, (last + HALF) * outer)
+
+
 def fit_affine(
-    low: Array, high: Array, scale: Array, scheme: Scheme, rule: Rule
+    low: Array, high: Array, scale: Array, outer: Array | None, scheme: Scheme, rule: Rule
 ) -> tuple[Array, Array]:
     """Zero points or offset bits that put the block's end on the table's, and which overflow."""
     element = element_of(scheme)
@@ -77,26 +118,30 @@ def fit_affine(
         return points.astype(element.code_dtype), np.zeros(end.shape, bool)
     wanted = np.fmax(end - F32(element.bottom) * scale, -rules.FLOAT32_MAX)
     wanted = np.fmin(wanted, rules.FLOAT32_MAX)
+    if outer is not None:
+        return round_offset(wanted, outer, scheme, rule)
     capped = np.clip(wanted, -rule.offset_cap, rule.offset_cap)
     return scale_type_of(scheme).to_bits(capped), np.abs(wanted) > rule.offset_limit
 
 
-def choose_scales(least: Array, most: Array, out: Parts, rule: Rule) -> int:
-    """Fill `out`'s grids from each block's least and greatest value, and return the flags."""
+def choose_scales(least: Array, most: Array, out: Parts, rule: Rule) -> Array:
+    """Fill `out`'s grids from each block's least and greatest value. Returns each one's flags."""
     scheme, element, stored = out.scheme, out.element, out.scale_type
-    outer = ONE if out.global_scale is None else out.global_scale
+    outer, outer_offset = outer_terms(out)
     non_finite: Array = ~(np.isfinite(least) & np.isfinite(most))
     negative: Array = (least < 0) & ~non_finite & (element.kind == "uint" and not scheme.affine)
     refused = non_finite | negative
-    low, high = bounds_of(np.where(refused, ZERO, least), np.where(refused, ZERO, most), scheme)
+    least, most = np.where(refused, ZERO, least), np.where(refused, ZERO, most)
+    low, high = bounds_of(least, most, scheme, rule)
     span, reach, flip = demand_of(low, high, scheme, rule)
 
     def attempt(bits: Array) -> tuple[Array | None, Array, Array]:
         """With these scales: the affine terms, which overflow, and which blocks decode to inf."""
         affine, overflow = out.affine, np.zeros(bits.shape, bool)
         if scheme.affine and not rule.affine_given:
-            affine, overflow = fit_affine(low, high, stored.to_float(bits) * outer, scheme, rule)
-        scaling = scaling_of(scheme, bits, affine, outer)
+            scale = stored.to_float(bits) * outer
+            affine, overflow = fit_affine(low, high, scale, outer_offset, scheme, rule)
+        scaling = scaling_of(scheme, bits, affine, outer, outer_offset)
         ends = decode(encode(np.stack([low, high]), element, scaling), element, scaling)
         return affine, overflow, ~(np.abs(ends) < rule.value_limit).all(axis=0)
 
@@ -110,9 +155,7 @@ def choose_scales(least: Array, most: Array, out: Parts, rule: Rule) -> int:
         magnitude, step = round_scale(span, reach, outer, scheme, rule), 0
         while True:
             # Steps of 1, 1, 2, 4, ...: single ones could number millions for float32 scales.
-            bits = (magnitude | np.where(flip & (magnitude > 0), stored.sign_bit, 0)).astype(
-                stored.storage
-            )
+            bits = with_sign(magnitude, flip, outer, scheme)
             affine, overflow, infinite = attempt(bits)
             overflow = overflow | (infinite & (magnitude == 0))  # even the least scale is too large
             infinite &= magnitude > 0
@@ -120,7 +163,7 @@ def choose_scales(least: Array, most: Array, out: Parts, rule: Rule) -> int:
                 break
             magnitude = np.maximum(magnitude - infinite * max(step, 1), 0)
             step = max(2 * step, 1)
-        wanted = span / reach / outer
+        wanted = span / reach / np.abs(outer)
         overflow = overflow | (wanted > rule.scale_limit)
         lost = (wanted + wanted <= stored.smallest) | (stored.to_float(bits) * outer == 0)
 
@@ -135,4 +178,4 @@ def choose_scales(least: Array, most: Array, out: Parts, rule: Rule) -> int:
         rules.UNDERFLOW: (span > 0) & lost,
         rules.HELD: (span > 0) & ~lost,
     }
-    return sum(flag for flag, blocks in found.items() if blocks.any())
+    return np.sum([flag * blocks for flag, blocks in found.items()], axis=0)

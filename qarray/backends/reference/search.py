@@ -8,11 +8,31 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..._common import Array
-from ..._parts import Parts
-from ..._scheme.candidates import LEAST_VARIANCE, MARGIN, Anchor
+from ..._parts import Parts, per_inner_block
+from ..._scheme.candidates import LEAST_VARIANCE, MARGIN, Anchor, Candidate
 from ..._scheme.rules import Rule
-from .codec import F32, ONE, ZERO, decode, encode, per_block, per_value, scaling_of
-from .scales import bounds_of, demand_of, fit_affine, round_scale
+from .codec import (
+    F32,
+    HALF,
+    ONE,
+    ZERO,
+    decode,
+    encode,
+    outer_terms,
+    per_block,
+    per_block_scaling,
+    per_global_block,
+    per_value,
+)
+from .scales import (
+    bounds_of,
+    demand_of,
+    fit_affine,
+    round_offset,
+    round_scale,
+    set_globals,
+    with_sign,
+)
 
 
 class Moments(NamedTuple):
@@ -72,7 +92,7 @@ class Range(NamedTuple):
 
 def _moved(anchor: Range, to: Anchor, best: Parts, scorer: Scorer, rule: Rule) -> Range:
     scheme, bottom, reach = best.scheme, F32(best.element.bottom), F32(rule.reach)
-    scale, point, offset = scaling_of(scheme, best.scale_bits, best.affine, best.global_scale)
+    scale, point, offset = per_block_scaling(best)
     point, offset = ZERO if point is None else point, ZERO if offset is None else offset
     if to != Anchor.BEST:
         sums = scorer.moments(best)
@@ -95,36 +115,73 @@ def _moved(anchor: Range, to: Anchor, best: Parts, scorer: Scorer, rule: Rule) -
     return Range(np.abs(scale), ONE, (scale < 0) & (not scheme.affine), low, high)
 
 
+def _regridded(anchor: Range, headroom: float, best: Parts, rule: Rule) -> Parts:
+    """With the global terms under which the anchors' greatest scale and offset take the ends."""
+    trial, scale = best.converted(np.copy), anchor.span / anchor.reach
+    up, down, depth = (
+        per_global_block(np.fmax, term, best) * F32(headroom)
+        for term in (
+            np.where(anchor.flip, ZERO, scale),
+            np.where(anchor.flip, scale, ZERO),
+            F32(best.element.bottom) * scale - anchor.low,
+        )
+    )
+    set_globals((np.maximum(up, down), ONE, down > up), -depth, trial, rule)
+    return trial
+
+
+def _proposed(
+    candidate: Candidate, anchor: Range, searched: Array, under: Parts, rule: Rule
+) -> Parts:
+    """A candidate's scales, zero points and offsets, under the global terms of `under`."""
+    scheme, stored, inset = under.scheme, under.scale_type, candidate.inset
+    (outer, outer_offset), span = outer_terms(under), anchor.span * candidate.factor
+    magnitude = round_scale(span, anchor.reach, outer, scheme, rule) + int(candidate.nudge)
+    magnitude = np.clip(magnitude, stored.smallest_bits, stored.largest_bits) * searched
+    bits = with_sign(magnitude, anchor.flip ^ bool(candidate.negate), outer, scheme)
+    trial, scale = replace(under, scale_bits=bits), stored.to_float(bits) * outer
+    low = anchor.low + (inset * anchor.high - inset * anchor.low)
+    if outer_offset is not None:  # a coarse scale misses the range's width, so keep its centre
+        low += (span / anchor.reach - scale) * (F32(rule.reach) * HALF)
+        wanted = np.nan_to_num(low - F32(under.element.bottom) * scale, nan=-np.inf)
+        trial.affine, _ = round_offset(wanted, outer_offset, scheme, rule, candidate.slide)
+    elif scheme.affine:
+        trial.affine, _ = fit_affine(low, anchor.high, scale, None, scheme, rule)
+    return trial
+
+
 def search_scales(least: Array, most: Array, out: Parts, rule: Rule, scorer: Scorer) -> None:
-    """Replace the peak rule's scales in `out` wherever a candidate has less weighted error."""
-    scheme, element, stored = out.scheme, out.element, out.scale_type
-    outer = ONE if out.global_scale is None else out.global_scale
-    ends = np.stack(bounds_of(least, most, scheme))
+    """Replace the peak rule's terms in `out` wherever a candidate has less weighted error."""
+    scheme, element = out.scheme, out.element
+    ends = np.stack(bounds_of(least, most, scheme, rule))
     anchor = Range(*demand_of(ends[0], ends[1], scheme, rule), ends[0], ends[1])
-    searched = np.abs(stored.to_float(out.scale_bits) * outer) > 0  # zero and NaN scales stay
+    searched = np.abs(per_block_scaling(out).scale) > 0  # zero and NaN scales stay
     best = scorer.errors(out)
 
     assert rule.candidates is not None
-    for factor, nudge, negate, inset, moves in rule.candidates:
-        if moves != Anchor.STAYS:
-            anchor = _moved(anchor, moves, out, scorer, rule)
-        magnitude = round_scale(anchor.span * factor, anchor.reach, outer, scheme, rule)
-        magnitude = np.clip(magnitude + int(nudge), stored.smallest_bits, stored.largest_bits)
-        bits = magnitude | np.where(anchor.flip ^ bool(negate), stored.sign_bit, 0)
-        trial = replace(out, scale_bits=bits.astype(stored.storage))
-        if scheme.affine:
-            low = anchor.low + (inset * anchor.high - inset * anchor.low)
-            scale = stored.to_float(trial.scale_bits) * outer
-            trial.affine, _ = fit_affine(low, anchor.high, scale, scheme, rule)
-        scaling = scaling_of(scheme, trial.scale_bits, trial.affine, outer)
+    for candidate in map(Candidate._make, rule.candidates):
+        if candidate.anchor != Anchor.STAYS:
+            anchor = _moved(anchor, candidate.anchor, out, scorer, rule)
+        under = _regridded(anchor, candidate.headroom, out, rule) if candidate.headroom else out
+        trial = _proposed(candidate, anchor, searched, under, rule)
+        scaling = per_block_scaling(trial)
         decoded_ends = decode(encode(ends, element, scaling), element, scaling)
-        errors = scorer.errors(trial)
-        better = searched & (errors < best * MARGIN)
-        better &= (np.abs(decoded_ends) < rule.value_limit).all(axis=0)
-        for kept, new in (
-            (best, errors),
-            (out.scale_bits, trial.scale_bits),
-            (out.affine, trial.affine),
-        ):
-            if kept is not None and new is not None:
-                np.copyto(kept, new, where=better)
+        finite = (np.abs(decoded_ends) < rule.value_limit).all(axis=0)
+        errors = np.where(finite, scorer.errors(trial), np.inf)
+        if candidate.headroom:  # the blocks of a global block change together or not at all
+            new, old = (per_global_block(np.add, each, out) for each in (errors, best))
+            together = new < old * MARGIN
+            _keep(together, (out.global_scale, trial.global_scale))
+            _keep(together, (out.global_offset, trial.global_offset))
+            better = per_inner_block(together, out.layout) > 0
+        else:
+            better = searched & (errors < best * MARGIN)
+        _keep(
+            better, (best, errors), (out.scale_bits, trial.scale_bits), (out.affine, trial.affine)
+        )
+
+
+def _keep(where: Array, *pairs: tuple[Array | None, Array | None]) -> None:
+    for kept, new in pairs:
+        if kept is not None and new is not None:
+            np.copyto(kept, new, where=where)

@@ -105,7 +105,9 @@ class Chooser:
         """For a tensor's finite range, which is NaN if it has no finite value."""
         span, reach, _ = self.demand(*self.bounds(least, most))
         wanted = span / (reach * self.rule.global_top)
-        return (span > 0).select(wanted.max(rules.SMALLEST_GLOBAL_SCALE).min(FLOAT32_MAX), 1.0)
+        return (span > 0).select(
+            wanted.max(rules.GLOBAL_RANGES["float32"][0]).min(FLOAT32_MAX), 1.0
+        )
 
     def scale_of(self, bits: Value, outer: Value) -> Value:
         """The scale of bit patterns in int32 lanes, times the global scale."""
