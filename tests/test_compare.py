@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 
-import huggingface_hub
 import numpy as np
 import pytest
 from hypothesis import given
@@ -110,7 +109,7 @@ def test_a_model_name_is_fetched_from_the_hub(model, capsys, monkeypatch):
             raise RuntimeError("404 Not Found\nand paragraphs more")
         return model
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "snapshot_download", download)
     assert "640 values in 2 tensors" in run(capsys, "owner/model")[1]
     assert run(capsys, "owner/other")[2].endswith("did not supply it: 404 Not Found\n")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)

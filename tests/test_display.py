@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from hypothesis import given
-from matplotlib.figure import Figure
 
 import qarray as qa
 from qarray._text import html_table
@@ -22,7 +21,7 @@ def text_of(markup):
 
 @pytest.fixture
 def ax():
-    return Figure().subplots()
+    return pytest.importorskip("matplotlib.figure").Figure().subplots()
 
 
 def test_the_html_view_shows_the_format_the_first_word_and_the_values():

@@ -1,7 +1,9 @@
 """The notebooks run from top to bottom, without a network."""
 
-import nbformat
 import pytest
+
+pytest.importorskip("nbclient")
+import nbformat
 
 from notebooks.run import FOLDER, execute
 

@@ -16,8 +16,8 @@ from ..support.language_models import VOCABULARY, random_tokens, tiny_llama, tor
 
 tokenizers = pytest.importorskip("tokenizers")
 
-from qarray.interop.torch import gather_importance, quantize_model  # noqa: E402
-from qarray.interop.torch._evaluation import start_token, token_times, windows  # noqa: E402
+from qarray.interop.torch import gather_importance, quantize_model
+from qarray.interop.torch._evaluation import start_token, token_times, windows
 
 TOKENS = random_tokens(100)
 SMALL = ("--tokens", 40, "--context", 24, "--generate", 0)

@@ -1,9 +1,11 @@
 """Quantizing and multiplying in chunks."""
 
-import dask
-import dask.array as da
 import numpy as np
 import pytest
+
+pytest.importorskip("distributed")
+import dask
+import dask.array as da
 from dask.base import tokenize
 from dask.sizeof import sizeof
 from distributed import Client, LocalCluster

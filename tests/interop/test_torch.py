@@ -8,6 +8,9 @@ import weakref
 
 import numpy as np
 import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("safetensors")
 import safetensors.torch
 import torch
 from torch import nn

@@ -1,5 +1,6 @@
 """Inputs and assertions that the tests share."""
 
+import os
 import warnings
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import qarray as qa
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32_MAX = np.finfo(np.float32).max
 GOLDEN = Path(__file__).resolve().parents[3] / "shared" / "golden"
+THOROUGH = bool(os.environ.get("QARRAY_TEST_THOROUGH"))  # see conftest.py
 
 needs_golden = pytest.mark.skipif(
     not GOLDEN.is_dir(), reason="the real tools' vectors (../shared/golden) are not here"

@@ -1,7 +1,7 @@
 """The instruction sets that the conformance suite runs on.
 
-By default they are the machine's best and the portable one. `QARRAY_TEST_ISAS` names others,
-separated by commas, or is `all` for every one that the machine has.
+By default that is the machine's best, and in a thorough run the portable one too.
+`QARRAY_TEST_ISAS` names others, separated by commas, or is `all`.
 """
 
 import os
@@ -12,6 +12,7 @@ import pytest
 from qarray.backends.cpu import CpuBackend
 from qarray.backends.cpu.jit.isa import ISAS, supported
 
+from ...support.helpers import THOROUGH
 from ...support.targets import Target
 
 
@@ -23,7 +24,7 @@ def cpu_target(name):
 
 def _names():
     available = [isa.name for isa in supported()]
-    wanted = os.environ.get("QARRAY_TEST_ISAS", f"{available[0]},portable")
+    wanted = os.environ.get("QARRAY_TEST_ISAS", available[0] + ",portable" * THOROUGH)
     return available if wanted == "all" else wanted.split(",")
 
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import shutil
+import subprocess
+from functools import cache
 
 import numpy as np
 import pytest
@@ -13,9 +15,20 @@ from ...support.targets import Target
 from .emulator import emulated_backend
 
 
+@cache
+def _compiler_version():
+    return subprocess.check_output(["g++", "--version"], text=True) if shutil.which("g++") else ""
+
+
+def require_gcc():
+    if not _compiler_version():
+        pytest.skip("the CUDA emulator needs g++, which is not installed")
+    if "clang" in _compiler_version():
+        pytest.skip("the CUDA emulator needs GNU's g++, and this one is clang")
+
+
 def emulated(**options):
-    if not shutil.which("g++"):
-        pytest.skip("the CUDA emulator needs g++")
+    require_gcc()
     return Target(emulated_backend(**options))
 
 

@@ -18,7 +18,7 @@ from qarray.backends.cuda.compiler import Kernel
 
 from .toolkit import installed_file
 
-pytest.importorskip("cupy", reason="needs CuPy, which the dev extra installs on Linux")
+pytest.importorskip("cupy")
 
 ARCHS = (80, 89, 90, 100, 120)
 AFFINE = qa.Scheme("uint4", block=32, scale="float16", affine="zero_point")

@@ -18,7 +18,7 @@ from ...support.targets import REFERENCE, assert_obeys_law
 from .emulator import Device, EmulatedGpu, host_view
 from .targets import Hardware, emulated, on_hardware
 
-cupy = pytest.importorskip("cupy", reason="needs CuPy, which the dev extra installs on Linux")
+cupy = pytest.importorskip("cupy")
 
 
 def on_host(array):

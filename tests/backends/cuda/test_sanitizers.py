@@ -1,7 +1,6 @@
 """The kernels are clean under ASan, UBSan and TSan, and planted faults show that this can fail."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,14 +9,17 @@ import pytest
 
 from qarray.backends.cuda import compiler
 
+from .targets import require_gcc
 from .workloads import FAULTS
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("g++"), reason="the sanitizers need g++ on Linux"
-)
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.skipif(sys.platform != "linux", reason="the sanitizers are loaded as on Linux"),
+]
 
 
 def run_workloads(sanitizer, *fault):
+    require_gcc()
     env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "TSAN_OPTIONS": "halt_on_error=1"}
     env["ASAN_OPTIONS"] = "detect_leaks=0:detect_stack_use_after_return=0"
     if sanitizer:

@@ -38,7 +38,7 @@ def probe(request, monkeypatch):
 
 
 def test_the_probe_compiles_for_a_gpu():
-    pytest.importorskip("cupy", reason="needs CuPy, which the dev extra installs on Linux")
+    pytest.importorskip("cupy")
     assert compiler.compile_source(SOURCE, KERNEL, 80).cubin.startswith(b"\x7fELF")
 
 

@@ -9,5 +9,5 @@ def installed_file(distribution, ending):
     try:
         files = metadata.files(distribution)
     except metadata.PackageNotFoundError:
-        pytest.skip(f"needs {distribution}, which the dev extra installs on Linux")
+        pytest.skip(f"needs {distribution}, which is not installed; the dev extra has it on Linux")
     return next(file.locate() for file in files if str(file).endswith(ending))

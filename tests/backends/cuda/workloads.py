@@ -71,7 +71,7 @@ FAULTS = {
         "lesser(request.bytes - 16 * part, 16)", "16", "heap-buffer-overflow",
     ),
     "index": (
-        None, one_pass, "layout.cuh", "cell * axis.stride.scales", "cell", "differ, first at",
+        None, one_pass, "addressing.cuh", "cell * axis.stride.scales", "cell", "differ, first at",
     ),
     "divergence": (
         None, one_pass, "quantize_blocks.cu",
