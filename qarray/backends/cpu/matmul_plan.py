@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from enum import Enum
 from functools import cache
@@ -13,7 +14,9 @@ import numpy as np
 from ..._common import Array, Shape, ceil_div, round_up
 from ..._parts import Layout
 from ..protocol import Dense, Matmul, MatmulProblem, Shuffling
-from .codec.formats import GRAINS, SEGMENT, STEP, Integers, format_of, integers_of
+from .codec.formats import GRAINS, SEGMENT, STEP, Format, format_of, panel_format_of
+from .codec.integers import Integers, integers_of
+from .codec.quads import period_of
 from .codec.stored import stored_argument
 from .jit.compiler import compiled
 from .jit.emitter import CACHE_LINE
@@ -52,6 +55,11 @@ class _Product(NamedTuple):
     @property
     def depth(self) -> int:
         return self.x.shape[1]
+
+    @property
+    def format(self) -> Format:
+        """The weights'."""
+        return (panel_format_of if self.arrangement is Arrangement.PANELS else format_of)(self.w)
 
     @property
     def work(self) -> int:
@@ -120,7 +128,11 @@ def _plan_float(product: _Product, decodes_first: bool = False) -> _Launches:
     else:
         kernel = compiled(activations.pack_dense, isa, dtype=DTYPE_NAMES[x.dtype], fields=fields)
     pack = Launch(kernel, padded_rows, rows * depth, padded_rows)
-    return _Launches(4 * padded_rows * round_up(depth, CHUNK) + CACHE_LINE, pack, multiply)
+    return _Launches(
+        4 * padded_rows * round_up(depth, activations.padding_of(isa.lanes, fields)) + CACHE_LINE,
+        pack,
+        multiply,
+    )
 
 
 def _plan_lines(product: _Product, planes: int = 0) -> Launch:
@@ -169,7 +181,7 @@ def _blocking(product: _Product, height: int, span: int) -> tuple[int, Blocking[
 
 
 def _plan_panels(product: _Product, decodes_first: bool) -> tuple[int, Launch]:
-    isa, rows, format = product.isa, product.rows, format_of(product.w)
+    isa, rows, format = product.isa, product.rows, product.format
     height, tallest = rows, isa.registers * 3 // 4 // isa.panel_vectors
     many = rows > gemm.FEW_ROWS or decodes_first
     if many:  # the taller tile is a little faster, unless it pads more
@@ -183,26 +195,30 @@ def _plan_panels(product: _Product, decodes_first: bool) -> tuple[int, Launch]:
     return blocking.padded_rows, Launch(kernel, units, product.work, blocking)
 
 
-def _run(x: Layout, w: Layout) -> int:
-    """The values that are summed as integers before they are scaled."""
-    return min(format_of(x).grain, format_of(w).grain, STEP)
-
-
 def _integer_forms(product: _Product) -> tuple[Integers, Integers] | None:
     """Both operands as integers, if the integer kernel can multiply them."""
     isa, x, w, arrangement, _ = product
-    if not isinstance(x, Layout) or arrangement is Arrangement.ACROSS:
+    if not isinstance(x, Layout) or arrangement is Arrangement.ACROSS or x.scheme.affine:
         return None
-    left, right = (integers_of(operand.element, isa, _run(x, w)) for operand in (x, w))
-    if left is None or right is None or x.scheme.affine or _run(x, w) == 1:
-        return None
-    return None if w.scheme.affine and right.unit != 1 else (left, right)
+    run = min(format_of(x).grain, product.format.grain, STEP)
+    left = integers_of(x.element, format_of(x), isa, run)
+    right = integers_of(w.element, product.format, isa, run)
+    return (left, right) if left and right and run > 1 and x.element.top < 128 else None
+
+
+def _group(x: Layout, w: Layout, step: int) -> int:
+    """The values that can be summed as integers across the weights' scales, or 0."""
+    if not w.scale_type.integers or w.scheme.affine == "zero_point":
+        return 0
+    edges = x.block_shape[1], (w.global_shape or w.shape)[1]
+    group = math.gcd(gemm_integer.LONGEST_GROUP, *(edge for edge in edges if edge < x.shape[1]))
+    return group if group >= step else 0
 
 
 def _plan_integer(product: _Product, left: Integers, right: Integers) -> _Launches:
     isa, x, w, arrangement, _ = product
     assert isinstance(x, Layout)
-    (rows, depth), format = x.shape, format_of(w)
+    (rows, depth), format = x.shape, product.format
     records: Records | LaneRecords
     if arrangement is Arrangement.LINES and rows <= gemm.FEW_ROWS and not format.affine:
         records, padded_rows = LaneRecords.of(isa, format, rows), rows
@@ -212,16 +228,17 @@ def _plan_integer(product: _Product, left: Integers, right: Integers) -> _Launch
         single_tile, height = rows <= max(tallest, INTEGER_TILE_ROWS), min(rows, INTEGER_TILE_ROWS)
         if single_tile and rows > height:
             height = round_up(rows, 2)
-        records = Records(_run(x, w), height, format.affine is not None)
+        group = _group(x, w, max(right.run, period_of(format.bits)))
+        summed = min(format.grain, group, STEP) if group else right.run
+        records = Records(right.run, height, format.affine, summed)
         units, blocking = _blocking(product, height, SEGMENT if single_tile else INTEGER_CHUNK)
-        kernel = compiled(
-            gemm_integer.gemm_integer, isa,
-            format=format, records=records, planes=right.planes, single_tile=single_tile,
-        )  # fmt: skip
+        method = gemm_integer.Method(records, right.planes, group, single_tile)
+        kernel = compiled(gemm_integer.gemm_integer, isa, format=format, method=method)
         padded_rows, multiply = blocking.padded_rows, Launch(kernel, units, product.work, blocking)
     packer = compiled(
         pack_integers, isa,
-        format=format_of(x), records=records, weight_bits=format.bits, unit=left.unit * right.unit,
+        format=format_of(x), records=records, weight_bits=format.bits,
+        units=(left.unit, right.unit),
     )  # fmt: skip
     pack = Launch(packer, padded_rows, rows * depth, padded_rows, right.bias)
     size = records.nbytes(padded_rows, depth) + CACHE_LINE

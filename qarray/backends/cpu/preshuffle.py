@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._common import UINT32, Array, Shape, ceil_div
-from ..._parts import Parts
+from ..._parts import Layout, Parts
 from ..._parts.packing import pack, unpack, word_count
 from ..protocol import Backend, Shuffled
-from .codec.formats import STEP
+from .codec.formats import STEP, panel_format_of
 from .jit.compiler import compiled
 from .jit.isa import Isa
 from .jit.threads import Launch
@@ -33,6 +33,13 @@ def _from_panels(isa: Isa, panels: Array, rows: int, columns: int) -> Array:
     width, (count, size) = isa.panel_width, panels.shape
     lines = panels.reshape(count, size // width, width)[:, :columns].swapaxes(1, 2)
     return np.ascontiguousarray(lines.reshape(count * width, columns)[:rows])
+
+
+def _regroup(isa: Isa, lines: Layout, panels: Array, inverse: bool) -> None:
+    format = panel_format_of(lines)
+    if format.regrouped and panels.size:
+        kernel = compiled(shuffle.regroup, isa, bits=format.bits, flip=format.flip, inverse=inverse)
+        Launch(kernel, len(panels), 8 * panels.size)(panels)
 
 
 def _repacked(parts: Parts) -> Parts:
@@ -63,6 +70,7 @@ class Panels(Shuffled):
         plain = source if source.axis == 1 else _repacked(source)
         steps = ceil_div(plain.shape[1], STEP)
         words = _to_panels(isa, plain.words, steps * plain.element.bits)
+        _regroup(isa, plain.layout, words, inverse=False)
 
         def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
             if is_shuffled(block):
@@ -74,7 +82,11 @@ class Panels(Shuffled):
 
     def plain(self) -> Parts:
         parts, (rows, length) = self.parts, self.shape
-        words = _from_panels(self.isa, parts.words, rows, word_count(length, parts.element.bits))
+        words = parts.words
+        if panel_format_of(parts.layout).regrouped:
+            words = words.copy()
+            _regroup(self.isa, parts.layout, words, inverse=True)
+        words = _from_panels(self.isa, words, rows, word_count(length, parts.element.bits))
 
         def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
             if is_shuffled(block):

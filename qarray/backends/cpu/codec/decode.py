@@ -10,6 +10,7 @@ from ..jit.emitter import Emitter, PaddedSource
 from ..jit.vectors import F32, I8, I16, I32, Index, Pointer, Value, Variable, interleave
 from . import floats
 from .formats import GRAINS, SEGMENT, STEP, VALUE_BYTES, VALUES, WIDEST_READ, Format
+from .quads import EACH_BYTE, plain_fields, quad_at
 from .stored import Stored
 
 PREFETCH_BYTES = 2048
@@ -103,16 +104,15 @@ class Elements:
     def down(self, word: Callable[[int], Value], count: int) -> Iterator[Value]:
         """The first `count` values of lines that each run down one lane of `word(0), word(1)`…"""
         bits = self._format.bits
-        if 32 % bits == 0:
+        if self._format.regrouped:
+            for index in range(count // 4):
+                quad = quad_at(word, bits, index) ^ self._format.flip * EACH_BYTE
+                yield from (self.of_fields(quad >> shift) for shift in range(0, 32, 8))
+        elif 32 % bits:
+            yield from map(self.of_fields, plain_fields(word, bits, count))
+        else:
             for index in range(count * bits // 32):
                 yield from self._of_word(word(index))
-            return
-        for start in range(0, count * bits, bits):
-            index, shift = divmod(start, 32)
-            fields = word(index) >> shift
-            yield self.of_fields(
-                fields | word(index + 1) << (32 - shift) if shift + bits > 32 else fields
-            )
 
     def _of_word(self, words: Value) -> Iterator[Value]:
         format, lanes = self._format, self._g.lanes

@@ -12,7 +12,6 @@ from ...._parts import Layout
 from ...._scheme import Scheme, element_of
 from ...._scheme.elements import Element
 from ...._scheme.scale_types import SCALE_TYPES, ScaleType
-from ..jit.isa import Isa
 from ..jit.vectors import I8, Type
 from .floats import STORAGE
 
@@ -54,10 +53,20 @@ class Format(NamedTuple):
     affine: str | None
     grain: int  # aligned runs of this many values share a scale, so a vector needs only one
     block: Literal["grain", "line", "other"]  # how long a block is
+    regrouped: bool = False  # whether the words are as `quads` describes
 
     @property
     def scale_type(self) -> ScaleType:
         return SCALE_TYPES[self.scale]
+
+    @property
+    def flip(self) -> int:
+        """What regrouping XORs into a code, so that a signed one is a number plus a bias.
+
+        Up to 6 bits that number is the value negated: the table's longer end times -128 then
+        lands on the longer end of a 16-bit sum, which just holds it.
+        """
+        return 2 ** (self.bits - 1) - (self.bits <= 6) if self.kind == "int" else 0
 
     @property
     def has_global_grid(self) -> bool:
@@ -74,6 +83,13 @@ class Format(NamedTuple):
 
 def format_of(lines: Layout) -> Format:
     return _format(lines.scheme, lines.block_shape[-1], lines.shape[-1], _outer_of(lines))
+
+
+def panel_format_of(lines: Layout) -> Format:
+    """Of preshuffled weights. Those that may have an integer form are regrouped for it."""
+    element = lines.element
+    regroups = element.bits < 4 or (element.is_integer and element.bits not in (4, 8))
+    return format_of(lines)._replace(regrouped=regroups)
 
 
 def _outer_of(lines: Layout) -> Outer | None:
@@ -162,40 +178,3 @@ def table_of(element: Element) -> Array:
         planes = element.table.view(np.uint8).reshape(16, 4).T
         table[VALUE_BYTES:CELLS].view(np.uint8)[:] = planes.ravel()
     return table
-
-
-class Integers(NamedTuple):
-    """An element's values as `int8 * unit`, in the form that an instruction set multiplies.
-
-    A weight is `sum(plane * 16**i) - bias * 16**(planes - 1)` over its planes. Two planes of a
-    nibble each keep 16-bit sums from saturating where a whole byte would not.
-    """
-
-    unit: float
-    planes: int
-    bias: int
-    signed: Array  # int8 values by code, for a 4-bit element
-    tables: Array  # the planes by code, for a 4-bit element
-
-
-@lru_cache(maxsize=512)
-def integers_of(element: Element, isa: Isa, run: int) -> Integers | None:
-    """For sums over runs of `run` values. None if the element has no such form."""
-    if element.bits != 4 and not (element.bits == 8 and element.kind == "int"):
-        return None
-    for unit in 1.0, 0.5:
-        values = element.table.astype(np.float64) / unit
-        if (values == np.rint(values)).all() and -128 <= values.min() <= values.max() <= 127:
-            break
-    else:
-        return None
-    signed = values.astype(np.int32)
-    bias = max(-int(signed.min()), 0) if isa.unsigned_weights else 0
-    planes = [signed + bias]
-    # Each 16-bit half sums half of a run's products.
-    extremes = np.outer([signed.min(), signed.max()], [-128, 127]) * (run // 2)
-    if isa.narrow_sums and not -(2**15) <= extremes.min() <= extremes.max() < 2**15:
-        bias, planes = 8, [(signed + 128) & 15, (signed + 128) >> 4]
-    return Integers(
-        unit, len(planes), bias, signed.astype(np.int8), np.stack(planes).astype(np.uint8)
-    )

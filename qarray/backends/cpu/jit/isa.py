@@ -49,7 +49,11 @@ class Portable:
         products = (w & 0xFF) * (x << 8).shift_signed(8) + (w >> 8) * x.shift_signed(8)
         return (sums.view(I16) + products).view(I32)
 
-    def total(self, sums: Value, factor: int = 1) -> Value:
+    def factors(self, integers: Value) -> Value:
+        """Int32 lanes that fit 16 bits, in the form in which `total` multiplies by them."""
+        return integers
+
+    def total(self, sums: Value, factor: Value | int = 1) -> Value:
         """What `dot` has summed, times `factor`, as int32."""
         return ((sums << 16).shift_signed(16) + sums.shift_signed(16)) * factor
 
@@ -105,9 +109,13 @@ class Avx2(Portable):
         products = call(sums.builder, self._multiply_bytes, halves.ir.type, *operands)
         return (halves + products).view(I32)
 
-    def total(self, sums: Value, factor: int = 1) -> Value:
+    def factors(self, integers: Value) -> Value:
+        return integers.view(I16).shuffle(i & -2 for i in range(2 * integers.lanes)).view(I32)
+
+    def total(self, sums: Value, factor: Value | int = 1) -> Value:
         halves = sums.view(I16)
-        return call(sums.builder, self._multiply_halves, sums.ir.type, halves, halves.like(factor))
+        factors = factor.view(I16) if isinstance(factor, Value) else halves.like(factor)
+        return call(sums.builder, self._multiply_halves, sums.ir.type, halves, factors)
 
     def pin(self, value: Value) -> Value:
         return _pinned(value, "x")
@@ -142,7 +150,10 @@ class Avx512(Avx2):
 class _WideSums(Portable):
     narrow_sums = False
 
-    def total(self, sums: Value, factor: int = 1) -> Value:
+    def factors(self, integers: Value) -> Value:
+        return integers
+
+    def total(self, sums: Value, factor: Value | int = 1) -> Value:
         return sums * factor
 
 

@@ -25,6 +25,11 @@ def float_address(packed: Pointer, padded_rows: Index, row: Index, position: Val
     )
 
 
+def padding_of(lanes: int, fields: int) -> int:
+    """What a packed row's length is a multiple of."""
+    return max(CHUNK, fields * lanes)
+
+
 def _finish_row(
     g: Emitter,
     packed: Pointer,
@@ -35,22 +40,25 @@ def _finish_row(
     fields: int,
 ) -> None:
     """Zero a row from `filled` on. If words have several `fields`, order it as they come out."""
-    lanes, end = g.lanes, depth.ceil_div(CHUNK) * CHUNK
+    lanes, whole = g.lanes, padding_of(g.lanes, fields)
+    end = depth.ceil_div(whole) * whole
     with g.loop(filled // lanes * lanes, end, lanes) as at:
         values = float_address(packed, padded_rows, row, at)
         kept = g.vector(range(lanes), I32) < (filled - at).max(0).to(I32)
         values.store(kept.select(values.load(lanes), 0))
     if fields > 1:
         with g.loop(0, end, fields * lanes) as at:
-            values = float_address(packed, padded_rows, row, at)
-            vectors = [(values + i * lanes).load(lanes) for i in range(fields)]
+            places = [
+                float_address(packed, padded_rows, row, at + i * lanes) for i in range(fields)
+            ]
+            vectors = [place.load(lanes) for place in places]
             for _ in range(fields.bit_length() - 1):
                 pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
                 vectors = [
                     a.shuffle(range(odd, 2 * lanes, 2), b) for odd in (0, 1) for a, b in pairs
                 ]
-            for i, vector in enumerate(vectors):
-                (values + i * lanes).store(vector)
+            for place, vector in zip(places, vectors, strict=True):
+                place.store(vector)
 
 
 def pack_dense(

@@ -8,11 +8,11 @@ BLAS it brings no second pool of threads.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 
 from ..codec.decode import Elements, Lines
 from ..codec.formats import STEP, Format
+from ..codec.quads import period_of
 from ..codec.stored import Stored
 from ..jit.emitter import CACHE_LINE, Emitter, Matrix
 from ..jit.vectors import F32, I8, Pointer, Value
@@ -22,11 +22,6 @@ from .results import clear
 
 FEW_ROWS = 4
 UNROLL = 4
-
-
-def _period(format: Format) -> int:
-    """The fewest values that fill whole words."""
-    return 32 // math.gcd(32, format.bits)
 
 
 def _values(
@@ -46,7 +41,7 @@ def _decode_chunk(
     count: Value,
     out: Pointer,
 ) -> None:
-    width, period = g.isa.panel_width, _period(format)
+    width, period = g.isa.panel_width, period_of(format.bits)
     run = max(min(format.grain, STEP), period)
     with g.loop(0, count, run) as at:
         panel.prefetch(start + at, run)
@@ -90,32 +85,33 @@ def _multiply_in_registers(
     rows: int,
 ) -> None:
     """Sum each run's products with the table's values, then scale them once, unless affine."""
-    tile, run, chains = Tile(g, rows), min(format.grain, STEP), 2 if rows == 1 else 1
+    tile, run, period = Tile(g, rows), min(format.grain, STEP), period_of(format.bits)
+    step, chains = max(run, period), 2 if rows == 1 else 1
     direct = format.affine and chains == 1  # a run's own sums would only take up registers
-    with g.loop(0, panel.count, run) as at:
-        panel.prefetch(at, run)
+    order = list(itertools.product(range(run), range(g.isa.panel_vectors)))
+    if rows == 1:  # decoding one word at a time leaves nothing to spill
+        order.sort(key=lambda each: (each[0] // period, each[1]))
+    with g.loop(0, panel.count, step) as at:
+        panel.prefetch(at, step)
         x = float_address(packed, rows, 0, panel.start + at)
-        scalings = panel.scalings(at) if format.affine else []
-        vectors = [_values(g, elements, panel, at, run, v) for v in range(g.isa.panel_vectors)]
-        partial: dict[tuple[int, int, int], Value] = {}
-        order = list(itertools.product(range(run), range(len(vectors))))
-        if rows == 1:  # decoding one word at a time leaves nothing to spill
-            order.sort(key=lambda step: (step[0] // _period(format), step[1]))
-        for i, v in order:
-            weights = next(vectors[v])
-            weights = scalings[v].apply(weights, format) if format.affine else weights
-            for row in range(rows):
-                key, value = (row, v, i % chains), x[row * CHUNK + i]
-                if direct:
-                    tile.add_product((row, v), weights, value)
-                elif key in partial:
-                    partial[key] = g.isa.pin(weights.multiply_add(value, partial[key]))
-                else:
-                    partial[key] = g.isa.pin(weights * value)
-        if not format.affine:  # read late, so that they hold no registers during the run
-            scalings = panel.scalings(at)
-        if not direct:
-            for row, v in tile.cells:
+        vectors = [_values(g, elements, panel, at, step, v) for v in range(g.isa.panel_vectors)]
+        for first in range(0, step, run):
+            scalings = panel.scalings(at + first, padding=first > 0) if format.affine else []
+            partial: dict[tuple[int, int, int], Value] = {}
+            for i, v in order:
+                weights = next(vectors[v])
+                weights = scalings[v].apply(weights, format) if format.affine else weights
+                for row in range(rows):
+                    key, value = (row, v, i % chains), x[row * CHUNK + first + i]
+                    if direct:
+                        tile.add_product((row, v), weights, value)
+                    elif key in partial:
+                        partial[key] = g.isa.pin(weights.multiply_add(value, partial[key]))
+                    else:
+                        partial[key] = g.isa.pin(weights * value)
+            if not format.affine:  # read late, so that they hold no registers during the run
+                scalings = panel.scalings(at + first, padding=first > 0)
+            for row, v in () if direct else tile.cells:
                 total = sum((partial[row, v, c] for c in range(1, chains)), partial[row, v, 0])
                 factor = g.vector(1) if format.affine else scalings[v].scale
                 tile.add_product((row, v), total, factor)
@@ -123,7 +119,7 @@ def _multiply_in_registers(
 
 
 def decodes_in_registers(format: Format, rows: int) -> bool:
-    return rows <= FEW_ROWS and format.grain >= _period(format)
+    return rows <= FEW_ROWS and format.grain > 1
 
 
 def gemm(

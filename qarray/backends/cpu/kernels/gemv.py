@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from ..codec.decode import Elements, Lines, LineScales, Scaling
-from ..codec.formats import SEGMENT, Format
+from ..codec.formats import SEGMENT, WIDEST_READ, Format
+from ..codec.integers import Planes
+from ..codec.quads import period_of
 from ..codec.stored import Stored
 from ..jit.emitter import Emitter, Matrix, PaddedSource
 from ..jit.vectors import F32, I32, Pointer, Value, Variable
 from .activations import CHUNK, float_address
-from .gemm_integer import Planes, exact_sum
 from .records import CORRECTION, SCALE, LaneRecords
 from .results import clear, write_results
 
@@ -21,7 +24,7 @@ SUM_RUN = 256  # rows summed apart before they join the total, which keeps long 
 
 def fields_of(format: Format) -> int:
     """How many consecutive float activations `gemv` wants in each lane."""
-    return 32 // format.bits if format.bits in (4, 8) and format.grain > 1 else 1
+    return period_of(format.bits) if format.grain > 1 else 1
 
 
 def gemv(
@@ -80,21 +83,22 @@ class _LineProducts:
 class _WordProducts:
     """Each lane keeps its own words, and the activations are permuted to match.
 
-    A lane's words lie inside one block, so their products share one multiplication by the scale.
+    A lane's values share a scale, or two, so their products share its multiplication.
     """
 
-    lane_words = 1
-
-    def __init__(self, g: Emitter, format: Format, stored: Stored, rows: int) -> None:
-        self._g, self._format, self._stored, self._rows = g, format, stored, rows
-        self._words = stored.words
+    def __init__(self, g: Emitter, format: Format, stored: Stored, rows: int, values: int) -> None:
+        """`values` is how many each lane takes at a time, in whole words."""
+        self._g, self._format, self._words, self._rows = g, format, stored.words, rows
+        self._values, self._lane_words = values, values * format.bits // 32
         # Several lines share each load of the activations, which may not fit the first cache.
-        self.lines = 1 if g.isa.registers < 32 else 4 if rows == 1 else 2
+        self.lines = 1 if g.isa.registers < 32 else 4 if rows == 1 and self._lane_words < 3 else 2
         self.runs = list(range(g.lanes))  # where each lane's words lie, among a step's
-        self._scales = [LineScales(g, format, stored) for _ in range(self.lines)]
+        read = max(WIDEST_READ, values * g.lanes)
+        self._scales = [LineScales(g, format, stored, read) for _ in range(self.lines)]
 
     def sums(self, packed: Pointer, first: Value, depth: Value) -> dict[tuple[int, int], Value]:
-        g, step, per_word = self._g, self.lane_words * self._g.lanes, 32 // self._format.bits
+        g, bits, each = self._g, self._format.bits, self._lane_words
+        step, starts = each * g.lanes, [run * self._values for run in self.runs]
         cells = itertools.product(range(self.lines), range(self._rows))
         sums = {cell: Variable(g.vector(0)) for cell in cells}
         with g.pieces(0, depth, SEGMENT) as (start, count):
@@ -102,92 +106,95 @@ class _WordProducts:
             for i, scales in enumerate(self._scales):
                 line = (first + i).min(self._words.rows - 1)
                 scales.load(line, start, count)
-                lines.append(self._words.row(line, I32) + start // per_word)
-                sources.append(PaddedSource(g, lines[-1], count.ceil_div(per_word), step))
-            with g.loop(0, count.ceil_div(per_word), step) as word:
+                lines.append(self._words.row(line, I32) + start // 32 * bits)
+                sources.append(PaddedSource(g, lines[-1], (count * bits).ceil_div(32), step))
+            with g.loop(0, count.ceil_div(self._values * g.lanes)) as index:
+                word, at = index * step, index * (self._values * g.lanes)
                 for i, scales in enumerate(self._scales):
                     g.prefetch(lines[i] + word, step, self._words.row_stride * self.lines)
-                    starts = [run * self.lane_words * per_word for run in self.runs]
-                    scaling = scales.at(word * per_word, starts=starts)
-                    words = sources[i].at(word).load(step)
-                    products = self.of_words(words, packed, start + word * per_word, scaling)
-                    for row, (product, factor) in enumerate(products):
+                    loaded = sources[i].at(word).load(step)
+                    words = [loaded.shuffle(each * r + w for r in self.runs) for w in range(each)]
+                    scaling = partial(scales.at, at, starts=starts)
+                    for row, product, factor in self.of_words(words, packed, start + at, scaling):
                         sums[i, row].value = product.multiply_add(factor, sums[i, row].value)
         return {cell: variable.value for cell, variable in sums.items()}
 
     @abstractmethod
     def of_words(
-        self, words: Value, packed: Pointer, position: Value, scaling: Scaling
-    ) -> list[tuple[Value, Value | float]]:
-        """For each row, the sum of each lane's products and the factor that it still lacks."""
+        self,
+        words: list[Value],
+        packed: Pointer,
+        position: Value,
+        scaling: Callable[[int], Scaling],
+    ) -> Iterator[tuple[int, Value, Value | float]]:
+        """A row, the sum of each lane's products, and the factor that it still lacks."""
 
 
 class _FieldProducts(_WordProducts):
-    """4-bit and 8-bit weights by floats."""
+    """Weights of any width by floats."""
 
     def __init__(self, g: Emitter, format: Format, stored: Stored, rows: int) -> None:
-        super().__init__(g, format, stored, rows)
+        super().__init__(g, format, stored, rows, fields_of(format))
         self._elements = Elements(g, format, stored.table)
 
     def of_words(
-        self, words: Value, packed: Pointer, position: Value, scaling: Scaling
-    ) -> list[tuple[Value, Value | float]]:
-        lanes, format = self._g.lanes, self._format
-        x = float_address(packed, self._rows, 0, position)
-        chains = 2 if self.lines * self._rows == 1 else 1  # a lone sum would wait for itself
-        sums: dict[tuple[int, int], Value] = {}
-        for field, weights in enumerate(self._elements.down(lambda _: words, fields_of(format))):
-            weights = scaling.apply(weights, format) if format.affine else weights
-            for row in range(self._rows):
-                key, values = (row, field % chains), (x + row * CHUNK + field * lanes).load(lanes)
-                sums[key] = (
-                    weights.multiply_add(values, sums[key]) if key in sums else weights * values
-                )
-        factor = 1.0 if format.affine else scaling.scale
-        return [
-            (sum((sums[row, chain] for chain in range(1, chains)), sums[row, 0]), factor)
-            for row in range(self._rows)
-        ]
+        self,
+        words: list[Value],
+        packed: Pointer,
+        position: Value,
+        scaling: Callable[[int], Scaling],
+    ) -> Iterator[tuple[int, Value, Value | float]]:
+        lanes, format, rows = self._g.lanes, self._format, self._rows
+        x, run = float_address(packed, rows, 0, position), min(self._values, format.grain)
+        chains = 2 if self.lines * rows == 1 else 1  # a lone sum would wait for itself
+        fields = enumerate(self._elements.down(words.__getitem__, self._values))
+        for first in range(0, self._values, run):
+            sums: dict[tuple[int, int], Value] = {}
+            terms = scaling(first)
+            for field, weights in itertools.islice(fields, run):
+                weights = terms.apply(weights, format) if format.affine else weights
+                chunk, at = divmod(field * lanes, CHUNK)
+                for row in range(rows):
+                    key, values = (row, field % chains), x + ((chunk * rows + row) * CHUNK + at)
+                    sums[key] = (
+                        weights.multiply_add(values.load(lanes), sums[key])
+                        if key in sums
+                        else weights * values.load(lanes)
+                    )
+            for row in range(rows):
+                total = sum((sums[row, chain] for chain in range(1, chains)), sums[row, 0])
+                yield row, total, 1.0 if format.affine else terms.scale
 
 
 class _IntegerProducts(_WordProducts):
-    """Integer weights by int8 activations. See `gemm_integer.py`."""
+    """4-bit and 8-bit integer weights by int8 activations. See `gemm_integer.py`."""
 
-    lane_words = 2
-
-    def __init__(
-        self,
-        g: Emitter,
-        format: Format,
-        stored: Stored,
-        rows: int,
-        planes: int,
-    ) -> None:
-        super().__init__(g, format, stored, rows)
-        self._planes = Planes(g, format, planes, stored.table)
+    def __init__(self, g: Emitter, format: Format, stored: Stored, rows: int, planes: int) -> None:
         self._records = LaneRecords.of(g.isa, format, rows)
+        super().__init__(g, format, stored, rows, self._records.run)
+        self._planes = Planes(g, format, planes, stored.table)
         self.runs.sort(key=self._records.lane_of)
 
     def of_words(
-        self, words: Value, packed: Pointer, position: Value, scaling: Scaling
-    ) -> list[tuple[Value, Value | float]]:
-        g, records, isa = self._g, self._records, self._g.isa
-        pair = [words.shuffle(2 * run + word for run in self.runs) for word in range(2)]
-        quads = [quad for word in pair for quad in self._planes.of_word(word)]
-        found: list[tuple[Value, Value | float]] = []
+        self,
+        words: list[Value],
+        packed: Pointer,
+        position: Value,
+        scaling: Callable[[int], Scaling],
+    ) -> Iterator[tuple[int, Value, Value | float]]:
+        g, records, isa, word = self._g, self._records, self._g.isa, lambda index: words[index]
+        quads = [self._planes.of_quad(word, index) for index in range(records.run // 4)]
+        scale = scaling(0).scale
         for row in range(self._rows):
-            x, sums = (
-                records.step_at(packed, row, position),
-                [g.vector(0, I32)] * self._planes.count,
-            )
-            if isa.unsigned_weights:
+            x = records.step_at(packed, row, position)
+            sums = [g.vector(0, I32)] * self._planes.count
+            if self._planes.biased:
                 sums[-1] = records.field(x, CORRECTION).load(g.lanes)
             for index, planes in enumerate(quads):
                 values = records.quad(x, index).load(g.lanes)
                 sums = [isa.dot(s, plane, values) for s, plane in zip(sums, planes, strict=True)]
             x_scale = records.field(x, SCALE).view(F32).load(g.lanes)
-            found.append((exact_sum(g, sums) * x_scale, scaling.scale))
-        return found
+            yield row, self._planes.total(sums).to(F32) * x_scale, scale
 
 
 def gemv_across(
@@ -203,13 +210,13 @@ def gemv_across(
 ) -> None:
     """For weights packed along N: add up their lines. A unit is at most a segment of columns."""
     weights, lanes = Lines(g, format, stored), g.lanes
-    partial, total = (g.buffer(F32, rows * SEGMENT) for _ in range(2))
+    run, total = (g.buffer(F32, rows * SEGMENT) for _ in range(2))
     with g.units() as unit:
         start = unit * unit_columns
         count = (out.columns - start).min(unit_columns)
         clear(g, total, rows * unit_columns)
         with g.pieces(0, stored.words.rows, SUM_RUN) as (first, lines):
-            clear(g, partial, rows * unit_columns)
+            clear(g, run, rows * unit_columns)
             with g.loop(first, first + lines) as line:
                 x = [
                     float_address(packed, rows, row, line).load().splat(lanes)
@@ -220,9 +227,9 @@ def gemv_across(
                     vectors,
                 ):
                     for (i, vector), row in itertools.product(enumerate(vectors), range(rows)):
-                        sums = partial + unit_columns * row + at + i * lanes
+                        sums = run + unit_columns * row + at + i * lanes
                         sums.store(vector.multiply_add(x[row], sums.load(lanes)))
             with g.loop(0, rows * unit_columns, lanes) as at:
-                (total + at).store((total + at).load(lanes) + (partial + at).load(lanes))
+                (total + at).store((total + at).load(lanes) + (run + at).load(lanes))
         with g.loop(0, rows) as at:
             write_results(g, out, out_type, at, start, total + at * unit_columns, count)

@@ -162,9 +162,10 @@ class Panel:
         for at in range(0, values * self._format.bits * width // 8, CACHE_LINE):
             (words + self._ahead + at).prefetch(level=2)
         if self._format.block == "grain":
-            scales = self._terms[0] + offset // self._format.grain * width
-            for at in range(0, width * width_of(scales.item) // 8, CACHE_LINE):
-                (scales.view(I8) + self._scales_ahead + at).prefetch(level=2)
+            for term in self._terms:
+                terms = (term + offset // self._format.grain * width).view(I8)
+                for at in range(0, width * width_of(term.item) // 8, CACHE_LINE):
+                    (terms + self._scales_ahead + at).prefetch(level=2)
 
     def term_bits(self, offset: Value, vector: int, padding: bool = False) -> list[Value]:
         """The stored scales and any affine terms. `padding` allows offsets past the line's end."""
@@ -185,14 +186,14 @@ class Panel:
             floats.widen(g.isa, (term + at).load(g.lanes), outer.type) for term in self._globals
         ]
 
+    def scaling(self, offset: Value, vector: int, padding: bool = False) -> Scaling:
+        g, format = self._g, self._format
+        bits, outer = self.term_bits(offset, vector, padding), self.globals(offset, vector, padding)
+        affine = widen_affine(g, bits[1], format, outer) if format.affine else None
+        return Scaling(widen_scale(g, bits[0], format, outer), affine)
+
     def scalings(self, offset: Value, padding: bool = False) -> list[Scaling]:
-        """One for each vector across the panel."""
-        g, format, found = self._g, self._format, []
-        for v in range(g.isa.panel_vectors):
-            bits, outer = self.term_bits(offset, v, padding), self.globals(offset, v, padding)
-            affine = widen_affine(g, bits[1], format, outer) if format.affine else None
-            found.append(Scaling(widen_scale(g, bits[0], format, outer), affine))
-        return found
+        return [self.scaling(offset, v, padding) for v in range(self._g.isa.panel_vectors)]
 
 
 @contextmanager

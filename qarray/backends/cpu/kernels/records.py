@@ -1,7 +1,8 @@
 """Packing the left operand for the integer kernels. A unit is a row.
 
 A row is cut into runs that share both operands' scales. Each run becomes a record: its int8
-values, the correction for the weights' bias, its scale, and for affine weights its sum.
+values, the correction for the weights' bias, its scale, and for affine weights its sum: in the
+unit of the weights for zero points, and scaled for offsets.
 """
 
 from __future__ import annotations
@@ -25,11 +26,12 @@ class Records(NamedTuple):
 
     run: int  # values in a record
     rows: int  # in a tile
-    with_sum: bool
+    affine: str | None  # the weights'
+    summed: int  # the values that a sum covers; if more than a run, their first record has it
 
     @property
     def size(self) -> int:
-        return self.run + (12 if self.with_sum else 8)
+        return self.run + (12 if self.affine else 8)
 
     @property
     def tile_size(self) -> int:
@@ -57,7 +59,6 @@ class LaneRecords(NamedTuple):
     run: int
     rows: int
     lanes: int
-    with_sum: bool = False
 
     @classmethod
     def of(cls, isa: Isa, weights: Format, rows: int) -> LaneRecords:
@@ -112,26 +113,18 @@ def _int8_step(g: Emitter, words: Pointer, bits: int, table: Pointer) -> Value:
     return join([g.isa.lookup_bytes(table.load(16), v) for v in vectors]).shuffle(range(STEP))
 
 
-def _store_record(
-    g: Emitter,
-    records: Records | LaneRecords,
-    record: Pointer,
-    values: Value,
-    scale: Value,
-    bias: Value,
-) -> None:
-    records.store_values(record, values)
+def _half_sums(values: Value) -> Value:
+    """What each 16-bit half of a lane will have summed, if every weight is 1."""
     pairs = values.view(I16)
     halves = (pairs << 8).shift_signed(8) + pairs.shift_signed(8)
-    while halves.lanes > 2:  # what each 16-bit half of a lane will have summed
+    while halves.lanes > 2:
         low, high = halves.split(halves.lanes // 2)
         halves = low + high
-    total = (halves.lane(0) + halves.lane(1)).to(I32, signed=True)
-    sums = halves if g.isa.narrow_sums else total
-    records.field(record, CORRECTION).store(sums * (0 - bias).to(sums.item))
-    records.field(record, SCALE).store(scale)
-    if records.with_sum:
-        records.field(record, SUM).store(total.to(F32))
+    return halves
+
+
+def _sum(values: Value) -> Value:
+    return _half_sums(values).reduce(Value.__add__).to(I32, signed=True)
 
 
 def pack_integers(
@@ -144,9 +137,9 @@ def pack_integers(
     format: Format,
     records: Records | LaneRecords,
     weight_bits: int,
-    unit: float,
+    units: tuple[float, float],
 ) -> None:
-    """The table holds a 4-bit element's int8 values. `unit` is folded into the scales."""
+    """The table holds a 4-bit element's int8 values. `units` are those of both operands."""
     line_scales, bits = LineScales(g, format, stored), format.bits
     words = stored.words
     # A word of 4-bit weights gives its even values, then its odd ones.
@@ -165,5 +158,12 @@ def pack_integers(
                 values = values.shuffle(order)
             for i, run in enumerate(values.split(records.run)):
                 record = records.at(packed, padded_rows, row, start + at + i * records.run)
-                scale = line_scales.at(at, i * records.run).scale.lane(0) * unit
-                _store_record(g, records, record, run, scale, bias)
+                scale = line_scales.at(at, i * records.run).scale.lane(0)
+                records.store_values(record, run)
+                sums = _half_sums(run) if g.isa.narrow_sums else _sum(run)
+                records.field(record, CORRECTION).store(sums * (0 - bias).to(sums.item))
+                records.field(record, SCALE).store(scale * (units[0] * units[1]))
+                if isinstance(records, Records) and records.affine:
+                    total = _sum(values.split(records.summed)[i * records.run // records.summed])
+                    factor = scale * units[0] if records.affine == "offset" else 1 / units[1]
+                    records.field(record, SUM).store(total.to(F32) * factor)

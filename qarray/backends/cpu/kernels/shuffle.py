@@ -11,6 +11,7 @@ from __future__ import annotations
 from llvmlite import ir
 
 from ..codec.decode import grain_blocks
+from ..codec.quads import period_of, regrouped, ungrouped
 from ..jit.emitter import Emitter, Matrix, PaddedSink
 from ..jit.vectors import I8, I32, I64, Index, Pointer, Type, Value
 from ..jit.vectors import transpose as transpose_square
@@ -111,3 +112,15 @@ def transpose(g: Emitter, source: Matrix, target: Matrix, *, width: int) -> None
         with g.loop(0, columns) as at:
             vector = (square + at * lanes).load(lanes)
             g.store_first(target.row(column + at, item) + row, vector, bottom - row)
+
+
+def regroup(g: Emitter, panels: Matrix, *, bits: int, flip: int, inverse: bool) -> None:
+    """Rearrange panels of words in place, as `quads` describes. A unit is a panel."""
+    width, change = g.isa.panel_width, ungrouped if inverse else regrouped
+    count = period_of(bits) * bits // 32
+    with g.units() as panel, g.loop(0, panels.columns, count * width) as start:
+        with g.loop(start, start + width, g.lanes) as at:
+            places = [panels.row(panel, I32) + at + i * width for i in range(count)]
+            words = [place.load(g.lanes) for place in places]
+            for place, word in zip(places, change(words.__getitem__, bits, flip), strict=True):
+                place.store(word)
