@@ -44,7 +44,7 @@ ONE_OF_EACH_FAMILY = {"q4_0", "nvfp4", "fp8_block", "mxfp6_e2m3", "int8_row"}
 
 def _is_thorough(item):
     given = getattr(getattr(item, "callspec", None), "params", {})
-    preset = given.get("preset", "q4_0") if given.get("target", "").startswith("cpu-") else "q4_0"
+    preset = given.get("preset", "q4_0") if "cpu-" in str(given.get("target")) else "q4_0"
     return preset not in ONE_OF_EACH_FAMILY or item.get_closest_marker("thorough")
 
 
