@@ -58,6 +58,7 @@ def _symmetric(w: Array, bits: int, block: int) -> tuple[Array, Array]:
 # ggml
 
 GGML_TYPES = {"Q4_0": 2, "Q8_0": 8, "IQ4_NL": 20, "MXFP4": 39, "NVFP4": 40}
+GGML_TYPES |= {"Q2_K": 10, "Q3_K": 11, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14, "IQ4_XS": 23}
 _P, _INT, _I64, _SIZE = C.c_void_p, C.c_int, C.c_int64, C.c_size_t
 
 
@@ -102,6 +103,7 @@ _GGML_API: dict[str, tuple[Any, ...]] = {  # result type, then argument types
     "backend_graph_compute": (_INT, _P, _P),
     "log_set": (None, _P, _P),
     "cpu_has_avx2": (_INT,),
+    "cpu_has_avx512": (_INT,),
     "cpu_has_neon": (_INT,),
     "cpu_has_dotprod": (_INT,),
 }
@@ -164,7 +166,8 @@ def ggml_matmul(w: Array, kind: str, repack: bool = False) -> Matmul:
     g, (n, k) = _ggml(), w.shape
     # Filling a repack buffer with a tensor that it has no layout for would crash inside ggml.
     repackable = "CPU_REPACK" in g.buffers and (g.cpu_has_avx2() or g.cpu_has_dotprod())
-    if repack and not (repackable and kind in ("Q4_0", "IQ4_NL", "MXFP4") and n % 8 == 0):
+    kinds = ["Q4_0", "IQ4_NL", "MXFP4", "Q4_K"] + ["Q2_K"] * g.cpu_has_avx512()
+    if repack and not (repackable and kind in kinds and n % 8 == 0):
         raise Unavailable("no repacked layout for this type, shape and CPU")
     codec = ggml_codec(w, kind)
     packed = codec.quantize()
