@@ -20,6 +20,7 @@ from ..support.helpers import BFLOAT16, assert_same_array, assert_same_bits, nor
 from ..support.structure import assert_well_formed, on_reference, quantized_arrays  # noqa: F401
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "version1.safetensors"
+VERSION_2 = VERSION_1.with_name("version2.safetensors")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX limits, modes and signals")
 many = settings(max_examples=10 * settings.default.max_examples)
 
@@ -194,10 +195,10 @@ def test_a_newer_version_a_wrong_shape_and_a_huge_header_are_named(path):
     header, body = take_apart(VERSION_1.read_bytes())
     header["__metadata__"]["qarray"]["arrays"]["q4_0"]["shape"] = [2, 9]
     wrong_shape = put_together(header, body)
-    header["__metadata__"]["qarray"]["version"] = 2
+    header["__metadata__"]["qarray"]["version"] = 3
     for data, message in [
         (wrong_shape, r"tensor 'q4_0': words is uint32 \(2, 1\), but expected uint32 \(2, 2\)"),
-        (put_together(header, body), r"version 2.*upgrade"),
+        (put_together(header, body), r"version 3.*upgrade"),
         ((2**60).to_bytes(8, "little") + b"{}", "limit of 100000000"),
         ((10**5).to_bytes(8, "little") + b'{"a":' * 20000, "not valid JSON"),
         (b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
@@ -231,6 +232,43 @@ def test_fuzzed_bytes_are_refused_or_give_sound_arrays(scratch, data, mmap):
     assert_refused_or_usable(scratch, content, mmap)
 
 
+def version_2_arrays():
+    codes = np.arange(2 * 288).reshape(2, 288) % 16
+    terms = {"offsets": 5, "global_scale": [[0.5, 2], [0, -1]], "global_offset": -0.25}
+    q4_k = qa.from_codes(codes, np.arange(18).reshape(2, 9), "q4_k", **terms)
+    experts = [qa.from_codes(codes[:, :16], 2.0, "nvfp4", global_scale=g) for g in (0.5, 3.0)]
+    half = qa.Scheme("int5", block=4, scale="int8", two_level=True, global_type="float16")
+    return {
+        "q4_k": q4_k.T,
+        "experts": np.stack(experts),
+        "half": qa.from_codes(codes[0, :8], [-128, 127], half, global_scale=0.125),
+        "nvfp4": experts[0],
+    }
+
+
+def test_a_version_2_file_keeps_opening():
+    with qa.load(VERSION_2) as file:
+        for name, want in version_2_arrays().items():
+            assert_same_array(file[name], want)
+
+
+def test_only_arrays_that_need_version_2_take_it(path):
+    for name, q in version_2_arrays().items():
+        qa.save(path, {"a": q, "b": normal(2)})
+        described = take_apart(path.read_bytes())[0]["__metadata__"]["qarray"]
+        found = described["version"], len(described["arrays"]["a"]["scheme"])
+        assert found == ((1, 5) if name == "nvfp4" else (2, 7))
+
+
+@pytest.mark.parametrize("block", [None, [256], [48, 1], [0, 1]])
+def test_a_global_block_that_does_not_suit_its_array_is_named(path, block):
+    header, body = take_apart(VERSION_2.read_bytes())
+    header["__metadata__"]["qarray"]["arrays"]["q4_k"]["global_block_shape"] = block
+    path.write_bytes(put_together(header, body))
+    with pytest.raises(ValueError, match=r"'q4_k'.*global_block_shape"):
+        qa.load(path)
+
+
 def slots(node):
     if isinstance(node, dict | list):
         for key in list(node) if isinstance(node, dict) else range(len(node)):
@@ -245,7 +283,7 @@ WORDS = st.sampled_from(["F32", "U8", "F4", "int8", "e8m0", "offset", "", 2**63,
 @many
 @given(st.data(), st.recursive(LEAVES | WORDS, st.lists, max_leaves=4) | st.just({}))
 def test_fuzzed_header_fields_are_refused_or_give_sound_arrays(scratch, data, value):
-    header, body = take_apart(VERSION_1.read_bytes())
+    header, body = take_apart(data.draw(st.sampled_from([VERSION_1, VERSION_2])).read_bytes())
     places = list(slots(header))
     node, key = places[data.draw(st.integers(0, len(places) - 1))]
     if data.draw(st.integers(0, 4)):

@@ -8,32 +8,39 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from ..._common import KERNEL_DTYPES, Array
+from ..._common import KERNEL_DTYPES, Array, Shape
 from ..._parts import Layout, Parts, Pieces
 from ..._scheme import Scheme
+from ..._scheme.blocks import nests
+from ..._scheme.scheme import oldest_version, stored_fields
 from ..containers.raw import RawFile, is_shape
 from ..containers.text import parse_json
 from ..entries import Entry, reader
 
-KEY, VERSION = "qarray", 1
-_SCHEME_FIELDS = ("element", "block", "scale", "two_level", "affine")
+KEY, VERSION = "qarray", 2
 _DECODED_TYPES = {dtype.name: dtype for dtype in KERNEL_DTYPES}
 
 
 def describe(tensors: Mapping[str, Entry]) -> dict[str, str]:
-    """The metadata of a file of these tensors."""
-    records = {name: entry.layout and _record(entry.layout) for name, entry in tensors.items()}
-    return {KEY: json.dumps({"version": VERSION, "arrays": records})}
+    """The metadata of a file of these tensors, in the oldest version that holds them all."""
+    version = max(
+        (oldest_version(e.layout.scheme) for e in tensors.values() if e.layout), default=1
+    )
+    records = {name: e.layout and _record(e.layout, version) for name, e in tensors.items()}
+    return {KEY: json.dumps({"version": version, "arrays": records})}
 
 
-def _record(layout: Layout) -> dict[str, Any]:
-    return {
-        "scheme": {field: getattr(layout.scheme, field) for field in _SCHEME_FIELDS},
+def _record(layout: Layout, version: int) -> dict[str, Any]:
+    record = {
+        "scheme": {field: getattr(layout.scheme, field) for field in stored_fields(version)},
         "shape": layout.shape,
         "axis": layout.axis,
         "block_shape": layout.block_shape,
         "dtype": layout.dtype.name,
     }
+    if layout.global_shape is not None:
+        record["global_block_shape"] = layout.global_shape
+    return record
 
 
 def planned(name: str, layout: Layout) -> Pieces:
@@ -64,7 +71,7 @@ def assemble(file: RawFile, stored: dict[str, Entry], description: str) -> dict[
             entries[name] = claim(name, name)
             continue
         try:
-            layout = _parse(record)
+            layout = _parse(record, version)
         except (TypeError, ValueError) as error:
             raise file.error(f"its description is corrupt: {error}", name) from None
         pieces = {}
@@ -80,24 +87,34 @@ def assemble(file: RawFile, stored: dict[str, Entry], description: str) -> dict[
     return entries
 
 
-def _parse(record: Any) -> Layout:
+def _parse(record: Any, version: int) -> Layout:
     match record:
         case {
             "scheme": dict(fields),
             "shape": shape,
             "axis": axis,
-            "block_shape": list(block),
+            "block_shape": block,
             "dtype": str(dtype),
-        } if is_shape(shape) and fields.keys() == set(_SCHEME_FIELDS):
+        } if is_shape(shape) and fields.keys() == set(stored_fields(version)):
             if type(axis) is not int or not 0 <= axis < max(len(shape), 1):
                 raise ValueError(f"axis {axis!r} is not an axis of shape {shape}")
-            if len(block) != len(shape) or not all(type(n) is int and 0 < n < 2**63 for n in block):
-                raise ValueError(f"block_shape {reprlib.repr(block)} does not suit shape {shape}")
             if dtype not in _DECODED_TYPES:
                 raise ValueError(f"dtype {dtype!r} is not one that an array decodes to")
-            scheme = Scheme(**fields)
-            return Layout(scheme, tuple(shape), axis, tuple(block), _DECODED_TYPES[dtype])
+            scheme, inner = Scheme(**fields), _edges("block_shape", block, shape)
+            outer = None
+            if scheme.global_block is not None or "global_block_shape" in record:
+                outer = _edges("global_block_shape", record.get("global_block_shape"), shape)
+                if scheme.global_block is None or not nests(shape, inner, outer):
+                    raise ValueError(f"global_block_shape {outer} does not suit its blocks")
+            return Layout(scheme, tuple(shape), axis, inner, _DECODED_TYPES[dtype], outer)
     raise ValueError(f"a field is missing or of the wrong type in {reprlib.repr(record)}")
+
+
+def _edges(key: str, block: Any, shape: Shape) -> Shape:
+    fits = isinstance(block, list) and len(block) == len(shape)
+    if not fits or not all(type(n) is int and 0 < n < 2**63 for n in block):
+        raise ValueError(f"{key} {reprlib.repr(block)} does not suit shape {shape}")
+    return tuple(block)
 
 
 def _read_each(pieces: dict[str, Entry]) -> dict[str, Array]:
