@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import json
+from pathlib import Path
 import weakref
 
 import numpy as np
@@ -140,12 +141,27 @@ def test_version_1_of_the_state_still_loads():
     layer = layer_of(shape=(1, 3))
     layer.load_state_dict(version_1_state())
     assert layer(torch.eye(3)).tolist() == [[10.5], [11.0], [9.5]]
+    saved, want = layer.state_dict(), version_1_state()
+    assert saved.keys() == want.keys()
+    assert all(torch.equal(saved[key], want[key]) for key in want)
+
+
+def version_2_layer():
+    terms = {"offsets": 4, "global_scale": [[0.5], [-2]], "global_offset": -0.25}
+    return QuantizedLinear(qa.from_codes([[1, 2, 15], [0, 7, 3]], 3, "q4_k", **terms))
+
+
+def test_version_2_of_the_state_still_loads():
+    layer = QuantizedLinear(qa.quantize(normal(2, 3), "q4_0"))
+    layer.load_state_dict(torch.load(Path(__file__).parents[1] / "data" / "state_dict2.pt"))
+    assert_same_array(layer.weight.unshuffle(), version_2_layer().weight.unshuffle())
+    assert layer(torch.eye(3)).T.tolist() == [[0.5, 2, 21.5], [-1, -43, -19]]
 
 
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        (version_1_state(version=2), "upgrade qarray"),
+        (version_1_state(version=3), "upgrade qarray"),
         (version_1_state(scheme=None), "weight_format is corrupt"),
         (version_1_state(shape=[1, 4]), r"its shape is \(1, 4\), not \(1, 3\)"),
         (version_1_state() | {"weight_words": None}, "weight_words is missing"),

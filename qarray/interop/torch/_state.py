@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +12,9 @@ import torch
 from ..._array import QuantizedArray, from_words
 from ..._common import Array
 from ..._scheme import Scheme, scale_type_of
+from ..._scheme.scheme import oldest_version, stored_fields
 
-VERSION = 1
+VERSION = 2
 FORMAT = "weight_format"
 
 
@@ -24,6 +24,8 @@ def keys_for(scheme: Scheme) -> list[str]:
         keys.append("weight_global_scale")
     if scheme.affine:
         keys.append(f"weight_{scheme.affine}s")
+    if scheme.affine == "offset" and scale_type_of(scheme).integers:
+        keys.append("weight_global_offset")
     return keys
 
 
@@ -35,9 +37,10 @@ def _tensor(array: Array) -> torch.Tensor:
 
 
 def to_tensors(q: QuantizedArray) -> dict[str, torch.Tensor]:
+    version = oldest_version(q.scheme)
     record = {
-        "version": VERSION,
-        "scheme": dataclasses.asdict(q.scheme),
+        "version": version,
+        "scheme": {field: getattr(q.scheme, field) for field in stored_fields(version)},
         "shape": q.shape,
         "axis": q.axis,
         "dtype": q.dtype.name,
@@ -68,9 +71,11 @@ def from_tensors(tensors: Mapping[str, torch.Tensor]) -> QuantizedArray:
 def _parse(text: bytes) -> tuple[Scheme, dict[str, Any]]:
     try:
         record = json.loads(text)
-        if (version := record["version"]) == VERSION:
+        if (version := record["version"]) in range(1, VERSION + 1):
             layout = {name: record[name] for name in ("shape", "axis", "dtype")}
             return Scheme(**record["scheme"]), layout
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{FORMAT} is corrupt ({error})") from None
-    raise ValueError(f"{FORMAT} is version {version!r}, but this reads {VERSION}; upgrade qarray")
+    raise ValueError(
+        f"{FORMAT} is version {version!r}, but this reads up to {VERSION}; upgrade qarray"
+    )
