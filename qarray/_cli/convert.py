@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import re
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .._common import unknown_name
 from .._files.converting import choose_target, convert, refuse_destroying
 from .._files.importance import read_importance
+from .._files.mixes import MIXES
 from .._files.recipes import Recipe
 from .._files.writing import WRITERS
 from .._ops.quantize import METHODS
-from .._scheme import as_scheme
+from .._scheme import Scheme, as_scheme, presets
 from .._text import byte_size, printable
 from . import sources
 from .progress import Progress
@@ -25,7 +28,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target", metavar="TARGET", help="a .gguf or .safetensors file, or a folder"
     )
-    parser.add_argument("--scheme", required=True, metavar="S", help="a preset, such as nvfp4")
+    parser.add_argument(
+        "--scheme",
+        required=True,
+        metavar="S",
+        help=f"a preset, such as nvfp4, or one of llama.cpp's mixes: {', '.join(MIXES)}",
+    )
+    parser.add_argument(
+        "--override",
+        action="append",
+        default=[],
+        metavar="REGEX=SCHEME",
+        help="another preset for tensors whose name contains a match; the first that matches wins",
+    )
     parser.add_argument(
         "--method", choices=METHODS, default="auto", help="how to choose scales (default: auto)"
     )
@@ -47,24 +62,36 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    scheme, wanted = as_scheme(options.scheme), sources.tensor_filter(options.tensors)
+    if options.scheme not in (known := [*presets, *MIXES]):
+        raise unknown_name("scheme", options.scheme, known)
+    mix = options.scheme if options.scheme in MIXES else ""
+    scheme, wanted = presets[MIXES.get(mix, options.scheme)], sources.tensor_filter(options.tensors)
+    overrides = tuple(map(_override, options.override))
     path, importance = Path(options.target).expanduser(), None
     if options.importance is not None:
         file = Path(options.importance).expanduser()
         importance = read_importance(file)
         refuse_destroying(path, [file])
-    recipe = Recipe(scheme, options.method, importance, wanted, options.embeddings)
+    recipe = Recipe(scheme, options.method, importance, wanted, options.embeddings, mix, overrides)
     target = choose_target(path, recipe, format=options.format, overwrite=options.overwrite)
     source = sources.locate(options.source)
     with Progress() as progress, _stopping_cleanly():
         done = convert(source, target, recipe, progress.show)
+    label = options.scheme + " or its overrides" * bool(overrides)
     print(
         printable(
-            f"{path}: {done.quantized} of {done.tensors} tensors in {options.scheme}, "
+            f"{path}: {done.quantized} of {done.tensors} tensors in {label}, "
             f"{byte_size(done.nbytes)}, {target.format} format"
         )
     )
     return 0
+
+
+def _override(text: str) -> tuple[re.Pattern[str], Scheme]:
+    pattern, equals, name = text.rpartition("=")
+    if not equals:
+        raise ValueError(f"--override {text!r} is not REGEX=SCHEME; write it like 'ffn_down=q6_k'")
+    return sources.tensor_filter(pattern, "--override"), as_scheme(name)
 
 
 @contextmanager

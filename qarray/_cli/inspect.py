@@ -9,6 +9,7 @@ from typing import Any
 
 from .._files.entries import Entry
 from .._scheme import Scheme, element_of, presets
+from .._scheme.blocks import Block
 from .._text import byte_size, printable, text_table
 from . import sources
 
@@ -81,8 +82,13 @@ def _short_name(scheme: Scheme) -> str:
     for name, preset in presets.items():
         if scheme == preset:
             return name
-    block = scheme.block
-    size = "x".join(map(str, block)) if isinstance(block, tuple) else block
-    extent = {None: "tensor", -1: "row"}.get(size, size)  # type: ignore[arg-type]
     words = [scheme.scale, "two_level" if scheme.two_level else None, scheme.affine]
-    return " ".join([f"{element_of(scheme).name}/{extent}", *filter(None, words)])
+    if scheme.global_block is not None or scheme.global_type != "float32":
+        words[1] = f"under {scheme.global_type}/{_extent(scheme.global_block)}"
+    return " ".join([f"{element_of(scheme).name}/{_extent(scheme.block)}", *filter(None, words)])
+
+
+def _extent(block: Block) -> str:
+    if isinstance(block, tuple):
+        return "x".join(map(str, block))
+    return {None: "tensor", -1: "row"}.get(block, str(block))

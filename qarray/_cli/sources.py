@@ -92,10 +92,10 @@ def matching(
     return found
 
 
-def tensor_filter(pattern: str) -> re.Pattern[str]:
+def tensor_filter(pattern: str, flag: str = "--tensors") -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except re.error as error:
         raise ValueError(
-            f"--tensors {pattern!r} is not a regular expression ({error}); write '.*' for any text"
+            f"{flag} {pattern!r} is not a regular expression ({error}); write '.*' for any text"
         ) from None

@@ -53,7 +53,8 @@ def choose_target(
         )
     if recipe.embeddings and writer.linear_only:
         raise ValueError("--embeddings needs a .gguf or .safetensors TARGET, or --format qarray")
-    writer.check_scheme(recipe.scheme)
+    for scheme in recipe.scheme, *(scheme for _, scheme in recipe.overrides):
+        writer.check_scheme(scheme)
     folder = not implied and writer.write_folder is not None
     empty = folder and path.is_dir() and not any(path.iterdir())
     if os.path.lexists(path) and not empty and not overwrite:
@@ -67,7 +68,7 @@ def convert(
     writer = writer_of(target.format)
     if recipe.importance is not None:
         recipe = recipe._replace(method="search")
-    like = template_of(source)
+    like = template_of(source)._replace(mix=recipe.mix.upper())
     with open_model(source) as tensors:
         entries = tensors._entries
         refuse_transforms(source, like, entries)

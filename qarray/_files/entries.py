@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -12,7 +13,7 @@ from .._array import QuantizedArray
 from .._common import FLOAT32, Array, DType, Shape
 from .._parts import Layout, Parts
 from .._parts.validation import flaw
-from .._scheme import Scheme
+from .._scheme.blocks import resolve_block
 
 RAW_ADVICE = "qarray.load(path, raw=True) gives the tensors as stored"
 
@@ -92,27 +93,22 @@ def with_global_scale(source: object, name: str, inner: Entry, factor: Entry) ->
     """One-level `inner`, times one number or one for each matrix of a stack."""
     layout, count = inner.layout, math.prod(factor.shape)
     assert layout is not None
-    old, matrices = layout.scheme, layout.shape[:-2]
-    if count == 1:
-        scheme = Scheme(old.element, block=old.block, scale=old.scale, two_level=True)
-    elif factor.shape in (matrices, (*matrices, 1), (*matrices, 1, 1)):
-        # Decoding rounds the product of both scales to float32 too, so no value changes.
-        scheme = Scheme(old.element, block=old.block)
-    else:
-        raise ValueError(
-            f"its global scale has shape {factor.shape}, but expected one number, "
-            f"or one for each matrix of shape {layout.shape}"
-        )
+    matrices, outer, global_shape = layout.shape[:-2], None, None
+    if count != 1:
+        if factor.shape not in (matrices, (*matrices, 1), (*matrices, 1, 1)):
+            raise ValueError(
+                f"its global scale has shape {factor.shape}, but expected one number, "
+                f"or one for each matrix of shape {layout.shape}"
+            )
+        outer = (-1, -1)
+        global_shape = resolve_block(outer, layout.shape, layout.axis)
+    scheme = replace(layout.scheme, two_level=True, global_block=outer)
 
     def scale(pieces: dict[str, Array]) -> dict[str, Array]:
-        factors = factor.read().astype(FLOAT32)
-        if count == 1:
-            return {**pieces, "global_scale": factors}
-        scales = layout.scale_type.to_float(pieces["scale_bits"])
-        with np.errstate(all="ignore"):  # a scale that is not finite is reported afterwards
-            return {**pieces, "scale_bits": scales * factors.reshape(*matrices, 1, 1)}
+        return {**pieces, "global_scale": factor.read().astype(FLOAT32)}
 
-    return rebuilt(source, name, inner, layout._replace(scheme=scheme), scale)
+    layout = layout._replace(scheme=scheme, global_shape=global_shape)
+    return rebuilt(source, name, inner, layout, scale)
 
 
 def checked_lines(name: str, q: QuantizedArray) -> Parts:

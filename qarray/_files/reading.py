@@ -25,12 +25,12 @@ class _Contents(NamedTuple):
     stored_names: set[str]  # as an index lists them
 
 
-def _contents(file: RawFile, raw: bool) -> _Contents:
+def _contents(file: RawFile, raw: bool, compact: bool) -> _Contents:
     start, found = file.bytes_at(0, 512), None
     if npy.recognizes(start):
         found = npy.entries(file)
     elif gguf.recognizes(start):
-        found = gguf.entries(file, raw)
+        found = gguf.entries(file, raw, compact)
     elif safetensors.recognizes(start[:64]):
         stored, metadata = safetensors.read_header(file, raw)
         if raw:
@@ -66,7 +66,9 @@ def as_path(path: Any, argument: str = "path") -> Path:
     return Path(path)
 
 
-def load(path: str | os.PathLike[str], *, mmap: bool = False, raw: bool = False) -> Tensors:
+def load(
+    path: str | os.PathLike[str], *, mmap: bool = False, raw: bool = False, compact: bool = False
+) -> Tensors:
     """Open a safetensors, GGUF, .npy or .npz file, or a model folder, as a lazy mapping by name.
 
     Weights that another tool quantized come as QuantizedArrays under their logical names. One
@@ -83,13 +85,16 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False, raw: bool = False)
         Map the file read-only instead of copying from it.
     raw
         Give the tensors as they are stored: codes and scales apart, and none refused.
+    compact
+        Give GGUF's K-quants and IQ4_XS in the presets of those names, which keep both levels of
+        scales and are saved as the same bytes. Otherwise their scales are widened to float32.
 
     Raises
     ------
     ValueError
         For a file that is cut, corrupt or of a newer version. It names the file and the tensor.
     """
-    tensors = _open(as_path(path), mmap, raw)
+    tensors = _open(as_path(path), mmap, raw, compact)
     if not raw and (apart := gguf_extras.separate_scales(tensors._entries)):
         name, key = next(iter(apart.items()))
         warnings.warn(
@@ -102,18 +107,18 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False, raw: bool = False)
 
 def open_model(source: Path) -> Tensors:
     """`load` for our own commands, in which every tensor has its true values."""
-    tensors = _open(source, mmap=False, raw=False)
+    tensors = _open(source, mmap=False, raw=False, compact=True)
     tensors._entries = gguf_extras.with_scales_applied(source, tensors._entries)
     return tensors
 
 
-def _open(source: Path, mmap: bool, raw: bool) -> Tensors:
+def _open(source: Path, mmap: bool, raw: bool, compact: bool) -> Tensors:
     # Of all shards, since a weight and its scales may be apart.
     entries, pieces, metadata, stored_names = _Contents({}, {}, {}, set())
     with ExitStack() as resources:
         for shard in (paths := _files(source)):
             file = resources.enter_context(closing(RawFile(shard, mmap)))
-            found = _contents(file, raw)
+            found = _contents(file, raw, compact)
             for name in *found.whole, *found.pieces:
                 if name in entries or name in pieces:
                     raise file.error("another file in the folder has it too; pass one file", name)

@@ -18,6 +18,7 @@ from .._scheme import Scheme, scheme_name
 from .entries import Entry
 from .formats import engines
 from .importance import fitted
+from .mixes import mixed
 from .selection import is_quantizable
 from .templates import Template
 from .writing import Writer
@@ -29,12 +30,14 @@ class Recipe(NamedTuple):
     importance: Mapping[str, Array] | None = None
     wanted: re.Pattern[str] = re.compile("")  # only names that contain a match
     embeddings: bool = False  # and the output head
+    mix: str = ""  # one of `MIXES`, which then chooses in place of `scheme`
+    overrides: tuple[tuple[re.Pattern[str], Scheme], ...] = ()  # the first that matches wins
 
 
 def apply_recipe(
     recipe: Recipe, entries: Mapping[str, Entry], source: Template, writer: Writer
 ) -> tuple[dict[str, Entry], int]:
-    """The target's entries, which quantize when they are read, and how many are in the scheme."""
+    """The target's entries, which quantize when they are read, and how many it selects."""
     chosen = _choose(recipe, entries, source, writer)
     fresh = {name: layout for name, layout in chosen.items() if entries[name].layout != layout}
     if again := [name for name in fresh if entries[name].layout]:
@@ -44,32 +47,51 @@ def apply_recipe(
         )
     importance = _importance(recipe, fresh)
     shared: dict[str, Callable[[], Any]] = {}
-    if recipe.scheme.two_level and writer.linear_only:
-        for group in engines.fused_groups(fresh):
-            members = [entries[name] for name in group]
-            shared |= dict.fromkeys(group, cache(partial(_global_scale, recipe, members)))
+    if writer.linear_only:
+        for group in engines.fused_groups([n for n in fresh if fresh[n].scheme.two_level]):
+            members, own = [entries[name] for name in group], fresh[group[0]].scheme
+            find = partial(_global_scale, recipe._replace(scheme=own), members)
+            shared |= dict.fromkeys(group, cache(find))
     planned = dict(entries)
     for name, entry in entries.items():
         if name in fresh:
-            read = partial(_quantized, name, entry, recipe, importance.get(name), shared.get(name))
+            its = recipe._replace(scheme=fresh[name].scheme)
+            read = partial(_quantized, name, entry, its, importance.get(name), shared.get(name))
             planned[name] = Entry(entry.shape, fresh[name].dtype, read, fresh[name])
         elif entry.layout and _misfit(writer, name, entry):
             planned[name] = Entry(entry.shape, entry.dtype, partial(_values, entry))
     return planned, len(chosen)
 
 
+def _schemes(recipe: Recipe, entries: Mapping[str, Entry], source: Template) -> dict[str, Scheme]:
+    """The selected tensors, each with the scheme that is asked for it."""
+    mix = mixed(recipe.mix, entries, source.metadata) if recipe.mix else {}
+    schemes = {
+        name: mix.get(name, recipe.scheme)
+        for name, entry in entries.items()
+        if is_quantizable(name, entry, source, embeddings=recipe.embeddings or bool(mix))
+        if recipe.wanted.search(name)
+    }
+    for pattern, scheme in reversed(recipe.overrides if schemes else ()):
+        if not (names := list(filter(pattern.search, schemes))):
+            raise ValueError(
+                f"--override {pattern.pattern!r} matches no tensor that is converted; their names "
+                f"are like {next(iter(schemes))!r}, and embeddings need --embeddings"
+            )
+        schemes |= dict.fromkeys(names, scheme)
+    return schemes
+
+
 def _choose(
     recipe: Recipe, entries: Mapping[str, Entry], source: Template, writer: Writer
 ) -> dict[str, Layout]:
-    label, chosen, misfits = scheme_name(recipe.scheme), {}, {}
-    for name, entry in entries.items():
-        quantizable = is_quantizable(name, entry, source, embeddings=recipe.embeddings)
-        if not quantizable or not recipe.wanted.search(name):
-            continue
+    label, chosen, misfits = recipe.mix or scheme_name(recipe.scheme), {}, {}
+    for name, scheme in _schemes(recipe, entries, source).items():
+        entry = entries[name]
         if entry.dtype is None:
             raise ValueError(f"tensor {name!r}: {entry.problem}")
         dtype = entry.dtype if entry.dtype in (FLOAT16, BFLOAT16) else FLOAT32
-        layout = Layout.in_rows(recipe.scheme, entry.shape, dtype)
+        layout = Layout.in_rows(scheme, entry.shape, dtype)
         if misfit := _misfit(writer, name, Entry(entry.shape, dtype, entry.read, layout)):
             misfits[name] = misfit
         else:

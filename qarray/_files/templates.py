@@ -35,6 +35,7 @@ class Template(NamedTuple):
     files: list[Path]  # the config, tokenizer, licence and the like
     settings: list[Any]  # how its own weights are quantized, from every place that says so
     architecture: Architecture | None = None
+    mix: str = ""  # llama.cpp's name for the written model's mix of types, if it has one
 
 
 def template_of(model: Path | None) -> Template:

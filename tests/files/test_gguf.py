@@ -9,6 +9,7 @@ import pytest
 import qarray as qa
 from qarray._cli import main
 from qarray._files.formats import gguf as _gguf
+from qarray._files.formats import gguf_packing
 from qarray._files.reading import open_model
 
 from ..support.foreign_files import GGML, HALVES, gguf, random_blocks, write_gguf
@@ -25,12 +26,12 @@ def path(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", HALVES)
-@pytest.mark.parametrize("mmap", [False, True])
-def test_every_block_type_decodes_as_gguf_does(path, kind, mmap):
+@pytest.mark.parametrize(("mmap", "compact"), [(False, False), (True, False), (True, True)])
+def test_every_block_type_decodes_as_gguf_does(path, kind, mmap, compact):
     values = gguf.GGML_QUANT_SIZES[GGML[kind]][0]
     tensors = {"a": random_blocks(kind, 3, 7, 512), "b": random_blocks(kind, values)}
     write_gguf(path, {name: (kind, blocks) for name, blocks in tensors.items()})
-    with qa.load(path.rename(path.with_suffix(".bin")), mmap=mmap) as model:
+    with qa.load(path.rename(path.with_suffix(".bin")), mmap=mmap, compact=compact) as model:
         for name, blocks in tensors.items():
             assert_well_formed(model[name])
             assert_same_bits(model[name].dequantize(), gguf.dequantize(blocks, GGML[kind]))
@@ -39,6 +40,37 @@ def test_every_block_type_decodes_as_gguf_does(path, kind, mmap):
 def test_widened_scales_are_counted(path):
     write_gguf(path, {kind: (kind, random_blocks(kind, 2, 256)) for kind in ("Q4_K", "Q6_K")})
     assert [q.bits_per_value for q in qa.load(path).values()] == [6, 8]
+    compact = qa.load(path, compact=True).values()
+    assert [q.scheme for q in compact] == [qa.presets["q4_k"], qa.presets["q6_k"]]
+    with pytest.raises(ValueError, match="load it with compact=True"):
+        qa.save(path, dict(qa.load(path)))
+
+
+@pytest.mark.parametrize("kind", sorted(HALVES.keys() - {"MXFP4", "NVFP4"}))  # they drop -0
+def test_what_is_read_is_written_back_as_the_same_bytes(path, kind, monkeypatch):
+    monkeypatch.setattr(gguf_packing, "CHUNK_BYTES", 700)
+    blocks = random_blocks(kind, 3, 7, 512)
+    q = qa.load(write_gguf(path, {"a": (kind, blocks)}), compact=True)["a"]
+    qa.save(path, {"whole": q, "view": q[::-2, 1:, 256:], "empty": q[:0]})
+    whole, view, _ = gguf.GGUFReader(path).tensors
+    assert whole.tensor_type == view.tensor_type == GGML[kind]
+    assert_same_bits(whole.data, blocks)
+    assert_same_bits(view.data, blocks[::-2, 1:, blocks.shape[-1] // 2 :])
+
+
+def test_k_quants_need_rows_of_whole_global_blocks(path):
+    with pytest.raises(ValueError, match=r"whole blocks of 256.*\(2, 288\)"):
+        qa.save(path, {"a": qa.quantize(normal(2, 288), "q6_k")})
+
+
+@pytest.mark.parametrize("shape", [(3, 512), (4, 384), (32, 48), (512, 3)])
+def test_comfyuis_shapes_cut_both_levels_of_a_k_quant(path, shape):
+    blocks = random_blocks("Q4_K", 6, 256)
+    key = "comfy.gguf.orig_shape.a"
+    write_gguf(path, {"a": ("Q4_K", blocks)}, lambda writer: writer.add_array(key, shape))
+    q = qa.load(path, compact=True)["a"]
+    assert_well_formed(q)
+    assert_same_bits(q.dequantize(), gguf.dequantize(blocks, GGML.Q4_K).reshape(shape))
 
 
 def test_unsupported_and_unknown_types_raise_by_name_and_the_rest_load(path):
@@ -104,6 +136,7 @@ def test_nvfp4s_separate_scale_is_warned_of_and_commands_apply_it(path, shape, c
     with open_model(path) as model:
         assert list(model) == ["a.weight"]
         assert_well_formed(model["a.weight"])
+        assert_same_bits(np.ravel(model["a.weight"].global_scale), factors)
         want = unscaled * factors.reshape(*shape[:-2], 1, 1)
         np.testing.assert_array_max_ulp(model["a.weight"].dequantize(), want, 2)
 

@@ -36,6 +36,16 @@ def joined(codes: Array, bits: int) -> Array:
     return stream.view(np.uint8)
 
 
+def separated(stream: Array, bits: int) -> Array:
+    """The inverse of `joined`: one code to a byte."""
+    padded = np.concatenate([stream.reshape(-1).view(np.uint8), np.zeros(8, np.uint8)])
+    lanes: Array = np.ndarray(stream.nbytes // bits, "<u8", padded, strides=bits).copy()
+    for half in 4, 2, 1:  # each group of 2 * half codes parts in the middle
+        mask = sum((1 << half * bits) - 1 << at for at in range(0, 64, 16 * half))
+        lanes = lanes & mask | (lanes >> half * bits & mask) << 8 * half
+    return lanes.view(np.uint8)
+
+
 def planes(stored: Array, run: int, bits: int) -> Array:
     """Flat codes from runs of `run` bytes, whose lowest fields all come before the next ones."""
     flat, count = np.ascontiguousarray(stored).reshape(-1).view(np.uint8), 8 // bits
@@ -45,6 +55,17 @@ def planes(stored: Array, run: int, bits: int) -> Array:
     for field in range(count):
         codes[:, field] = (lanes >> field * bits & mask).view(f"V{run}")
     return codes.reshape(-1).view(np.uint8)
+
+
+def from_planes(codes: Array, run: int, bits: int) -> Array:
+    """The inverse of `planes`, which keeps the low `bits` of each code."""
+    runs = np.ascontiguousarray(codes).reshape(-1).view(np.uint8) & (1 << bits) - 1
+    runs = runs.view(f"V{run}").reshape(-1, 8 // bits)
+    lanes = "<u8" if run % 8 == 0 else np.uint8
+    stored = runs[:, 0].copy().view(lanes)
+    for field in range(1, 8 // bits):
+        stored |= runs[:, field].copy().view(lanes) << field * bits
+    return stored.view(np.uint8)
 
 
 def each_word(change: Callable[[Array], Array], rows: Array) -> Array:

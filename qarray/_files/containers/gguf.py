@@ -20,7 +20,7 @@ from ..._common import FLOAT32, Array, Shape, round_up
 from ..._parts import Layout
 from ..._text import optional_module
 from ..entries import Entry, reader, unreadable
-from ..formats.gguf import BLOCK_TYPES, from_blocks
+from ..formats.gguf import BLOCK_TYPES, from_blocks, widened
 from ..formats.gguf_extras import in_original_shape
 from .folders import numbered
 from .raw import DAMAGED, MAX_RANK, RawFile, is_shape
@@ -169,7 +169,7 @@ def splits(path: Path) -> list[Path]:
     return paths
 
 
-def entries(file: RawFile, raw: bool = False) -> dict[str, Entry]:
+def entries(file: RawFile, raw: bool, compact: bool) -> dict[str, Entry]:
     sizes = {int(kind): (kind.name, *n) for kind, n in gguf_library().GGML_QUANT_SIZES.items()}
     found, reached = {}, 0
     header = read_header(file)
@@ -187,7 +187,7 @@ def entries(file: RawFile, raw: bool = False) -> dict[str, Entry]:
             raise file.error(f"ends at byte {start + size} of {file.size}; {DAMAGED}", name)
         if size and start < reached:
             raise file.error(f"it overlaps the tensor before it; {DAMAGED}", name)
-        found[name], reached = _entry(file, name, shape, label, start, size), start + size
+        found[name], reached = _entry(file, name, shape, label, start, size, compact), start + size
         if not raw and (original := _original_shape(header, name)) is not None:
             found[name] = in_original_shape(file.path, name, found[name], original)
     return {name: found[name] for name in header.tensors}
@@ -201,7 +201,9 @@ def _original_shape(header: Header, name: str) -> Shape | None:
     return None
 
 
-def _entry(file: RawFile, name: str, shape: Shape, label: str, start: int, size: int) -> Entry:
+def _entry(
+    file: RawFile, name: str, shape: Shape, label: str, start: int, size: int, compact: bool
+) -> Entry:
     def span(offset: int, count: int) -> Array:
         return file.array_at(start + offset, (count,), np.dtype(np.uint8), name)
 
@@ -213,7 +215,8 @@ def _entry(file: RawFile, name: str, shape: Shape, label: str, start: int, size:
     if label not in BLOCK_TYPES:
         problem = f"its type {label} is not supported; gguf.dequantize can decode it"
         return unreadable(file.path, name, problem, entry)
-    layout = Layout.in_rows(BLOCK_TYPES[label].scheme, shape, FLOAT32)
+    scheme = BLOCK_TYPES[label].scheme
+    layout = Layout.in_rows(scheme if compact else widened(scheme), shape, FLOAT32)
     pieces = partial(from_blocks, BLOCK_TYPES[label], layout, size, span)
     return entry._replace(
         dtype=FLOAT32, layout=layout, read=reader(file.path, name, layout, pieces)

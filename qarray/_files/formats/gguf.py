@@ -1,4 +1,4 @@
-"""ggml's block types, which interleave scales and codes. `_files.gguf` has the container."""
+"""ggml's block types, which interleave scales and codes. `containers.gguf` has the container."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._common import FLOAT32, UINT32, Array, DType
-from ..._parts import Layout, Parts
-from ..._scheme import Scheme, presets, scheme_name
+from ..._parts import Layout
+from ..._scheme import Scheme, presets
 from ..bits.fields import CHUNK_BYTES, joined, planes, without_negative_zero
 
-Fields = tuple[Array, ...]  # packed codes, scales, and offsets if there are any
+Fields = tuple[Array, ...]  # the arrays of `Layout.pieces`, in their order
 
 
 class BlockType(NamedTuple):
@@ -29,13 +29,6 @@ def _record(**fields: str | int) -> DType:
 
 def _bytes(field: Array) -> Array:
     return field.copy().view(np.uint8).reshape(len(field), -1)
-
-
-def _times(factor: Array, integers: Array) -> Array:
-    """A block's float16 times each sub-block's small integer, which float32 holds exactly."""
-    products = integers.reshape(len(factor), -1).astype(FLOAT32)
-    products *= factor.astype(FLOAT32)[:, None]
-    return products
 
 
 def _nibbles(blocks: Array, run: int = 16) -> Array:
@@ -62,7 +55,7 @@ def _nvfp4(blocks: Array) -> Fields:
 
 def _iq4_xs(blocks: Array) -> Fields:
     small = planes(blocks["small_low"], 1, 4) | planes(blocks["small_high"], 1, 2) * 16
-    return _nibbles(blocks), _times(blocks["scale"], small.view(np.int8) - 32)
+    return _nibbles(blocks), small.view(np.int8) - 32, blocks["scale"]
 
 
 def _k_codes(blocks: Array, run: int, low_bits: int, high_bits: int, signed: bool) -> Array:
@@ -78,23 +71,21 @@ def _k_codes(blocks: Array, run: int, low_bits: int, high_bits: int, signed: boo
 
 def _q2_k(blocks: Array) -> Fields:
     small, codes = _bytes(blocks["small"]), _k_codes(blocks, 32, 2, 0, signed=False)
-    return codes, _times(blocks["scale"], small & 15), _times(-blocks["least"], small >> 4)
+    return codes, small & 15, small >> 4, blocks["scale"], -blocks["least"]
 
 
 def _q3_k(blocks: Array) -> Fields:
     small = planes(blocks["small_low"], 8, 4) | planes(blocks["small_high"], 4, 2) * 16
-    scales = _times(blocks["scale"], small.view(np.int8) - 32)
-    return _k_codes(blocks, 32, 2, 1, signed=True), scales
+    return _k_codes(blocks, 32, 2, 1, signed=True), small.view(np.int8) - 32, blocks["scale"]
 
 
 def _six_bit_terms(blocks: Array) -> Fields:
     """Q4_K's and Q5_K's eight scales and minimums, of which the last four are split in two."""
-    terms, rest = [], blocks["rest"]
-    for first, shift, factor in ("scales", 0, blocks["scale"]), ("leasts", 4, -blocks["least"]):
-        later = rest >> shift & 0x0F0F0F0F | blocks[first] >> 2 & 0x30303030
-        small = np.stack([blocks[first] & 0x3F3F3F3F, later], axis=1)
-        terms.append(_times(factor, small.view(np.uint8)))
-    return tuple(terms)
+    terms = []
+    for first, shift in ("scales", 0), ("leasts", 4):
+        later = blocks["rest"] >> shift & 0x0F0F0F0F | blocks[first] >> 2 & 0x30303030
+        terms.append(np.stack([blocks[first] & 0x3F3F3F3F, later], axis=1).view(np.uint8))
+    return *terms, blocks["scale"], -blocks["least"]
 
 
 def _q5_k(blocks: Array) -> Fields:
@@ -102,8 +93,8 @@ def _q5_k(blocks: Array) -> Fields:
 
 
 def _q6_k(blocks: Array) -> Fields:
-    scales = _times(blocks["scale"], _bytes(blocks["small"]).view(np.int8))
-    return _k_codes(blocks, 64, 4, 2, signed=True), scales
+    scales = _bytes(blocks["small"]).view(np.int8)
+    return _k_codes(blocks, 64, 4, 2, signed=True), scales, blocks["scale"]
 
 
 _HALF = "<f2"
@@ -115,17 +106,17 @@ BLOCK_TYPES = {
         presets["q4_0"], _record(scale=_HALF, low=16), lambda b: (_nibbles(b) ^ 0x88, b["scale"])
     ),
     "Q4_1": BlockType(
-        Scheme("uint4", block=32, scale="float16", affine="offset"),
+        presets["q4_1"],
         _record(scale=_HALF, least=_HALF, low=16),
         lambda b: (_nibbles(b), b["scale"], b["least"]),
     ),
     "Q5_0": BlockType(
-        Scheme("int5", block=32, scale="float16"),
+        presets["q5_0"],
         _record(scale=_HALF, high=4, low=16),
         lambda b: (_five_bits(b, signed=True), b["scale"]),
     ),
     "Q5_1": BlockType(
-        Scheme("uint5", block=32, scale="float16", affine="offset"),
+        presets["q5_1"],
         _record(scale=_HALF, least=_HALF, high=4, low=16),
         lambda b: (_five_bits(b, signed=False), b["scale"], b["least"]),
     ),
@@ -136,7 +127,7 @@ BLOCK_TYPES = {
         presets["iq4_nl"], _record(scale=_HALF, low=16), lambda b: (_nibbles(b), b["scale"])
     ),
     "IQ4_XS": BlockType(
-        Scheme("iq4_nl", block=32),
+        presets["iq4_xs"],
         _record(scale=_HALF, small_high=2, small_low=4, low=128),
         _iq4_xs,
     ),
@@ -145,34 +136,32 @@ BLOCK_TYPES = {
     ),
     "NVFP4": BlockType(Scheme("e2m1", block=16, scale="ue4m3"), _record(scale=4, low=32), _nvfp4),
     "Q2_K": BlockType(
-        Scheme("uint2", block=16, affine="offset"),
+        presets["q2_k"],
         _record(small=16, low=64, scale=_HALF, least=_HALF),
         _q2_k,
     ),
     "Q3_K": BlockType(
-        Scheme("int3", block=16),
+        presets["q3_k"],
         _record(high=32, low=64, small_low=8, small_high=4, scale=_HALF),
         _q3_k,
     ),
     "Q4_K": BlockType(
-        Scheme("uint4", block=32, affine="offset"),
+        presets["q4_k"],
         _record(**_K_TERMS, low=128),
         lambda b: (_nibbles(b, 32), *_six_bit_terms(b)),
     ),
-    "Q5_K": BlockType(
-        Scheme("uint5", block=32, affine="offset"), _record(**_K_TERMS, high=32, low=128), _q5_k
-    ),
-    "Q6_K": BlockType(
-        Scheme("int6", block=16), _record(low=128, high=64, small=16, scale=_HALF), _q6_k
-    ),
+    "Q5_K": BlockType(presets["q5_k"], _record(**_K_TERMS, high=32, low=128), _q5_k),
+    "Q6_K": BlockType(presets["q6_k"], _record(low=128, high=64, small=16, scale=_HALF), _q6_k),
 }
-_WRITTEN = {presets[name.lower()]: name for name in ("Q4_0", "Q8_0", "IQ4_NL", "MXFP4")}
 
 
 def from_blocks(
     kind: BlockType, layout: Layout, size: int, read: Callable[[int, int], Array]
 ) -> dict[str, Array]:
-    """The pieces of `size` bytes of blocks, which `read(start, count)` supplies bit by bit."""
+    """The pieces of `size` bytes of blocks, which `read(start, count)` supplies bit by bit.
+
+    `layout` has the type's scheme, or that scheme `widened`.
+    """
     pieces = {
         field: np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
         for field, (shape, dtype) in layout.pieces().items()
@@ -181,37 +170,24 @@ def from_blocks(
     with np.errstate(all="ignore"):  # a scale that is not finite is reported afterwards
         for start in range(0, size, step):
             fields = kind.split(read(start, min(step, size - start)).view(kind.record))
+            if layout.scheme != kind.scheme:
+                fields = _multiplied_out(*fields)
             for piece, field in zip(pieces.values(), fields, strict=True):
                 flat, at = np.ascontiguousarray(field).view(np.uint8), start * piece.size // size
                 piece[at : at + flat.size] = flat.reshape(-1)
     return pieces
 
 
-def type_name(layout: Layout) -> str:
-    """The ggml type that holds an array. If none does, a ValueError says why."""
-    if layout.scheme not in _WRITTEN:
-        raise ValueError(
-            f"GGUF is not written in {scheme_name(layout.scheme)}; "
-            f"use {', '.join(map(scheme_name, _WRITTEN))}, or a .safetensors file"
-        )
-    if not layout.shape or layout.axis != len(layout.shape) - 1 or layout.shape[-1] % 32:
-        raise ValueError(
-            f"GGUF needs whole blocks of 32 along the last axis, but shape {layout.shape} is "
-            f"packed along axis {layout.axis}; use a .safetensors file"
-        )
-    return _WRITTEN[layout.scheme]
+def widened(scheme: Scheme) -> Scheme:
+    """With both levels multiplied out in float32, which holds each product exactly."""
+    if not scheme.two_level:
+        return scheme
+    return Scheme(scheme.element, block=scheme.block, affine=scheme.affine)
 
 
-def to_blocks(name: str, lines: Parts) -> Array:
-    """The bytes of an array whose `type_name` is `name`."""
-    record = BLOCK_TYPES[name].record
-    blocks = np.empty(lines.scale_bits.size, record)
-    blocks["scale"] = lines.scale_bits.reshape(-1).view(record["scale"])
-    stream = np.ascontiguousarray(lines.words).view(np.uint8).reshape(-1, record["low"].itemsize)
-    for start in range(0, len(blocks), step := CHUNK_BYTES // record.itemsize):
-        low = stream[start : start + step]
-        if name != "Q8_0":
-            halves = planes(low ^ 0x88 if name == "Q4_0" else low, 1, 4).reshape(-1, 2, 16)
-            low = halves[:, 0] | halves[:, 1] * 16
-        blocks["low"][start : start + step] = low.view(record["low"])[:, 0]
-    return blocks.view(np.uint8)
+def _multiplied_out(codes: Array, *terms: Array) -> Fields:
+    inner, outer = terms[: len(terms) // 2], terms[len(terms) // 2 :]
+    products = [small.reshape(len(outer[0]), -1).astype(FLOAT32) for small in inner]
+    for product, factor in zip(products, outer, strict=True):
+        product *= factor.astype(FLOAT32)[:, None]
+    return codes, *products

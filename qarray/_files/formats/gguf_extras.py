@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ..._common import KERNEL_DTYPES, Array, Shape
 from ..._parts import Layout
 from ..._parts.packing import pack, unpack
-from ..._scheme import Scheme
 from ..entries import Entry, rebuilt, unreadable, with_global_scale
 
 
@@ -49,15 +49,19 @@ def in_original_shape(source: object, name: str, entry: Entry, shape: Shape) -> 
     if layout is None:
         return entry._replace(shape=shape, read=lambda: entry.read().reshape(shape))
     # A block that crosses rows is cut into runs that do not, and each repeats its scale.
-    old, block, bits = layout.scheme, layout.block_shape[-1], layout.element.bits
-    edge = math.gcd(block, shape[-1])
-    scheme = Scheme(old.element, block=edge, scale=old.scale, affine=old.affine)
+    old, bits = layout.scheme, layout.element.bits
+    inner, outer = (math.gcd(layout.levels[i][-1], shape[-1]) for i in (-1, 0))
+    scheme = replace(old, block=inner, global_block=old.global_block and outer)
+    new = Layout.in_rows(scheme, shape, layout.dtype)
 
     def reshape(pieces: dict[str, Array]) -> dict[str, Array]:
         words = pieces.pop("words")
         if shape[-1] * bits % 32:
             words = pack(unpack(words, bits, entry.shape[-1]).reshape(shape), bits)
-        return {"words": words} | {key: grid.repeat(block // edge) for key, grid in pieces.items()}
+        cells = {key: math.prod(grid) for key, (grid, _) in new.pieces().items()}
+        return {"words": words} | {
+            key: grid.repeat(cells[key] // grid.size) for key, grid in pieces.items()
+        }
 
-    reshaped = rebuilt(source, name, entry, Layout.in_rows(scheme, shape, layout.dtype), reshape)
+    reshaped = rebuilt(source, name, entry, new, reshape)
     return reshaped._replace(ggml_tensors={name: entry})

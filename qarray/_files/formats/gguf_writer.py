@@ -26,10 +26,11 @@ from ..containers.gguf import (
 )
 from ..entries import Entry, checked_lines
 from ..templates import Template
-from .gguf import to_blocks, type_name
+from .gguf_packing import to_blocks, type_name
 
 _LONGEST_NAME = 63
 _SHAPE_KEY = "comfy.gguf.orig_shape."
+_FILE_TYPES = {"MXFP4": "MXFP4_MOE", "Q3_K": "Q3_K_S", "Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S"}
 _PLAIN_NAMES = {dtype: name for name, dtype in PLAIN.items()}
 
 
@@ -45,7 +46,7 @@ def _plain_name(dtype: DType) -> str:
 
 
 def check_scheme(scheme: Scheme) -> None:
-    type_name(Layout.in_rows(scheme, (1, 32), FLOAT32))
+    type_name(Layout.in_rows(scheme, (1, 256), FLOAT32))
 
 
 def stored_type(name: str, entry: Entry) -> str:
@@ -61,14 +62,14 @@ def stored_type(name: str, entry: Entry) -> str:
     return type_name(entry.layout) if entry.layout else _plain_name(entry.dtype)
 
 
-def _described(kept: Metadata, labels: Mapping[str, str], tensors: Mapping[str, Entry]) -> Metadata:
-    """`kept`, with the keys that describe the tensors brought up to date."""
+def _described(like: Template, labels: Mapping[str, str], tensors: Mapping[str, Entry]) -> Metadata:
+    """The metadata of `like`, with the keys that describe the tensors brought up to date."""
     library, sizes = gguf_library(), Counter[str]()
     # ComfyUI's record of a tensor's shape holds only for blocks that are copied as they are.
     copied = {_SHAPE_KEY + name for name, entry in tensors.items() if entry.ggml_blocks}
     metadata = {
         key: value
-        for key, value in kept.items()
+        for key, value in like.metadata.items()
         if key in copied or not key.startswith(("split.", _SHAPE_KEY))
     }
     metadata.setdefault("general.architecture", struct.pack("<I", STRING_TYPE) + _text("unknown"))
@@ -76,7 +77,7 @@ def _described(kept: Metadata, labels: Mapping[str, str], tensors: Mapping[str, 
         if label not in PLAIN and not tensors[name].ggml_blocks:
             sizes[label] += math.prod(tensors[name].shape)
     for label, _ in sizes.most_common(1):
-        mostly = library.LlamaFileType["MOSTLY_" + label.replace("MXFP4", "MXFP4_MOE")]
+        mostly = library.LlamaFileType["MOSTLY_" + (like.mix or _FILE_TYPES.get(label, label))]
         metadata["general.file_type"] = struct.pack("<II", UINT32_TYPE, mostly)
         version = struct.pack("<II", UINT32_TYPE, library.GGML_QUANT_VERSION)
         metadata["general.quantization_version"] = version
@@ -92,7 +93,7 @@ def write(path: Path, tensors: Mapping[str, Entry], like: Template) -> None:
         for key, stored in (entry.ggml_tensors or {name: entry}).items()
     }
     labels = {name: stored_type(name, entry) for name, entry in tensors.items()}
-    metadata = _described(like.metadata, labels, tensors)
+    metadata = _described(like, labels, tensors)
     alignment, offset = integer(metadata, "general.alignment", ALIGNMENT), 0
     with path.open("wb") as file:
         file.write(MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)))
