@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import math
 from dataclasses import dataclass
+from operator import floordiv
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,17 @@ def _facts(parts: Parts) -> list[list[str]]:
         ["size", size],
         ["decodes to", f"{parts.dtype} on {backend.device}"],
     ]
-    if parts.global_scale is not None:
-        facts.insert(4, ["global scale", f"{backend.to_host(parts.global_scale):.6g}"])
+    outer = parts.layout.global_shape
+    if outer is not None:
+        terms = f"{scheme.global_type}, grid {_dimensions(parts.layout.global_grid)}"
+        terms += ", each with its global offset" * (parts.global_offset is not None)
+        facts[4:4] = ["global block", _dimensions(outer)], ["global scales", terms]
+    else:
+        facts[4:4] = [
+            [name.replace("_", " "), f"{backend.to_host(term).item():.6g}"]
+            for name, term in parts.arrays().items()
+            if name.startswith("global")
+        ]
     return facts
 
 
@@ -130,10 +140,17 @@ class Explanation:
     zero_point: int | None
     offset: float | None
     result: Any
+    # Older pickles lack these, and find the defaults on the class.
+    global_index: Shape | None = None
+    global_offset: float | None = None
 
     def _steps(self) -> list[list[str]]:
         def number(value: float) -> str:
             return str(np.float32(value))
+
+        def global_term(name: str, value: float) -> list[str]:
+            place = f"global_{name}{list(self.global_index)} = " if self.global_index else ""
+            return [f"global {name}", place + number(value)]
 
         term, scale = number(self.element_value), number(self.scale)
         words = ", then ".join(f"0x{word:08x}" for word in self.words)
@@ -146,7 +163,7 @@ class Explanation:
             ["scale", f"scales{list(self.block_index)} = {scale}"],
         ]
         if self.global_scale is not None:
-            steps.append(["global scale", number(self.global_scale)])
+            steps.append(global_term("scale", self.global_scale))
             scale = f"({scale} * {number(self.global_scale)})"
         if self.zero_point is not None:
             steps.append(["zero point", str(self.zero_point)])
@@ -154,6 +171,9 @@ class Explanation:
         if self.offset is not None:
             steps.append(["offset", number(self.offset)])
             scale += f" + {number(self.offset)}"
+        if self.global_offset is not None:
+            steps.append(global_term("offset", self.global_offset))
+            scale += f" * {number(self.global_offset)}"
         return [*steps, ["result", f"{term} * {scale} = {self.result!s} in {self.result.dtype}"]]
 
     def __repr__(self) -> str:
@@ -176,7 +196,7 @@ def explain(parts: Parts, index: Any) -> Explanation:
     word, shift = divmod((index or (0,))[parts.axis] * element.bits, 32)
     found = [_word_at(parts, index, word + i) for i in range(1 + (shift + element.bits > 32))]
     field = int(one.words[0])
-    widened = parts.scale_type.to_float
+    widened, outer = parts.scale_type.to_float, parts.layout.global_shape
     return Explanation(
         index=index,
         word_index=found[0][0],
@@ -185,10 +205,12 @@ def explain(parts: Parts, index: Any) -> Explanation:
         field=f"{field:0{element.bits}b}",
         code=int(codes_of(one)),
         element_value=float(element.table[field]),
-        block_index=tuple(i // edge for i, edge in zip(index, parts.block_shape, strict=True)),
+        block_index=tuple(map(floordiv, index, parts.block_shape)),
         scale=widened(one.scale_bits).item(),
         global_scale=None if one.global_scale is None else one.global_scale.item(),
         zero_point=np.asarray(one.affine).item() if affine == "zero_point" else None,
         offset=widened(one.affine).item() if affine == "offset" else None,
         result=result[()],
+        global_index=None if outer is None else tuple(map(floordiv, index, outer)),
+        global_offset=None if one.global_offset is None else one.global_offset.item(),
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ._common import Array
-from ._parts import Parts, axis_last
+from ._parts import Parts, axis_last, per_inner_block
 from ._parts.spans import spans
 
 TILE_VALUES = 1 << 16  # small enough for the temporaries to stay in cache
@@ -63,14 +63,16 @@ def repeated(grid: Array, parts: Parts) -> Array:
 
 def block_terms(parts: Parts) -> tuple[Array, Array]:
     """Per block, in float64, `(slope, intercept)`: a code decodes to `slope * T + intercept`."""
-    stored = parts.scale_type
-    slope = stored.to_float(parts.scale_bits).astype(np.float64)
-    if parts.global_scale is not None:
-        slope = slope * parts.global_scale
+
+    def effective(bits: Array, outer: Array | None) -> Array:
+        terms = parts.scale_type.to_float(bits).astype(np.float64)
+        return terms if outer is None else terms * per_inner_block(outer, parts.layout)
+
+    slope = effective(parts.scale_bits, parts.global_scale)
     if parts.affine is None:
         return slope, np.zeros_like(slope)
     if parts.scheme.affine == "offset":
-        return slope, stored.to_float(parts.affine).astype(np.float64)
+        return slope, effective(parts.affine, parts.global_offset)
     return slope, -slope * parts.affine
 
 

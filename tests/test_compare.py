@@ -124,7 +124,7 @@ def test_a_model_name_is_fetched_from_the_hub(model, capsys, monkeypatch):
         (["empty"], "holds no .safetensors"),
         (["notes.txt"], "not a safetensors or .npy file"),
         (["nan.npy"], "tensor 'nan' in q8_0: x holds nan at index (0, 1)"),
-        ([".", "--schemes", "q4"], "did you mean 'q4_0'"),
+        ([".", "--schemes", "q4"], "did you mean 'q4_"),
         ([".", "--schemes", ""], "schemes is empty"),
         ([".", "--tensors", "conv"], "no tensor matches"),
         ([".", "--tensors", "*.w"], "not a regular expression"),

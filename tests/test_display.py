@@ -47,7 +47,7 @@ def test_looking_at_a_huge_array_reads_a_few_values():
     def tall(array):
         return np.broadcast_to(array, (rows, array.shape[1]))
 
-    q = qa.QuantizedArray(small.rearranged((rows, 4096), 1, (1, 32), tall(small.words), tall))
+    q = qa.QuantizedArray(small.rearranged((rows, 4096), 1, tall(small.words), lambda e: (e, tall)))
     assert q.explain((-1, -1)).index == (rows - 1, 4095)
     tracemalloc.start()
     views = q._repr_html_(), q.T._repr_html_()
@@ -68,7 +68,8 @@ def test_every_array_has_a_view_and_explained_steps_that_give_its_value(q):
     assert (stream >> e.first_bit) % 2 ** len(e.field) == int(e.field, 2)
     assert (e.code, e.scale) == (q.codes()[index], q.scales[e.block_index])
     value = (f(e.element_value) - f(e.zero_point or 0)) * (f(e.scale) * f(e.global_scale or 1))
-    assert (value + f(e.offset or 0)).astype(q.dtype) == e.result == q.dequantize()[index]
+    offset = f(e.offset or 0) * f(1 if e.global_offset is None else e.global_offset)
+    assert (value + offset).astype(q.dtype) == e.result == q.dequantize()[index]
 
 
 def test_explain_prints_each_step_on_any_device(monkeypatch):

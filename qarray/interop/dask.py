@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from .._array import QuantizedArray, quantizing
-from .._common import Array, Shape
+from .._common import FLOAT32, Array, Shape, ceil_div
 from .._ops.inputs import host_array
+from .._ops.supplied import Supplied
+from .._parts import Layout
 from .._scheme import Scheme, as_scheme
-from .._scheme.blocks import check_axis, resolve_block
+from .._scheme.blocks import check_axis
 from .._scheme.rules import auto_method
 from .._text import optional_module
 
@@ -25,13 +27,15 @@ def quantize(
     *,
     axis: int = -1,
     method: str = "auto",
-    global_scale: float | None = None,
+    global_scale: Any = None,
+    global_offset: Any = None,
 ) -> Any:
     """A lazy Dask array of `QuantizedArray` chunks, with the bits of quantizing `x` in one piece.
 
-    The chunks' edges move to block edges. A scale that spans the whole tensor needs the tensor's
-    range, so `x` is read once at this call to find it; giving `global_scale` avoids that pass
-    for a two-level scheme. The parameters are those of `qarray.quantize`.
+    The chunks' edges move to block edges, or to global block edges if there are any. A scale that
+    spans the whole tensor needs the tensor's range, so `x` is read once at this call to find it;
+    giving `global_scale` avoids that pass for a two-level scheme.
+    The parameters are those of `qarray.quantize`.
     """
     arrays = optional_module("dask.array", "dask", "qarray.interop.dask")
     if not isinstance(x, arrays.Array):
@@ -42,20 +46,28 @@ def quantize(
     if np.isnan(x.shape).any():
         raise ValueError(f"x has the unknown shape {x.shape}; call x.compute_chunk_sizes() first")
     scheme, axis = as_scheme(scheme), check_axis(axis, x.ndim)
-    options: dict[str, Any] = {"axis": axis, "method": method, "global_scale": global_scale}
+    layout = Layout.along(axis, scheme, x.shape, FLOAT32)
+    options: dict[str, Any] = {"axis": axis, "method": method}
     # An empty array brings out any mistake in the arguments now, rather than on a worker.
     meta = quantizing.quantize(np.zeros((0,) * x.ndim, x.dtype), scheme, **options)
+    terms = Supplied(None, global_scale, None, None, global_offset).stored(layout, exact=False)
+    grids, edges = {}, layout.levels[0]
+    if layout.global_shape is not None:
+        grids = {k: np.moveaxis(v, -1, axis).reshape(layout.global_grid) for k, v in terms.items()}
+    elif x.size:
+        searches = (auto_method(scheme) if method == "auto" else method) == "search"
+        chooses = scheme.two_level and not terms
+        if searches and (scheme.block is None or (chooses and layout.scale_type.integers)):
+            edges = x.shape  # the search for a scale of the whole tensor needs every value
+        elif scheme.block is None or chooses:
+            # The other rules need only the range, so the one block can stay in many chunks.
+            terms = _shared_terms(x, scheme, method, terms)
+            edges = (1,) * x.ndim if scheme.block is None else edges
     if x.size:
-        edges = resolve_block(scheme.block, x.shape, axis)
-        if scheme.block is not None:
-            if scheme.two_level and global_scale is None:
-                options |= _shared_terms(x, scheme, method, global_scale)
-        elif (auto_method(scheme) if method == "auto" else method) in ("peak", "ceil"):
-            # These rules need only the range, so the one block can stay in many chunks.
-            options |= _shared_terms(x, scheme, method, global_scale)
-            edges = (1,) * x.ndim
         x = x.rechunk(_block_chunks(x.chunks, edges))
-    return x.map_blocks(_quantize_chunk, scheme, options, meta=meta, dtype=meta.dtype)
+    if not grids:
+        options |= terms
+    return x.map_blocks(_quantize_chunk, scheme, options, grids, edges, meta=meta, dtype=meta.dtype)
 
 
 def _aligned(chunks: Shape, edge: int) -> Shape:
@@ -82,7 +94,7 @@ def _extremes(chunk: Array) -> Array:
     return ends.reshape(2, *[1] * chunk.ndim)
 
 
-def _shared_terms(x: Any, scheme: Scheme, method: str, global_scale: Any) -> dict[str, Any]:
+def _shared_terms(x: Any, scheme: Scheme, method: str, given: dict[str, Any]) -> dict[str, Any]:
     """What every chunk must be told. It depends only on the least and greatest value."""
     chunks = ((2,), *[(1,) * count for count in x.numblocks])
     meta = np.empty((0,) * len(chunks), np.float32)
@@ -98,18 +110,28 @@ def _shared_terms(x: Any, scheme: Scheme, method: str, global_scale: Any) -> dic
         ends,
         replace(scheme, block=None),
         method=method,
-        global_scale=global_scale,
         check_finite=scheme.block is None,
+        **given,
     )
-    terms = ["global_scale"] + ["scales", "zero_points", "offsets"] * (scheme.block is None)
+    terms = ["global_scale", "global_offset"]
+    terms += ["scales", "zero_points", "offsets"] * (scheme.block is None)
     return {name: value.item() for name in terms if (value := getattr(whole, name)) is not None}
 
 
 def _quantize_chunk(
-    chunk: Array, scheme: Scheme, options: dict[str, Any], block_info: Any = None
+    chunk: Array,
+    scheme: Scheme,
+    options: dict[str, Any],
+    grids: dict[str, Array],
+    edges: Shape,
+    block_info: Any = None,
 ) -> QuantizedArray:
+    """`grids` holds the whole array's global terms, one for each block of `edges`."""
+    spans = [(int(first), int(last)) for first, last in block_info[0]["array-location"]]
+    cells = tuple(slice(a // n, ceil_div(b, n)) for (a, b), n in zip(spans, edges, strict=True))
+    own = {name: grid[cells] for name, grid in grids.items()}
     try:
-        return quantizing.quantize(chunk, scheme, **options)
+        return quantizing.quantize(chunk, scheme, **options, **own)
     except ValueError as error:
-        start = tuple(int(first) for first, _ in block_info[0]["array-location"])
+        start = tuple(first for first, _ in spans)
         raise ValueError(f"in the chunk that starts at index {start}: {error}") from None

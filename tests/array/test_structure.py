@@ -124,10 +124,8 @@ def test_reshaping_along_block_edges_is_a_view():
         assert q.reshape(shape).scheme == q.scheme
 
 
-def test_different_global_scales_are_refused_and_a_shared_one_joins():
+def test_a_shared_global_scale_stays_one_scalar():
     x = normal(4, 32)
-    with pytest.raises(ValueError, match=r"different global scales.*global_scale="):
-        np.concatenate([qa.quantize(x, "nvfp4"), qa.quantize(100 * x, "nvfp4")])
     pieces = [qa.quantize(part, "nvfp4", global_scale=0.25) for part in (x, 100 * x)]
     whole = qa.quantize(np.vstack([x, 100 * x]), "nvfp4", global_scale=0.25)
     assert_same_array(np.vstack(pieces), whole)

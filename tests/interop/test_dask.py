@@ -107,3 +107,15 @@ def test_two_worker_processes():
             assert all(client.has_what().values())
     assert_same_array(whole, qa.quantize(w, "nvfp4"))
     assert_obeys_law(product, x, whole.T)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_each_chunk_takes_its_part_of_a_supplied_grid(axis):
+    x = np.moveaxis(varied(6, 600), 1, axis)
+    q = qa.quantize(x, "q4_k", axis=axis)
+    terms = {"global_scale": 2 * q.global_scale, "global_offset": 2 * q.global_offset}
+    lazy = quantize(da.from_array(x, (4, 300) if axis else (300, 4)), "q4_k", axis=axis, **terms)
+    assert lazy.npartitions == 4
+    assert_same_array(lazy.compute(), qa.quantize(x, "q4_k", axis=axis, **terms))
+    with pytest.raises(ValueError, match="global_scale has shape"):
+        quantize(da.from_array(x), "q6_k", global_scale=[1, 2])

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
+from qarray._parts import Layout
 from qarray._parts.validation import structural_flaw
 
 from .helpers import quietly
@@ -35,6 +36,8 @@ def assert_well_formed(q):
     """The invariants of `Parts`, on which the kernels rely."""
     assert structural_flaw(q._operand) is None
     assert all(type(n) is int for n in (*q.shape, *q.block_shape, q.axis))
+    told = Layout.along(q.axis, q.scheme, q.shape, q.dtype)
+    assert not q.size or told.stored() == q._operand.layout.stored(), "the scheme is stale"
 
 
 @st.composite
