@@ -15,7 +15,10 @@ from ..support.targets import REFERENCE
 def test_codes_and_words_rebuild_the_array(scheme, geometry, seed):
     shape, axis = geometry
     q = quietly(REFERENCE.quantize, values_for(scheme, shape, seed), scheme, axis=axis)
-    terms = {name: getattr(q, name) for name in ("axis", "global_scale", "global_offset", "zero_points", "offsets")}
+    terms = {
+        name: getattr(q, name)
+        for name in ("axis", "global_scale", "global_offset", "zero_points", "offsets")
+    }
     assert_same_array(qa.from_codes(q.codes(), q.scales, scheme, **terms), q)
     assert_same_array(qa.from_words(q.words, q.scales, scheme, shape=shape, **terms), q)
     flat = q.words.ravel().view(np.int32)

@@ -4,8 +4,8 @@ import copy
 import gc
 import io
 import json
-from pathlib import Path
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
