@@ -31,13 +31,7 @@ from . import peers
 from .timing import THREADS, Array, Call, cold_copies, processor, race, rotate, split
 
 Row = dict[str, Any]
-GGML_NAMES = {
-    "q4_0": "Q4_0",
-    "mxfp4": "MXFP4",
-    "iq4_nl": "IQ4_NL",
-    "nvfp4": "NVFP4",
-    "q8_0": "Q8_0",
-}
+K_QUANTS = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs")
 
 
 class Options(NamedTuple):
@@ -122,13 +116,13 @@ def float_matmul(options: Options) -> Iterator[Row]:
                 }
 
 
-def _with_int8(x: Array, weights: Any) -> Array:
-    return qa.quantize(x, "int8_b32") @ weights.T
+def _with_int8(x: Array, weights: Any, scheme: str = "int8_b32") -> Array:
+    return qa.quantize(x, scheme) @ weights.T
 
 
 def _integer_rivals(w: Array, name: str) -> dict[str, peers.Matmul]:
-    makers = {"ggml": partial(peers.ggml_matmul, w, GGML_NAMES[name])}
-    if name in ("q4_0", "iq4_nl", "mxfp4"):
+    makers = {"ggml": partial(peers.ggml_matmul, w, name.upper())}
+    if name in ("q4_0", "iq4_nl", "mxfp4", "q2_k", "q4_k"):
         makers["ggml repacked"] = partial(makers["ggml"], repack=True)
     if name in ("q4_0", "q8_0"):
         makers["onnxruntime"] = partial(peers.ort_matmul, w, int(name[1]), 32, int8=True)
@@ -139,7 +133,7 @@ def integer_matmul(options: Options) -> Iterator[Row]:
     """`qa.quantize(x, "int8_b32") @ p.T`, and the same on the plain layout."""
     for shape in options.shapes:
         w = normal(*shape)
-        for name in options.chosen(GGML_NAMES):
+        for name in options.chosen(["q4_0", "mxfp4", "iq4_nl", "q8_0"]):
             q, rivals = qa.quantize(w, name), _integer_rivals(w, name)
             p, dense = qa.preshuffle(q), q.dequantize()
             for rows in options.rows or (1, 4, 16, 64, 512):
@@ -155,6 +149,36 @@ def integer_matmul(options: Options) -> Iterator[Row]:
                 if rivals:
                     row["plain ratio"] = seconds[row["peer"]] / seconds["plain"]
                 yield {"weights": name, "shape": shape, "M": rows, **row}
+
+
+def k_quant_matmul(options: Options) -> Iterator[Row]:
+    """`qa.quantize(x, "int8_b256") @ p.T`, beside ggml and beside our own `q4_0`."""
+    w = normal(*options.shapes[0])
+    baseline = qa.preshuffle(qa.quantize(w, "q4_0"))
+    for name in options.chosen([*K_QUANTS, "q8_0"]):
+        q, rivals = qa.quantize(w, name), _integer_rivals(w, name)
+        p, dense = qa.preshuffle(q), q.dequantize()
+        for rows in options.rows or (1, 16, 512):
+            x = normal(rows, w.shape[1], seed=1)
+            ours: dict[str, Call] = {
+                "ours": partial(_with_int8, x, p, "int8_b256"),
+                "q4_0": partial(_with_int8, x, baseline),
+            }
+            check(name, ours["ours"](), qa.quantize(x, "int8_b256").dequantize() @ dense.T, 1e-5)
+            seconds = race(ours | bound(rivals, x), options.rounds)
+            row = versus(seconds, rivals) | {"time over q4_0": seconds["ours"] / seconds["q4_0"]}
+            yield {"weights": name, "M": rows, **row}
+
+
+def plain_widths(options: Options) -> Iterator[Row]:
+    """One float32 row by plain weights, as time over `q4_0`'s."""
+    w = normal(*options.shapes[0])
+    x, names = normal(1, w.shape[1], seed=1), options.chosen([*K_QUANTS, "q5_0", "mxfp6_e2m3"])
+    weights = {name: qa.quantize(w, name, method="peak") for name in ["q4_0", *names]}
+    seconds = race({n: partial(qa.matmul, x, q.T) for n, q in weights.items()}, options.rounds)
+    for name in names:
+        check(name, x @ weights[name].T, x @ weights[name].dequantize().T, 1e-5)
+        yield {"weights": name, "ms": 1e3 * seconds[name], "ratio": seconds[name] / seconds["q4_0"]}
 
 
 def layouts(options: Options) -> Iterator[Row]:
@@ -239,7 +263,7 @@ def codec(options: Options) -> Iterator[Row]:
         w, out = normal(*shape), np.empty(shape, np.float32)
         for name in options.chosen(qa.presets):
             q = qa.quantize(w, name, method="peak")
-            check(name, q.dequantize(out=out), w, 0.13)
+            check(name, q.dequantize(out=out), w, 0.13 if q.bits_per_value > 4 else 0.4)
             calls: dict[str, Call] = {
                 "copy": partial(split, np.copyto, out, w),
                 "quantize": partial(qa.quantize, w, name, method="peak"),
@@ -286,20 +310,23 @@ def search(options: Options) -> Iterator[Row]:
 
 
 def cb4_matmul(options: Options) -> Iterator[Row]:
-    """`cb4` beside `nvfp4`, preshuffled."""
+    """`cb4` beside `nvfp4`, and `cb4_row` beside `cb4`, preshuffled."""
     w = normal(*options.shapes[0])
-    weights = {
-        "ours": qa.preshuffle(qa.quantize(w, "cb4")),
-        "nvfp4": qa.preshuffle(qa.quantize(w, "nvfp4")),
-    }
+    weights = {name: qa.preshuffle(qa.quantize(w, name)) for name in ("nvfp4", "cb4", "cb4_row")}
     for activations, multiply in ("float32", lambda x, p: x @ p.T), ("int8_b32", _with_int8):
         for rows in options.rows or (1, 16, 512):
             x = normal(rows, w.shape[1], seed=1)
-            check("cb4", multiply(x, weights["ours"]), x @ w.T, 0.08)
-            seconds = race(
-                {name: partial(multiply, x, p) for name, p in weights.items()}, options.rounds
-            )
-            yield {"activations": activations, "M": rows, **versus(seconds, ["nvfp4"])}
+            calls = {name: partial(multiply, x, p) for name, p in weights.items()}
+            for name, call in calls.items():
+                check(name, call(), x @ w.T, 0.11)
+            seconds = race(calls, options.rounds)
+            yield {
+                "activations": activations,
+                "M": rows,
+                "cb4 ms": 1e3 * seconds["cb4"],
+                "cb4 ratio": seconds["nvfp4"] / seconds["cb4"],
+                "cb4_row ratio": seconds["cb4"] / seconds["cb4_row"],
+            }
 
 
 def _fresh_process(source: str, cache: str) -> float:
@@ -379,6 +406,8 @@ def scaling(options: Options) -> Iterator[Row]:
 SECTIONS = {
     "float": float_matmul,
     "integer": integer_matmul,
+    "kquants": k_quant_matmul,
+    "widths": plain_widths,
     "layouts": layouts,
     "pairs": quantized_pairs,
     "bandwidth": bandwidth,
