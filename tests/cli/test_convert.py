@@ -455,8 +455,8 @@ def test_inspect_tells_stored_bits_from_loaded_bits_and_keeps_names_text(tmp_pat
     path = write_gguf(tmp_path / "a.gguf", tensors)
     text = run("inspect", path)
     rows = [" ".join(line.split()) for line in text.splitlines()]
-    assert rows[2] == r"\x1b[2J<b>\n 2 x 256 Q4_K uint4/32 float32 offset 4.50 6.00"
-    assert rows[5] == "total 1,024 18.25 19.00"
+    assert rows[2] == r"\x1b[2J<b>\n 2 x 256 Q4_K q4_k 4.50 4.62"
+    assert rows[5] == "total 1,024 18.25 18.31"
     assert "IQ2_XS is not supported" in rows[-1]
     assert text.replace("\n", "").isprintable() and repr(qa.load(path)).isprintable()
     report = json.loads(run("inspect", path, "--json", "--tensors", "<b>"))
