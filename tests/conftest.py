@@ -1,12 +1,13 @@
 """The back ends that the conformance suite runs on, and how much is run.
 
 Most of a first run's time goes to compiling kernels, so by default the CPU gets one preset of each
-family and few of Hypothesis' schemes. `QARRAY_TEST_THOROUGH=1`, as in CI, runs everything, and
-fails if a test is skipped for want of a package.
+family, every fifth case of other tests, and few of Hypothesis' schemes. `QARRAY_TEST_THOROUGH=1`,
+as in CI, runs everything, and fails if a test is skipped for want of a package.
 """
 
 import os
 import re
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -39,19 +40,27 @@ def target(request):
     return TARGETS[request.param]()
 
 
-ONE_OF_EACH_FAMILY = {"q4_0", "nvfp4", "fp8_block", "mxfp6_e2m3", "int8_row"}
+ONE_OF_EACH_FAMILY = {"q4_0", "nvfp4", "fp8_block", "q4_k"}
 
 
-def _is_thorough(item):
+def _is_light(item, seen):
     given = getattr(getattr(item, "callspec", None), "params", {})
-    preset = given.get("preset", "q4_0") if "cpu-" in str(given.get("target")) else "q4_0"
-    return preset not in ONE_OF_EACH_FAMILY or item.get_closest_marker("thorough")
+    if item.get_closest_marker("thorough"):
+        return False
+    if "cpu-" not in str(given.get("target")):
+        return True
+    if "preset" in given:
+        return given["preset"] in ONE_OF_EACH_FAMILY
+    seen[item.function] += 1
+    return seen[item.function] % 5 == 1
 
 
 def pytest_collection_modifyitems(config, items):
     if not THOROUGH:
-        config.hook.pytest_deselected(items=list(filter(_is_thorough, items)))
-        items[:] = [item for item in items if not _is_thorough(item)]
+        seen = Counter()
+        light = {item: _is_light(item, seen) for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if not light[item]])
+        items[:] = filter(light.get, items)
 
 
 def pytest_sessionfinish(session):

@@ -1,6 +1,7 @@
 """`qarray doctor` reports what is there, and fails when a back end is wrong."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,20 +34,21 @@ def test_a_healthy_machine_without_a_gpu(capsys):
 
 @pytest.mark.parametrize("operation", ["quantize", "dequantize", "matmul"])
 def test_a_wrong_result_is_named(capsys, monkeypatch, operation):
-    def spoiled(self, *args):
-        result = getattr(ReferenceBackend(), operation)(*args)
+    def spoiled(plan, *args):
+        result = plan(*args)
         output = args[1].words if operation == "quantize" else args[-1]
         output[-1, -1] += 1
         return result
 
-    monkeypatch.setattr(Described, operation, spoiled)
+    honest = getattr(ReferenceBackend(), f"plan_{operation}")
+    monkeypatch.setattr(Described, f"plan_{operation}", lambda _, p: partial(spoiled, honest(p)))
     with backends.host_replaced_by(Described()):
         assert _doctor.run() == 1
     assert f"FAILED: q4_0 {operation}" in capsys.readouterr().out
 
 
 def test_a_crash_is_reported(capsys, monkeypatch):
-    monkeypatch.setattr(Described, "matmul", None)
+    monkeypatch.setattr(Described, "plan_matmul", None)
     with backends.host_replaced_by(Described()):
         assert _doctor.run() == 1
     assert "FAILED: TypeError" in capsys.readouterr().out

@@ -13,6 +13,7 @@ from ...support.targets import Target
 from ..conformance.test_matmul import quantized
 from .test_runtime import run_python
 
+pytestmark = pytest.mark.thorough
 ZERO_POINTS = qa.Scheme("uint4", block=64, affine="zero_point")
 
 
@@ -31,7 +32,9 @@ class SpelledOutVnni(Portable):
         return sums * factor
 
 
-@pytest.mark.parametrize("weights", ["q4_0", "q8_0", "nvfp4", ZERO_POINTS], ids=str)
+@pytest.mark.parametrize(
+    "weights", ["q4_0", "q8_0", "nvfp4", "q6_k", "q5_k", "iq4_xs", ZERO_POINTS], ids=str
+)
 def test_32_bit_sums_with_biased_weights(weights):
     target, w = Target(CpuBackend(SpelledOutVnni())), quantized((40, 603), weights)
     for preshuffle in False, True:

@@ -16,10 +16,14 @@ from ...support.targets import REFERENCE, Target, assert_obeys_law
 from ..conformance.test_search import check_search
 from .targets import CPU_TARGETS
 
+MORE_FAMILIES = "nvfp4", "q8_0", "mxfp6_e2m3", "fp8_block", "int8_row", "q3_k", "q5_k"
+
 
 @needs_mprotect
 @pytest.mark.parametrize("name", CPU_TARGETS)
-@pytest.mark.parametrize("scheme", ["q4_0", "nvfp4", "q8_0", "mxfp6_e2m3", "fp8_block", "int8_row"])
+@pytest.mark.parametrize(
+    "scheme", ["q4_0", *(pytest.param(name, marks=pytest.mark.thorough) for name in MORE_FAMILIES)]
+)
 def test_ragged_shapes_stay_between_guard_pages(monkeypatch, name, scheme):
     for at_end in True, False:
         target = CPU_TARGETS[name]()  # a new back end, whose plans cannot skip the fences
@@ -59,6 +63,7 @@ def test_tall_activations_are_packed_a_slab_at_a_time(monkeypatch, activations):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.thorough
 def test_temporaries_stay_under_32_mib(dtype):
     w = np.tile(normal(64, 8192).astype(dtype), (64, 1))  # 128 MiB as float32
     q, x = qa.quantize(w, "nvfp4"), w[:64].copy()
@@ -89,6 +94,7 @@ def test_a_short_inner_size_keeps_the_packed_activations_bounded(activations):
     ],
     ids=["tensor", "tiles", "affine-rows"],
 )
+@pytest.mark.thorough
 def test_a_search_of_blocks_that_no_unit_holds(monkeypatch, scheme, dtype):
     for module in sheets, quantize:
         monkeypatch.setattr(module, "STAGED_VALUES", 4096)

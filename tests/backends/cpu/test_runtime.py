@@ -86,6 +86,7 @@ def test_a_forked_child_works_even_while_the_parent_is_busy():
 ROUND_TRIP = "import qarray as qa; print(qa.quantize([1.0, -8.0], 'q4_0').dequantize())"
 
 
+@pytest.mark.thorough
 def test_a_second_process_reuses_the_cache_and_adds_nothing(tmp_path):
     listings = []
     for _ in range(2):
@@ -110,6 +111,7 @@ def _doubled(number):
     return 2 * number
 
 
+@pytest.mark.thorough
 def test_kernels_survive_a_cut_cache(tmp_path):
     source = "import qarray as qa; print(qa.from_codes([1, 2], 1.0, 'q4_0').dequantize())"
     run_python(source, NUMBA_CACHE_DIR=str(tmp_path))
@@ -118,11 +120,13 @@ def test_kernels_survive_a_cut_cache(tmp_path):
     assert run_python(source, NUMBA_CACHE_DIR=str(tmp_path)) == "[1. 2.]"
 
 
+@pytest.mark.thorough
 def test_it_works_with_nowhere_to_cache():
     # This locator applies only to notebook cells, so Numba finds no folder.
     assert run_python(ROUND_TRIP, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator") == "[ 1. -8.]"
 
 
+@pytest.mark.thorough
 def test_a_processor_without_extensions_gets_the_portable_path():
     source = """
         import numpy as np, qarray as qa
@@ -138,6 +142,7 @@ def test_a_processor_without_extensions_gets_the_portable_path():
     assert run_python(source, NUMBA_CPU_NAME="generic") == "portable"
 
 
+@pytest.mark.thorough
 def test_the_interpreter_exits_cleanly_while_a_daemon_thread_multiplies():
     source = """
         import threading, time, numpy as np, qarray as qa
@@ -159,6 +164,7 @@ def test_the_interpreter_exits_cleanly_while_a_daemon_thread_multiplies():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs setitimer")
+@pytest.mark.thorough
 def test_no_interrupt_leaves_the_workers_taken():
     source = """
         import signal, numpy as np, qarray as qa
@@ -194,6 +200,7 @@ def test_a_long_launch_returns_to_python_between_slices_that_change_no_bits(monk
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets an affinity mask")
+@pytest.mark.thorough
 def test_no_worker_is_woken_without_a_processor_to_run_on():
     source = """
         import os, threading, time
