@@ -97,7 +97,8 @@ def _plan(
         bool(given & {"zero_points", "offsets"}),
         math.prod(layout.block_shape),
     )
-    rule = make_rule(scheme, method, dtype, "global_scale" in given, affine_given, block_size)
+    global_given, weighted = "global_scale" in given, importance is not None
+    rule = make_rule(scheme, method, dtype, global_given, affine_given, block_size, weighted)
     problem = QuantizeProblem(Dense.of(as_lines(x, axis)), lines, rule, importance, checked)
     pieces = [(name, *piece) for name, piece in lines.stored().items()]
     return _Call(layout, lines, pieces, rule, backend.plan_quantize(problem) if x.size else None)
@@ -135,19 +136,28 @@ def _report(flags: int, x: Array, scheme: Scheme, rule: Rule) -> None:
                 f"under the given global_scale, x needs a scale outside {stored.name}'s range in "
                 f"{name}; pass a global_scale nearer to x's magnitude, or leave it out"
             )
-        if rule.global_given:
+        term = "a scale or an offset" if scheme.affine == "offset" else "a scale"
+        if scheme.global_type == "float16" and not rule.global_given:
+            raise ValueError(
+                f"x is too large for {name}: it needs {term} whose global term is above 65504, "
+                "the largest float16; use global_type='float32'"
+            )
+        if rule.global_given and scheme.affine == "offset" and stored.integers:
+            advice = "pass a larger global_scale and a lower global_offset, or leave them out"
+        elif rule.global_given:
             advice = "pass a larger global_scale, or leave it out"
         elif scheme.two_level or scheme.affine == "offset":
             advice = "use a wider scale type, such as scale='float32'"
         else:
             advice = WIDER_SCALE
-        term = "a scale or an offset" if scheme.affine == "offset" else "a scale"
         raise ValueError(
             f"x is too large for {name}: it needs {term} above {stored.largest:g}, "
             f"the largest {stored.name}; {advice}"
         )
     if flags & rules.UNDERFLOW and not flags & rules.HELD:
+        narrow = scheme.global_type == "float16" and not rule.global_given
+        advice = "use global_type='float32'" if narrow else WIDER_SCALE
         warn(
             f"even the largest scale underflows {stored.name} in {name}, so most or all of x "
-            f"is lost; {WIDER_SCALE}"
+            f"is lost; {advice}"
         )

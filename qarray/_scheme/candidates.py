@@ -53,11 +53,11 @@ def siblings(scheme: Scheme) -> int:
     """
     inner, outer = scheme.block, scheme.global_block
     if scale_type_of(scheme).integers and inner in (16, 32, 64) and outer in (128, 256, 512):
-        return outer // inner  # type: ignore[operator]
+        return outer // inner
     return 0
 
 
-def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int) -> Array:
+def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int, weighted: bool) -> Array:
     """A float32 row for each `Candidate`, for blocks of `block_size` values."""
     signs = (False, True) if flips else (False,)
     if block_size > LONGEST_SHORT_BLOCK or scheme.block in (-1, None):
@@ -69,8 +69,13 @@ def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int) -> Ar
             found = _long_symmetric(scheme, signs, octaves)
     else:
         extra = max(math.log2(block_size) - 5, 0)  # a larger block's peak lies further out
-        found = _affine(scheme, extra) if scheme.affine else _symmetric(scheme, reach, signs, extra)
-    if scale_type_of(scheme).fine or scheme.affine:
+        if scale_type_of(scheme).integers:
+            found = _under_integers(scheme, reach, signs, extra, weighted)
+        elif scheme.affine:
+            found = _affine(scheme, extra)
+        else:
+            found = _symmetric(scheme, reach, signs, extra)
+    if scale_type_of(scheme).fine or scale_type_of(scheme).integers or scheme.affine:
         found.append(Candidate(anchor=Anchor.FIT))
     assert len(found) <= MOST_CANDIDATES
     return np.array(found, np.float32)
@@ -79,14 +84,20 @@ def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int) -> Ar
 def _symmetric(
     scheme: Scheme, reach: float, signs: tuple[bool, ...], extra: float
 ) -> list[Candidate]:
-    element, stored = element_of(scheme), scale_type_of(scheme)
+    stored = scale_type_of(scheme)
     if stored.exponent_only:
         return [Candidate(nudge=1), Candidate(nudge=-1)]
-    if not (stored.fine or stored.integers):
+    if not stored.fine:
         nudges = range(-2 - round(extra), 7)
         return [Candidate(1, nudge, sign) for sign in signs for nudge in nudges if nudge or sign]
+    return _landings(scheme, reach, signs, (1.05, 0.7 + 0.6 * extra), 16)
 
-    # Land the peak at several points around each end of the table, measured in its last gap.
+
+def _landings(
+    scheme: Scheme, reach: float, signs: tuple[bool, ...], gaps: tuple[float, float], count: int
+) -> list[Candidate]:
+    """Land the peak at points around each end of the table, from `gaps` short of it to past it."""
+    element = element_of(scheme)
     levels = element.levels
     ends = [(levels[-1], levels[-1] - levels[-2]), (-levels[0], levels[1] - levels[0])]
     if reach != element.top:
@@ -94,10 +105,42 @@ def _symmetric(
     ends = [(end, gap) for end, gap in ends[: len(signs)] if end > 0]
     found = []
     for negate, (end, gap) in zip(signs, ends, strict=False):
-        for landing in np.linspace(
-            max(end - 1.05 * gap, 0.6 * end), end + (0.7 + 0.6 * extra) * gap, 16 // len(ends)
-        ):
+        first, last = max(end - gaps[0] * gap, 0.6 * end), end + gaps[1] * gap
+        for landing in np.linspace(first, last, count // len(ends)):
             found.append(Candidate(reach / landing, negate=negate))
+    return found
+
+
+def _under_integers(
+    scheme: Scheme, reach: float, signs: tuple[bool, ...], extra: float, weighted: bool
+) -> list[Candidate]:
+    """Sweep, move the global terms to suit the scales that were found, then try their neighbours.
+
+    Uneven weights put the best scale further from the peak rule's, so their sweep is wider.
+    """
+    element = element_of(scheme)
+    levels, headrooms = len(element.levels), [1, 1.02, 1.05, 0.98, 0.96]
+    steps = [(1, 0), (-1, 0)]
+    if scheme.affine:
+        step = min(1 / (levels - 1), 0.2) * (1 + extra)
+        parts = np.linspace(-0.6, 1.2, 6) if weighted else np.linspace(-0.3, 0.7, 4)
+        insets = np.minimum(step * parts, 0.4)
+        found = [_trimmed(low, high) for low in insets for high in insets]
+        if scheme.affine == "offset":
+            steps = [(a, b) for a in (0, 1, -1) for b in (0, 1, -1) if a or b]
+    elif not element.is_integer:
+        found = _landings(scheme, reach, signs, (1.7, 0.8 + 0.6 * extra), 28)
+    else:
+        # Among many levels, it pays to give some up for a scale that happens to fit the values.
+        short = min(max(levels / 16, 1), 4) + weighted
+        gaps = short, 0.5 + 0.7 * weighted + 0.6 * extra
+        found = _landings(scheme, reach, signs, gaps, 20 if weighted else 6 if levels <= 8 else 10)
+        if not weighted:  # the final fit leaves these next to nothing to find
+            headrooms, steps = [1], []
+    if siblings(scheme):
+        found += _from(Anchor.FIT, [Candidate(headroom=each) for each in headrooms])
+    if steps:
+        found += _from(Anchor.FIT, [Candidate(), *(Candidate(nudge=a, slide=b) for a, b in steps)])
     return found
 
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from .._common import Array, DType
-from .candidates import candidates
+from .candidates import Candidate, candidates
 from .scheme import Scheme, element_of, scale_type_of
 
 Method = Literal["peak", "ceil", "search", "given"]
@@ -93,8 +93,8 @@ def _tilt(scheme: Scheme) -> float:
     element = element_of(scheme)
     if not element.bottom <= 0 < element.top:
         raise ValueError(
-            f"{scheme.scale} offsets can only be chosen for a table that runs from zero or below to "
-            f"above it, not from {element.bottom:g} to {element.top:g}; use scale='float16'"
+            f"{scheme.scale} offsets can only be chosen for a table that runs from zero or below "
+            f"to above it, not from {element.bottom:g} to {element.top:g}; use scale='float16'"
         )
     return float(np.float32(element.bottom / element.top))
 
@@ -107,6 +107,7 @@ def make_rule(
     global_given: bool,
     affine_given: bool,
     block_size: int = 1,
+    weighted: bool = False,
 ) -> Rule:
     element, scale = element_of(scheme), scale_type_of(scheme)
     flips = not scheme.affine and scale.signed and element.top != -element.bottom
@@ -125,6 +126,9 @@ def make_rule(
     global_flips = scale.farthest > scale.largest and not rounds_up
     # At the top of a wide scale type, the global scale itself would underflow.
     global_top = 1.0 if scale.wide else scale.farthest if global_flips else scale.largest
+    tried = candidates(scheme, reach, flips, block_size, weighted) if method == "search" else None
+    if tried is not None and global_given:
+        tried[:, Candidate._fields.index("headroom")] = 0
     return Rule(
         method=method,
         global_given=global_given,
@@ -140,5 +144,5 @@ def make_rule(
         offset_limit=rounding_limit(scheme),
         offset_cap=_offset_cap(scheme, dtype),
         value_limit=math.inf if dtype == np.float32 else _halfway_past_largest(dtype),
-        candidates=candidates(scheme, reach, flips, block_size) if method == "search" else None,
+        candidates=tried,
     )

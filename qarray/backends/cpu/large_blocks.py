@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._common import FLOAT32, Array, ceil_div
 from ..._parts import Parts
+from ..reference.codec import per_block_scaling
 from ..reference.search import Moments
 from .codec.formats import SEGMENT, format_of
 from .codec.stored import ABSENT, stored_argument
@@ -81,8 +82,6 @@ class StackScorer(NamedTuple):
 
 def _normalizer(parts: Parts) -> Array:
     """`scoring.normalizer` of each block's scale."""
-    scales = parts.scale_type.to_float(parts.scale_bits)
-    if parts.global_scale is not None:
-        scales = scales * parts.global_scale
+    scales = per_block_scaling(parts).scale
     exponents = np.minimum(scales.view(np.uint32) >> 23 & 0xFF, 253)
-    return 2.0 ** (127 - exponents.astype(np.float64))
+    return np.where(scales == 0, 1, 2.0 ** (127 - exponents.astype(np.float64)))

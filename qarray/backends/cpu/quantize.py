@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, reduce
 from typing import Any
 
@@ -12,9 +13,8 @@ import numpy as np
 
 from ..._common import Array, DType, Shape, ceil_div
 from ..._parts import Layout, Parts
-from ..._scheme.rules import Rule
+from ..._scheme.rules import SPOILED, Rule
 from ..protocol import Quantize, QuantizeProblem
-from ..reference import ReferenceBackend
 from ..reference.search import search_scales
 from .codec.formats import SEGMENT, STEP, format_of
 from .codec.stored import ABSENT, stored_argument
@@ -27,11 +27,13 @@ from .kernels.quantize import (
     FIND_GLOBAL,
     FUSED,
     MEASURE,
+    Cells,
     Tiling,
-    finite_range,
+    finite_ranges,
     quantize,
 )
 from .large_blocks import StackScorer, pieces
+from .scales import outer
 from .scales.choose import choice_of, constants_of
 from .scales.ranges import EMPTY_RANGE, ends_of
 from .sheets import DTYPE_NAMES, STAGED_VALUES, Sheet, in_place, joins_rows, stacks, tiles
@@ -44,8 +46,6 @@ _EMPTY_RANGE = np.array(EMPTY_RANGE, np.int32)
 
 def plan_quantize(isa: Isa, problem: QuantizeProblem) -> Quantize:
     x, out, rule, importance, _ = problem
-    if out.global_shape or out.scale_type.integers or out.scheme.global_type != "float32":
-        return ReferenceBackend().plan_quantize(problem)
     dtype, weighted = kernel_dtype(x), importance is not None
     quantizer = cache(lambda matrix: _Quantizer(isa, matrix, rule, dtype, weighted))
     matrix = _as_one_matrix(problem) if in_place(x) and not weighted else None
@@ -54,14 +54,42 @@ def plan_quantize(isa: Isa, problem: QuantizeProblem) -> Quantize:
     finds_global = out.scheme.two_level and not rule.global_given
 
     def run(x: Array, out: Parts, importance: Array | None) -> int:
-        whole, tensor_range = Sheet(out, x, importance), _EMPTY_RANGE.copy()
-        for sheet in itertools.chain.from_iterable(stacks(whole)) if finds_global else ():
-            for _, _, piece in pieces(isa, sheet.dense):
-                _plan_range(isa, dtype, piece.shape)(piece, tensor_range)
-        flags = (quantizer(s[0].parts.layout).stack(s, tensor_range) for s in stacks(whole))
-        return reduce(operator.or_, flags)
+        whole, records = Sheet(out, x, importance), outer.blank_records(out.layout.global_grid)
+        for stack, views in _with_records(whole, records) if finds_global else ():
+            for row, column, piece in (
+                each for sheet in stack for each in pieces(isa, sheet.dense)
+            ):
+                _plan_ranges(isa, dtype, stack[0].parts.layout, piece.shape, (row, column))(
+                    piece, views
+                )
+        found = _with_records(whole, records)
+        flags = (quantizer(stack[0].parts.layout).stack(stack, views) for stack, views in found)
+        return _spoil(out, records, reduce(operator.or_, flags))
 
     return run
+
+
+def _with_records(whole: Sheet, records: Array) -> Iterator[tuple[list[Sheet], Array]]:
+    """Each stack, and the matrix of records that lies as its global scales do."""
+    if whole.parts.layout.global_shape is None:
+        yield from ((stack, records) for stack in stacks(whole))
+        return
+    # As one item each, records can stand in for the global scales and be cut up in the same way.
+    items = records.view(f"V{outer.RECORD * records.itemsize}").reshape(
+        whole.parts.layout.global_grid
+    )
+    shadow = whole._replace(parts=replace(whole.parts, global_scale=items))
+    for stack, (first, *_) in zip(stacks(whole), stacks(shadow), strict=True):
+        assert first.parts.global_scale is not None
+        yield stack, first.parts.global_scale
+
+
+def _spoil(out: Parts, records: Array, flags: int) -> int:
+    """Integer scales have no NaN, so a bad block's global scale takes it. Returns `flags`."""
+    if flags & SPOILED and out.global_scale is not None and out.scale_type.integers:
+        marks = records[:, outer.SPOILED :: outer.RECORD].reshape(out.global_scale.shape)
+        out.global_scale[marks != 0] = np.nan
+    return flags
 
 
 def _as_one_matrix(problem: QuantizeProblem) -> Layout | None:
@@ -77,11 +105,14 @@ def _as_one_matrix(problem: QuantizeProblem) -> Layout | None:
     return out._replace(shape=(1, out.size)) if contiguous and joins_rows(out) else out
 
 
-def _plan_range(isa: Isa, dtype: DType, shape: Shape) -> Launch:
-    """Takes the values, and the pair of keys to merge their finite range into."""
-    kernel = compiled(finite_range, isa, dtype=DTYPE_NAMES[dtype])
-    units = shape[0] * ceil_div(shape[1], LONG_RUN)
-    return Launch(kernel, units, shape[0] * shape[1] // 2, shape[1], LONG_RUN)
+def _plan_ranges(
+    isa: Isa, dtype: DType, matrix: Layout, shape: Shape, origin: Shape = (0, 0)
+) -> Launch:
+    """Takes values of `shape` from `origin` on, and the records to merge their ranges into."""
+    kernel = compiled(finite_ranges, isa, dtype=DTYPE_NAMES[dtype])
+    height, width = map(min, matrix.global_shape or matrix.shape, matrix.shape)
+    cells = Cells(shape[1], LONG_RUN, origin[0], origin[1], height, width)
+    return Launch(kernel, shape[0] * ceil_div(shape[1], LONG_RUN), shape[0] * shape[1] // 2, cells)
 
 
 class _Quantizer:
@@ -104,11 +135,11 @@ class _Quantizer:
     def _plan(
         self, stages: int, shape: Shape, unit: Any, origin: Shape = (0, 0), ranges: Array = ABSENT
     ) -> Launch:
-        """Takes the source, the stored matrix and the tensor's range."""
+        """Takes the source, the stored matrix and the global blocks' records."""
         searches = self._choice.searches and stages == FUSED
         choice = self._choice
         if choice.searches and not searches:
-            choice = choice._replace(searches=False, weighted=False, flat=False)
+            choice = choice._replace(searches=False, weighted=False, flat=False, siblings=0)
         kernel = compiled(quantize, self._isa, format=self._format, choice=choice)
         units = ceil_div(shape[0], unit[0]) * ceil_div(shape[1], unit[1])
         tried = self._rule.candidates
@@ -122,24 +153,31 @@ class _Quantizer:
         """For a matrix that is read in place, or a contiguous array that `reshapes` to one."""
         shape, stored = self._matrix.shape, self._stored
         launch = self._plan(FUSED, shape, self.unit)
-        find_range = _plan_range(self._isa, self._dtype, shape) if self._finds_global else None
+        find_ranges = self._finds_global and _plan_ranges(
+            self._isa, self._dtype, self._matrix, shape
+        )
+        has_records = self._finds_global or self._matrix.scale_type.integers
+        grid = self._matrix.global_grid
 
         def rows(array: Array) -> Array:
             return array.reshape(-1, array.shape[-1]) if array.ndim else array
 
         def run(x: Array, out: Parts, importance: None) -> int:
-            arrays, tensor_range = stored(out), ABSENT
+            arrays = stored(out)
             if reshapes:
                 x, arrays = rows(x), (*map(rows, arrays[:5]), *arrays[5:])
-            if find_range:
-                find_range(x, tensor_range := _EMPTY_RANGE.copy())
-            return launch((x, ABSENT), arrays, tensor_range)
+            if not has_records:
+                return launch((x, ABSENT), arrays, ABSENT)
+            records = outer.blank_records(grid)
+            if find_ranges:
+                find_ranges(x, records)
+            return _spoil(out, records, launch((x, ABSENT), arrays, records))
 
         return run
 
-    def stack(self, stack: list[Sheet], tensor_range: Array) -> int:
+    def stack(self, stack: list[Sheet], records: Array) -> int:
         if self.unit is None or len(stack) > 1:
-            return self._stage_by_stage(stack, tensor_range)
+            return self._stage_by_stage(stack, records)
         (parts, x, importance), flags = stack[0], 0
         whole = in_place(x) and (importance is None or in_place(importance))
         for row, column, tile in [(0, 0, x)] if whole else tiles(x, *self.unit):
@@ -149,10 +187,10 @@ class _Quantizer:
                     self._isa, importance[row:, column:][: len(tile), : tile.shape[1]]
                 )
             launch = self._plan(FUSED, tile.shape, self.unit, (row, column))
-            flags |= launch((readable(self._isa, tile), weights), self._stored(parts), tensor_range)
+            flags |= launch((readable(self._isa, tile), weights), self._stored(parts), records)
         return flags
 
-    def _stage_by_stage(self, stack: list[Sheet], tensor_range: Array) -> int:
+    def _stage_by_stage(self, stack: list[Sheet], records: Array) -> int:
         first, (height, width) = stack[0].parts, self._block
         ranges = np.tile(_EMPTY_RANGE, first.scale_bits.shape)
         run = (1, LONG_RUN if self._format.block == "line" else SEGMENT)
@@ -161,12 +199,12 @@ class _Quantizer:
             for parts, dense, _ in stack:
                 for row, column, piece in pieces(self._isa, dense):
                     launch = self._plan(stage, piece.shape, run, (row, column), ranges)
-                    launch((piece, ABSENT), self._stored(parts), tensor_range)
+                    launch((piece, ABSENT), self._stored(parts), records)
 
         over_values(MEASURE)
         unit = (height, min(width * SEGMENT, first.shape[1]))
         choose = self._plan(CHOOSE, first.shape, unit, ranges=ranges)
-        flags = choose((ABSENT, ABSENT), self._stored(first), tensor_range)
+        flags = choose((ABSENT, ABSENT), self._stored(first), records)
         if self._choice.searches:
             scorer = StackScorer(
                 self._isa, stack, self._choice._replace(flat=False), self._constants

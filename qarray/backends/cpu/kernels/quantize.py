@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any, Generic, NamedTuple
 
 from ..codec import floats
-from ..codec.decode import LineScales, first_globals
+from ..codec.decode import LineScales
 from ..codec.encode import Encoder, pack_step
 from ..codec.floats import EXPONENT_MASK, STORAGE, order_key
 from ..codec.formats import SEGMENT, STEP, Format
@@ -18,6 +18,7 @@ from ..codec.stored import Stored
 from ..jit.emitter import Bundle, Emitter, Matrix, PaddedSink, PaddedSource
 from ..jit.vectors import F32, I32, Integer, Pointer, Value, Variable, width_of
 from ..scales.choose import Choice, Chooser
+from ..scales.outer import RECORD, OuterTerms
 from ..scales.ranges import EMPTY_RANGE, EXTREMES, Ranges, merge_shared
 from ..scales.scoring import MOMENTS, Patch, SumsByRow, moments, squared_error
 from ..scales.search import Search
@@ -74,7 +75,7 @@ def quantize(
     g: Emitter,
     source: Source,
     out: Stored,
-    tensor_range: Pointer,
+    records: Matrix,
     shared_ranges: Matrix,
     constants: Pointer,
     tiling: Tiling[Value],
@@ -82,14 +83,13 @@ def quantize(
     format: Format,
     choice: Choice,
 ) -> None:
-    """`shared_ranges` has a pair of keys for each block. A search needs whole ones in each unit."""
+    """`shared_ranges` has a pair of keys for each block. A search needs whole ones in each unit.
+
+    `records` are those of the global blocks, which `finite_ranges` has filled.
+    """
     chooser, stages = Chooser(g, format, choice, constants, out.table), tiling.stages
-    if format.outer:
-        with g.when(stages & FIND_GLOBAL > 0):  # every thread stores the same value
-            ends = [order_key(tensor_range.view(I32)[i]).view(F32).splat(g.lanes) for i in (0, 1)]
-            found = floats.narrow(g.isa, chooser.global_scale(*ends), format.outer.type)
-            out.global_terms(format.outer, g.index(0))[0].store(found.lane(0))
-    outer = [*first_globals(g, format, out, g.index(0)), g.vector(1)][0]
+    outer, chooses_globals = OuterTerms(g, format, out), stages & FIND_GLOBAL > 0
+    outer.load_uniform(chooser, records, chooses_globals)
     ranges = Ranges(g, format, out.block_columns, choice.dtype, choice.peak_only)
     flags, x, item = Variable(g.vector(0, I32)), source.x, STORAGE[choice.dtype]
 
@@ -112,17 +112,21 @@ def quantize(
         with g.when(stages & CHOOSE > 0):
             with g.when(stages & MEASURE < 1):
                 ranges.fetch(shared, blocks)
+            outer.load(chooser, records, chooses_globals, patch.line_blocks)
             with g.loop(0, blocks, g.lanes) as at:
                 least, most = ranges.at(at)
-                flags.value |= chooser.choose(
-                    least, most, outer,
+                found = chooser.choose(
+                    least, most, outer.at(at),
                     out.scales.row(grid_row, format.scale_item) + first + at,
                     out.affine.row(grid_row, format.affine_item) + first + at,
                     blocks - at,
                 )  # fmt: skip
+                flags.value |= found
+                if format.scale_type.integers:
+                    outer.mark_spoiled(records, patch.line_blocks.row, first + at, found)
 
         if choice.searches:
-            Search(g, format, chooser, out, ranges, patch, choice.flat).run()
+            Search(g, format, chooser, out, ranges, patch, outer).run()
 
         with g.when(stages & ENCODE > 0):
             # Measuring waits for memory and encoding for the divider, so fetch the next unit now.
@@ -185,23 +189,65 @@ def block_sums(
                 (sums.row(unit, F32) + sums.columns // count * term + at).store(found[at])
 
 
-def finite_range(
-    g: Emitter, x: Matrix, tensor_range: Pointer, columns: Value, unit_columns: Value, *, dtype: str
+class Cells(NamedTuple, Generic[Integer]):
+    """The source's length and its units', where it lies in the matrix, and a global block."""
+
+    columns: Integer
+    unit_columns: Integer
+    row_origin: Integer
+    column_origin: Integer
+    height: Integer
+    width: Integer
+
+
+def finite_ranges(
+    g: Emitter, x: Matrix, records: Matrix, cells: Cells[Value], *, dtype: str
 ) -> None:
-    """Merge the order keys of the least and greatest finite value. A unit is part of a row."""
+    """Merge each global block's least and greatest finite value. A unit is part of a row."""
     found = [Variable(g.vector(empty, I32)) for empty in EMPTY_RANGE]
-    across = columns.ceil_div(unit_columns)
+    held = Variable(records.data.address)  # the record that `found` belongs to
+
+    def flush() -> None:
+        ends = [keys.value.reduce(extreme) for keys, extreme in zip(found, EXTREMES, strict=True)]
+        merge_shared(g, Pointer.at(held.value, I32), ends)
+        for keys, empty in zip(found, EMPTY_RANGE, strict=True):
+            keys.value = g.vector(empty, I32)
+
+    across = cells.columns.ceil_div(cells.unit_columns)
     with g.units() as unit:
-        left = unit % across * unit_columns
-        values = x.row(unit // across, STORAGE[dtype]) + left
-        count = (columns - left).min(unit_columns)
-        source = PaddedSource(g, values, count, STEP, repeat_last=True)
-        with g.loop(0, count, STEP) as at:
-            g.prefetch(values + at, STEP, READ_AHEAD)
-            for i in range(0, STEP, g.lanes):
-                bits = _load(g, source.at(at) + i, dtype).view(I32)
-                finite = bits & EXPONENT_MASK < EXPONENT_MASK
-                for keys, extreme in zip(found, EXTREMES, strict=True):
-                    keys.value = finite.select(extreme(keys.value, order_key(bits)), keys.value)
-    least, most = (v.value.reduce(e) for v, e in zip(found, EXTREMES, strict=True))
-    merge_shared(g, tensor_range.view(I32), [least, most])
+        row, left = unit // across, cells.column_origin + unit % across * cells.unit_columns
+        right = (left + cells.unit_columns).min(cells.column_origin + cells.columns)
+        line = records.row(_divided(g, cells.row_origin + row, cells.height), I32)
+        start, cell = Variable(left), Variable(_divided(g, left, cells.width))
+        with g.repeat(lambda: start.value < right):
+            record = (line + cell.value * RECORD).address
+            with g.when(~record.equals(held.value)):
+                flush()
+                held.value = record
+            cell.value += 1
+            count = (cell.value * cells.width).min(right) - start.value
+            values = x.row(row, STORAGE[dtype]) + (start.value - cells.column_origin)
+            _include_finite(g, found, values, count, dtype)
+            start.value += count
+    flush()
+
+
+def _divided(g: Emitter, position: Value, edge: Value) -> Value:
+    """Without the slow instruction where one block is the whole axis."""
+    cell = Variable(g.index(0))
+    with g.when(position >= edge):
+        cell.value = position // edge
+    return cell.value
+
+
+def _include_finite(
+    g: Emitter, found: list[Variable], values: Pointer, count: Value, dtype: str
+) -> None:
+    source = PaddedSource(g, values, count, STEP, repeat_last=True)
+    with g.loop(0, count, STEP) as at:
+        g.prefetch(values + at, STEP, READ_AHEAD)
+        for i in range(0, STEP, g.lanes):
+            bits = _load(g, source.at(at) + i, dtype).view(I32)
+            finite = bits & EXPONENT_MASK < EXPONENT_MASK
+            for keys, extreme in zip(found, EXTREMES, strict=True):
+                keys.value = finite.select(extreme(keys.value, order_key(bits)), keys.value)

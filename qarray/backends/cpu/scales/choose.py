@@ -9,15 +9,20 @@ import numpy as np
 from ...._common import Array
 from ...._parts import Layout
 from ...._scheme import Scheme, element_of, rules
+from ...._scheme.candidates import siblings
 from ...._scheme.rules import FLOAT32_MAX, Rule
 from ..codec import floats
 from ..codec.decode import Elements, Scaling, widen_affine, widen_scale
 from ..codec.encode import Encoder, quotient
 from ..codec.formats import ROUNDER, Format, format_of
 from ..jit.emitter import Emitter
-from ..jit.vectors import F32, F64, I8, I32, I64, Pointer, Value, Variable
+from ..jit.vectors import F32, F64, I8, I32, I64, Operand, Pointer, Value, Variable
 
 _FAR = 2.0**100  # well inside float32's range
+
+
+def _nearest(values: Value) -> Value:
+    return values + ROUNDER - ROUNDER
 
 
 class Constants(NamedTuple):
@@ -29,6 +34,8 @@ class Constants(NamedTuple):
     exponent: Value
     flips: Value
     global_top: Value
+    global_flips: Value
+    tilt: Value
     scale_limit: Value
     offset_limit: Value
     offset_cap: Value
@@ -53,6 +60,7 @@ class Choice(NamedTuple):
     searches: bool
     weighted: bool
     flat: bool  # a searched block is one grain of one row
+    siblings: int  # see `candidates.siblings`
     peak_only: bool  # a block's signed peak decides everything, so its other end is not measured
 
 
@@ -61,18 +69,21 @@ def choice_of(lines: Layout, rule: Rule, dtype: str, weighted: bool) -> Choice:
     mirrored = element.kind != "codebook" and element.top == -element.bottom
     long_end = element.kind == "int" and rule.flips and rule.method == "peak"
     peak_only = (mirrored or long_end) and not (lines.scheme.affine or searches)
-    height, width = map(min, lines.block_shape, lines.shape)
-    flat = searches and height == 1 and width > 1 and format_of(lines).block == "grain"
+    format, height = format_of(lines), min(lines.block_shape[0], lines.shape[0])
+    flat = searches and height == 1 and format.grain > 1 and format.block == "grain"
+    joint = siblings(lines.scheme) * searches * (not rule.global_given)
     return Choice(
-        dtype, rule.rounds_up, given, rule.affine_given, searches, weighted, flat, peak_only
+        dtype, rule.rounds_up, given, rule.affine_given, searches, weighted, flat, joint, peak_only
     )
 
 
 class Chooser:
+    """`outer` is what `OuterTerms` gives: the global scale or 1, then any global offset."""
+
     def __init__(
         self, g: Emitter, format: Format, choice: Choice, constants: Pointer, table: Pointer
     ) -> None:
-        self._g, self._format, self._choice = g, format, choice
+        self._g, self._format, self.choice = g, format, choice
         self._stored = format.scale_type
         numbers = constants.view(F32)
         self.rule = Constants(*(numbers[i].splat(g.lanes) for i in range(len(Constants._fields))))
@@ -82,9 +93,11 @@ class Chooser:
         self.elements = Elements(g, format, table)
 
     def bounds(self, least: Value, most: Value) -> tuple[Value, Value]:
-        if self._format.affine == "offset":
-            return least + 0.0, most + 0.0
-        return least.min(0.0), most.max(0.0)
+        if self._format.affine != "offset":
+            return least.min(0.0), most.max(0.0)
+        if self._stored.integers:
+            least = least.min((most * self.rule.tilt).max(-FLOAT32_MAX))
+        return least + 0.0, most + 0.0
 
     def demand(self, low: Value, high: Value) -> tuple[Value, Value, Value]:
         rule = self.rule
@@ -94,50 +107,93 @@ class Chooser:
             return span, fits.select(rule.reach, rule.reach * 0.5), fits & 0
         depth = 0.0 - rule.bottom
         flip = (rule.flips > 0) & ((0.0 - low >= high) ^ (depth > rule.top))
-        if not self._choice.rounds_up:
+        if not self.choice.rounds_up:
             return high.max(0.0 - low), rule.reach, flip
         up, down = flip.select(0.0 - low, high), flip.select(high, 0.0 - low)
         needier = up.to(F64) * depth.to(F64) >= down.to(F64) * rule.top.to(F64)
         upward = (rule.top > 0) & ((depth <= 0) | needier)
         return upward.select(up, down), upward.select(rule.top, depth), flip
 
-    def global_scale(self, least: Value, most: Value) -> Value:
-        """For a tensor's finite range, which is NaN if it has no finite value."""
-        span, reach, _ = self.demand(*self.bounds(least, most))
-        wanted = span / (reach * self.rule.global_top)
-        return (span > 0).select(
-            wanted.max(rules.GLOBAL_RANGES["float32"][0]).min(FLOAT32_MAX), 1.0
+    def _global_term(self, span: Value, reach: Value, negative: Value) -> Value:
+        assert self._format.outer
+        isa, name = self._g.isa, self._format.outer.type
+        least, most = rules.GLOBAL_RANGES[name]
+        wanted = (span / (reach * self.rule.global_top)).max(least).min(most)
+        bits = floats.narrow(isa, wanted, name)
+        term = floats.widen(
+            isa, bits + (floats.widen(isa, bits, name) < wanted).to(bits.item), name
         )
+        return (negative ^ (self.rule.global_flips > 0)).select(0.0 - term, term)
 
-    def scale_of(self, bits: Value, outer: Value) -> Value:
+    def globals_for(self, span: Value, reach: Value, flip: Value, low: Value) -> list[Value]:
+        """The reference's `set_globals`."""
+        assert self._format.outer
+        scale = self._global_term(span, reach, flip & (self.rule.global_flips > 0))
+        terms = [(span > 0).select(scale, 1.0)]
+        if self._format.outer.offsets:
+            terms.append((low < 0).select(self._global_term(0.0 - low, low.like(1), low < 0), 0.0))
+        return terms
+
+    def choose_globals(self, least: Value, most: Value) -> list[Value]:
+        """For a global block's finite range, which is NaN if it has no finite value."""
+        low, high = self.bounds(*((least <= most).select(end, 0.0) for end in (least, most)))
+        return self.globals_for(*self.demand(low, high), low)
+
+    def scale_of(self, bits: Value, outer: list[Value]) -> Value:
         """The scale of bit patterns in int32 lanes, times the global scale."""
         format = self._format
         return widen_scale(
-            self._g, bits.to(format.scale_item), format, [outer] if format.outer else []
+            self._g, bits.to(format.scale_item), format, outer if format.outer else []
         )
 
-    def round_scale(self, span: Value, reach: Value, outer: Value) -> Value:
-        stored, rounds_up = self._stored, self._choice.rounds_up
-        wanted = (span / reach / outer).min(stored.largest)
-        if not stored.exponent_only:
+    def scaling_of(self, bits: Value, affine: Value | None, outer: list[Value]) -> Scaling:
+        format = self._format
+        if affine is None or not format.affine:
+            return Scaling(self.scale_of(bits, outer), None)
+        return Scaling(self.scale_of(bits, outer), widen_affine(self._g, affine, format, outer))
+
+    def with_sign(self, magnitude: Value, flip: Value, outer: list[Value]) -> Value:
+        if integers := self._stored.integers:
+            signed = (flip ^ (outer[0] < 0)).select(0 - magnitude, magnitude)
+            return signed.max(integers[0]).min(integers[-1])
+        return (flip & (magnitude > 0)).select(magnitude | self._stored.sign_bit, magnitude)
+
+    def round_scale(self, span: Value, reach: Value, outer: list[Value]) -> Value:
+        stored, rounds_up = self._stored, self.choice.rounds_up
+        wanted = (span / reach / abs(outer[0])).min(stored.farthest)
+        if stored.integers:
+            bits = _nearest(wanted).to(I32).max((wanted > rules.LEAST_INTEGER_SCALE).to(I32))
+        elif not stored.exponent_only:
             bits = floats.narrow(self._g.isa, wanted, stored.name).to(I32)
         elif rounds_up:
             bits = wanted.view(I32) >> 23
         else:
-            exponent = ((span / outer).view(I32) >> 23) - self.rule.exponent.to(I32)
+            exponent = ((span / outer[0]).view(I32) >> 23) - self.rule.exponent.to(I32)
             bits = exponent.max(0).min(stored.largest_bits)
         if rounds_up:
-            clips = self.scale_of(bits, outer).to(F64) * reach.to(F64) < span.to(F64)
+            clips = abs(self.scale_of(bits, outer)).to(F64) * reach.to(F64) < span.to(F64)
             bits = (bits + clips.to(I32)).min(stored.largest_bits)
         return bits
 
-    def fit_affine(self, low: Value, high: Value, scale: Value) -> tuple[Value, Value]:
+    def round_offset(self, wanted: Value, outer: Value, slide: Operand = 0) -> tuple[Value, Value]:
+        assert self._stored.integers
+        first, last = self._stored.integers[0], self._stored.integers[-1]
+        room = quotient(self.rule.offset_cap, abs(outer)).min(256.0).to(I32).to(F32)
+        steps = (quotient(wanted, outer) + slide).max((0.0 - room).max(first)).min(room.min(last))
+        overflow = wanted < (outer * (first - 0.5)).min(outer * (last + 0.5))
+        return _nearest(steps).to(I32).to(I8), overflow
+
+    def fit_affine(
+        self, low: Value, high: Value, scale: Value, outer: list[Value]
+    ) -> tuple[Value, Value]:
         rule, end = self.rule, (scale < 0).select(high, low)
         if self._format.affine == "zero_point":
-            steps = quotient(end, scale).max(-512.0).min(512.0) + ROUNDER - ROUNDER
+            steps = _nearest(quotient(end, scale).max(-512.0).min(512.0))
             points = (rule.bottom - steps).max(rule.bottom).min(rule.top)
             return points.to(I32).to(I8), (end < 0) & 0
         wanted = (end - rule.bottom * scale).max(-FLOAT32_MAX).min(FLOAT32_MAX)
+        if self._stored.integers:
+            return self.round_offset(wanted, outer[1])
         capped = wanted.max(0.0 - rule.offset_cap).min(rule.offset_cap)
         return floats.narrow(self._g.isa, capped, self._format.scale), abs(
             wanted
@@ -161,29 +217,28 @@ class Chooser:
         self,
         least: Value,
         most: Value,
-        outer: Value,
+        outer: list[Value],
         scales: Pointer,
         affine: Pointer,
         count: Value,
     ) -> Value:
         """Store the first `count` blocks' terms, and return each block's flags."""
         g, format, rule = self._g, self._format, self.rule
-        if format.affine or self._choice.scales_given:
+        if format.affine or self.choice.scales_given:
             return self._choose_carefully(least, most, outer, scales, affine, count)
         # Nearly always no block is near an end of any range, and rounding the scale is all.
         span, reach, flip = self.demand(*self.bounds(least, most))
         ideal, floor = span / reach, 0.0 if format.kind == "uint" else -FLOAT32_MAX
         usual = (least >= floor) & (most <= FLOAT32_MAX) & (ideal >= 1 / _FAR) & (ideal <= _FAR)
         usual &= ideal * (abs(rule.top) + abs(rule.bottom)) * 8.0 < rule.value_limit
-        wanted = ideal / outer
+        wanted = ideal / abs(outer[0])
         usual &= (wanted >= max(self._stored.smallest, 1 / _FAR)) & (wanted <= rule.scale_limit)
         flags = Variable(g.vector(rules.HELD, I32))
         with g.branch((~usual).any()) as (carefully, simply):
             with carefully:
                 flags.value = self._choose_carefully(least, most, outer, scales, affine, count)
             with simply:
-                magnitude = self.round_scale(span, reach, outer)
-                bits = flip.select(magnitude | self._stored.sign_bit, magnitude)
+                bits = self.with_sign(self.round_scale(span, reach, outer), flip, outer)
                 g.store_first(scales, bits.to(format.scale_item), count)
         return flags.value
 
@@ -191,12 +246,12 @@ class Chooser:
         self,
         least: Value,
         most: Value,
-        outer: Value,
+        outer: list[Value],
         scales: Pointer,
         affine: Pointer,
         count: Value,
     ) -> Value:
-        g, format, stored, choice = self._g, self._format, self._stored, self._choice
+        g, format, stored, choice = self._g, self._format, self._stored, self.choice
         present = g.vector(range(g.lanes), I32) < count.min(g.lanes).to(I32)
         non_finite = ~((least >= -FLOAT32_MAX) & (most <= FLOAT32_MAX))
         negative = (least < 0) & ~non_finite & (format.kind == "uint" and not format.affine)
@@ -213,17 +268,14 @@ class Chooser:
         terms = Variable(g.vector(0, format.affine_item))
         step, unsettled = Variable(g.vector(0, I32)), Variable(g.flag(g.index(1)))
         with g.repeat(lambda: unsettled.value):
-            signed = magnitude.value | (flip & (magnitude.value > 0)).select(
-                g.vector(stored.sign_bit, I32), 0
-            )
-            bits.value = magnitude.value if given else signed
+            bits.value = magnitude.value if given else self.with_sign(magnitude.value, flip, outer)
             scale = self.scale_of(bits.value, outer)
             if choice.affine_given:
                 terms.value = g.load_first(affine, count)
             elif format.affine:
-                terms.value, overflow.value = self.fit_affine(low, high, scale)
-            term = widen_affine(g, terms.value, format, []) if format.affine else None
-            infinite = self.decodes_to_infinity(low, high, Scaling(scale, term))
+                terms.value, overflow.value = self.fit_affine(low, high, scale, outer)
+            scaling = self.scaling_of(bits.value, terms.value, outer)
+            infinite = self.decodes_to_infinity(low, high, scaling)
             if given:
                 overflow.value |= infinite
                 infinite &= 0
@@ -235,7 +287,7 @@ class Chooser:
 
         lost = self.scale_of(bits.value, outer).equals(0.0)
         if not given:
-            wanted = span / reach / outer
+            wanted = span / reach / abs(outer[0])
             overflow.value |= wanted > self.rule.scale_limit
             # Compared as integers, since an x86 is slow with a subnormal operand.
             least_bits = int(np.float32(stored.smallest).view(np.int32))

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..codec import floats
-from ..codec.decode import LineScales, Scaling, first_globals, widen_affine, widen_scale
+from ..codec.decode import LineScales, Scaling
+from ..codec.encode import quotient
 from ..codec.formats import SEGMENT, Format
 from ..codec.stored import Stored
 from ..jit.emitter import Emitter, Matrix, PaddedSource
 from ..jit.vectors import F32, I32, Pointer, Value, Variable, transpose
 from .choose import Chooser
+from .outer import Blocks, OuterTerms
 from .reduction import PerBlock
 
 MOMENTS = 5  # the fields of the reference's `Moments`
@@ -36,10 +38,15 @@ class Patch(NamedTuple):
     first_block: Value
     blocks: Value
 
+    @property
+    def line_blocks(self) -> Blocks:
+        return Blocks(self.row_origin + self.top, self.first_block, self.blocks)
+
 
 def normalizer(scale: Value) -> Value:
-    """A power of two near `1 / scale`, which keeps squared errors in float32's range."""
-    return (0x7F000000 - (scale.view(I32) & floats.EXPONENT_MASK).min(0x7E800000)).view(F32)
+    """A power of two near `1 / scale`, or 1 for zero. It keeps squared errors within float32."""
+    exponent = (scale.view(I32) & floats.EXPONENT_MASK).min(0x7E800000)
+    return scale.equals(0).select(1, (0x7F000000 - exponent).view(F32))
 
 
 def squared_error(format: Format, x: Value, value: Value, scaling: Scaling) -> list[Value]:
@@ -117,9 +124,16 @@ class SumsByLane(SumsByRow):
     """For short blocks of one row: transpose the patch once, so that each lane sums one block."""
 
     def __init__(
-        self, g: Emitter, format: Format, chooser: Chooser, stored: Stored, patch: Patch
+        self,
+        g: Emitter,
+        format: Format,
+        chooser: Chooser,
+        stored: Stored,
+        patch: Patch,
+        outer: OuterTerms,
     ) -> None:
         super().__init__(g, format, chooser, stored, patch)
+        self._outer = outer
         lanes, grain = g.lanes, format.grain
         plain, self._columns = g.buffer(F32, 2 * SEGMENT), g.buffer(F32, 2 * SEGMENT)
         read = self._reader(patch.top, patch.left, patch.right - patch.left, grain)
@@ -134,27 +148,34 @@ class SumsByLane(SumsByRow):
                 for i, vector in enumerate(square):
                     (self._columns + base + block * grain + (at + i) * lanes).store(vector)
 
+    def _nearest(self, scaling: Scaling) -> Callable[[Value], Value]:
+        """Table values by a reciprocal, which differs from dividing only where codes tie."""
+        chooser, unit = self._chooser, normalizer(scaling.scale)
+        reciprocal = quotient(unit.like(1), scaling.scale * unit)  # finite even for a subnormal
+        offset = scaling.affine if self._format.affine == "offset" else None
+        plain = Scaling(unit.like(1), scaling.affine if offset is None else None)
+
+        def nearest(x: Value) -> Value:
+            steps = (x if offset is None else x - offset) * unit * reciprocal
+            return chooser.elements.of_fields(chooser.encoder.fields(steps, plain))
+
+        return nearest
+
     def of(self, count: int, terms: Terms) -> list[Pointer]:
         g, format, patch, stored = self._g, self._format, self._patch, self._stored
         results, lanes = [g.buffer(F32, SEGMENT // format.grain) for _ in range(count)], g.lanes
-        outer = first_globals(g, format, stored, patch.row_origin + patch.top)
+        grids = [(stored.scales, format.scale_item), (stored.affine, format.affine_item)]
+        lines = [grid.row(patch.grid_row, item) + patch.first_block for grid, item in grids]
         with g.loop(0, patch.blocks, lanes) as block:
-            first, present = patch.first_block + block, patch.blocks - block
-            bits = g.load_first(
-                stored.scales.row(patch.grid_row, format.scale_item) + first, present
-            )
-            scaling = Scaling(widen_scale(g, bits, format, outer), None)
-            if format.affine:
-                bits = g.load_first(
-                    stored.affine.row(patch.grid_row, format.affine_item) + first, present
-                )
-                scaling = Scaling(scaling.scale, widen_affine(g, bits, format, outer))
-            sums = [Variable(g.vector(0)) for _ in results]
+            bits = g.load_first(lines[0] + block, patch.blocks - block)
+            affine = g.load_first(lines[1] + block, patch.blocks - block) if format.affine else None
+            scaling = self._chooser.scaling_of(bits, affine, self._outer.at(block))
+            sums, nearest = [Variable(g.vector(0)) for _ in results], self._nearest(scaling)
             with g.loop(block * format.grain, (block + lanes) * format.grain, 2 * lanes) as at:
                 for values in self._columns + at, self._columns + at + lanes:
-                    weights = (values + SEGMENT).load(lanes)
+                    x, weights = values.load(lanes), (values + SEGMENT).load(lanes)
                     for total, term in zip(
-                        sums, self._terms(terms, values.load(lanes), scaling), strict=False
+                        sums, terms(format, x, nearest(x), scaling), strict=False
                     ):
                         total.value = term.multiply_add(weights, total.value)
             for result, total in zip(results, sums, strict=True):
