@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import qarray as qa
 from qarray._scheme.elements import NAMES
-from qarray._scheme.scale_types import OFFSET_TYPES, SCALE_TYPES
+from qarray._scheme.scale_types import GLOBAL_TYPES, OFFSET_TYPES, SCALE_TYPES
 
 from .helpers import varied
 
@@ -16,25 +16,30 @@ CODEBOOKS = [
     tuple(np.tan(np.linspace(-1.3, 1.2, 64))),
 ]  # fmt: skip
 EDGES = st.sampled_from([1, 2, 3, 8, 16, 32, 48, 64, 128, 256, 4096, -1])
+MULTIPLES = st.sampled_from([1, 3, 8, -1])
 seeds = st.integers(0, 2**16)
 
 
 @st.composite
 def schemes(draw):
     element = draw(st.sampled_from([*NAMES, *CODEBOOKS]))
-    scale = draw(st.sampled_from([name for name, s in SCALE_TYPES.items() if not s.integers]))
+    scale = draw(st.sampled_from(list(SCALE_TYPES)))
     affines = [None]
     if "int" in element:
         affines.append("zero_point")
     if scale in OFFSET_TYPES:
         affines.append("offset")
-    return qa.Scheme(
-        element,
-        block=draw(EDGES | st.none() | st.lists(EDGES, min_size=2, max_size=3).map(tuple)),
-        scale=scale,
-        two_level=draw(st.booleans()),
-        affine=draw(st.sampled_from(affines)),
-    )
+    block = draw(EDGES | st.none() | st.lists(EDGES, min_size=2, max_size=3).map(tuple))
+    outer = {}
+    if SCALE_TYPES[scale].integers or draw(st.booleans()):
+        outer = {"two_level": True, "global_type": draw(st.sampled_from(GLOBAL_TYPES))}
+        if block is not None and draw(st.booleans()):
+            edges = [
+                max(edge * draw(MULTIPLES), -1) if edge > 0 else -1 for edge in np.ravel(block)
+            ]
+            outer["global_block"] = tuple(edges) if isinstance(block, tuple) else edges[0]
+    affine = draw(st.sampled_from(affines))
+    return qa.Scheme(element, block=block, scale=scale, affine=affine, **outer)
 
 
 @st.composite

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ctypes import Structure, c_float, c_int, c_int64, c_uint32, c_void_p
+from ctypes import Structure, c_float, c_int, c_int8, c_int64, c_uint32, c_void_p
 from functools import lru_cache
 from typing import Any
 
@@ -10,12 +10,25 @@ import ml_dtypes
 import numpy as np
 
 from ..._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
-from ..._scheme import Scheme, element_of
+from ..._parts import Layout
+from ..._scheme import Scheme, element_of, scale_type_of
 from ..._scheme.candidates import MOST_CANDIDATES
 from ..._scheme.elements import SMALL_FLOATS
+from ..._scheme.scale_types import GLOBAL_TYPES, ScaleType
 from .compiler import Traits
 
-TYPES = ("float32", "float16", "bfloat16", "float64", "e4m3", "ue4m3", "e8m0", "unit", "byte")
+TYPES = (
+    "float32",
+    "float16",
+    "bfloat16",
+    "float64",
+    "e4m3",
+    "ue4m3",
+    "e8m0",
+    "unit",
+    "byte",
+    "signed_byte",
+)
 KINDS = ("int", "uint", "float", "codebook")
 AFFINES = (None, "zero_point", "offset")
 UNIT = TYPES.index("unit")
@@ -27,6 +40,28 @@ MAX_AXES, MAX_CANDIDATES = 16, MOST_CANDIDATES
 FLAG_WORDS = 64 * 8
 
 
+def type_of(scale: ScaleType) -> int:
+    if scale.integers:
+        return TYPES.index("signed_byte" if scale.signed else "byte")
+    return TYPES.index(scale.name)
+
+
+def grid_of(layout: Layout) -> int:
+    """codec.cuh's `Grid`. Whatever is not one float32 scale over float ones is read as a grid."""
+    return _grid(layout.scheme, layout.global_shape is not None)
+
+
+def _grid(scheme: Scheme, shaped: bool) -> int:
+    if shaped or scheme.global_type != "float32" or scale_type_of(scheme).integers:
+        return 1 + GLOBAL_TYPES.index(scheme.global_type)
+    return 0
+
+
+def traits_for(layout: Layout, dtype: DType, vector: bool = False, group: int = 32) -> Traits:
+    """A view may have a grid of global scales that its scheme does not spell."""
+    return traits_of(layout.scheme, dtype, vector, group)._replace(grid=grid_of(layout))
+
+
 @lru_cache(maxsize=1024)
 def traits_of(scheme: Scheme, dtype: DType, vector: bool = False, group: int = 32) -> Traits:
     element = element_of(scheme)
@@ -35,11 +70,12 @@ def traits_of(scheme: Scheme, dtype: DType, vector: bool = False, group: int = 3
         kind=KINDS.index(element.kind),
         bits=element.bits,
         mantissa=ml_dtypes.finfo(small_float).nmant if small_float else 0,
-        scale=TYPES.index(scheme.scale),
+        scale=type_of(scale_type_of(scheme)),
         affine=AFFINES.index(scheme.affine),
         dtype=DENSE_TYPES[dtype],
         vector=int(vector),
         group=group,
+        grid=_grid(scheme, scheme.global_block is not None),
     )
 
 
@@ -57,17 +93,17 @@ def divisor(value: int) -> Divisor:
 
 
 class Offsets(Structure):
-    _fields_ = _fields((c_int64, "dense words scales affine"))
+    _fields_ = _fields((c_int64, "dense words scales affine globals"))
 
 
 class Axis(Structure):
-    _fields_ = _fields((Divisor, "extent edge"), (Offsets, "stride"))
+    _fields_ = _fields((Divisor, "extent edge global_edge"), (Offsets, "stride"))
 
 
 class Addressing(Structure):
     _fields_ = _fields(
         (c_int64, "lines length"),
-        (Divisor, "edge"),
+        (Divisor, "edge global_edge"),
         (c_int64, "step rank"),
         (Axis * MAX_AXES, "axes"),
     )
@@ -75,15 +111,17 @@ class Addressing(Structure):
 
 class Stored(Structure):
     _fields_ = _fields(
-        (c_void_p, "words scales affine global_scale codebook"), (c_float, "bottom top")
+        (c_void_p, "words scales affine global_scale global_offset codebook"),
+        (c_float, "bottom top"),
     )
 
 
 class Rule(Structure):
     _fields_ = _fields(
-        (c_int, "given affine_given rounds_up flips exponent"),
-        (c_float, "reach global_top scale_limit offset_limit offset_cap value_limit"),
-        (c_float, "largest smallest"),
+        (c_int, "given affine_given rounds_up flips global_flips exponent"),
+        (c_float, "reach global_top tilt scale_limit offset_limit offset_cap value_limit"),
+        (c_float, "least_global most_global least_integer_scale"),
+        (c_float, "largest farthest smallest"),
         (c_uint32, "largest_bits sign_bit nan_bits"),
     )
 
@@ -93,7 +131,7 @@ class Quantize(Structure):
         (c_void_p, "x"),
         (Stored, "out"),
         (Rule, "rule"),
-        (c_void_p, "flags ranges"),
+        (c_void_p, "flags spoiled ranges"),
         (c_int64, "cells repeats"),
         (c_int, "finite_only team"),
         (Divisor, "line_runs team_runs line_teams stack_bands"),
@@ -102,11 +140,14 @@ class Quantize(Structure):
 
 
 class Candidate(Structure):
-    _fields_ = _fields((c_float, "factor nudge negate inset anchor"))
+    _fields_ = _fields((c_float, "factor inset headroom"), (c_int8, "nudge negate anchor slide"))
 
 
 class SearchAxis(Structure):
-    _fields_ = _fields((Divisor, "cells edge"), (c_int64, "extent x_stride importance_stride"))
+    _fields_ = _fields(
+        (Divisor, "cells edge global_edge"),
+        (c_int64, "extent x_stride importance_stride globals_stride"),
+    )
 
 
 class Search(Structure):
@@ -116,7 +157,8 @@ class Search(Structure):
         (Rule, "rule"),
         (c_void_p, "ranges"),
         (c_int64, "cells block_rows"),
-        (c_int, "team rank candidate_count"),
+        (Divisor, "line_slots"),
+        (c_int, "team siblings rank candidate_count"),
         (c_float, "margin least_variance"),
         (Candidate * MAX_CANDIDATES, "candidates"),
         (SearchAxis * (MAX_AXES + 1), "axes"),
@@ -145,7 +187,10 @@ class Convert(Structure):
 
 class Matvec(Structure):
     _fields_ = _fields(
-        (Matrix, "x out"), (Stored, "w"), (Offsets, "stride"), (Divisor, "height edge row_tiles")
+        (Matrix, "x out"),
+        (Stored, "w"),
+        (Offsets, "stride"),
+        (Divisor, "height edge global_height global_edge row_tiles"),
     )
 
 

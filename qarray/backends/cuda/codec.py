@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
 from ..._common import FLOAT32, UINT32, Array, DType, Shape, ceil_div
 from ..._parts import Parts
-from ..._scheme.rules import Rule
+from ..._scheme.rules import GLOBAL_RANGES, LEAST_INTEGER_SCALE, Rule
 from ..._scheme.scale_types import ScaleType
 from . import arguments, geometry
-from .arguments import DENSE_TYPES, FLAG_WORDS, TYPES, UNIT, divisor, traits_of
+from .arguments import DENSE_TYPES, FLAG_WORDS, UNIT, divisor, traits_for, type_of
 from .compiler import Kernel, Traits
 from .geometry import QUANTIZE_THREADS, RUN, VECTOR_BYTES, Geometry
-from .gpu import Gpu, item_strides
+from .gpu import Gpu, global_strides, item_strides
 from .search import search_scales
 
 CONVERT_THREADS = 256
@@ -22,8 +24,17 @@ CONVERT_THREADS = 256
 
 def stored(gpu: Gpu, parts: Parts) -> arguments.Stored:
     element = parts.element
-    arrays = parts.words, parts.scale_bits, parts.affine, parts.global_scale, gpu.codebook(element)
+    outer = parts.global_scale, parts.global_offset
+    arrays = parts.words, parts.scale_bits, parts.affine, *outer, gpu.codebook(element)
     return arguments.Stored(*map(gpu.address, arrays), element.bottom, element.top)
+
+
+def with_globals_alike(parts: Parts) -> Parts:
+    """Kernels find global scales and global offsets by one set of strides."""
+    scale, offset = parts.global_scale, parts.global_offset
+    if scale is None or offset is None or scale.strides == offset.strides:
+        return parts
+    return replace(parts, global_scale=scale.copy(order="C"), global_offset=offset.copy(order="C"))
 
 
 def matrix(gpu: Gpu, array: Array, type_: int | None = None) -> arguments.Matrix:
@@ -48,31 +59,39 @@ def convert(gpu: Gpu, source: Array, target: Array, source_type: int | None = No
 def widen(gpu: Gpu, bits: Array, scale_type: ScaleType) -> Array:
     out = gpu.empty(bits.shape, FLOAT32)
     if out.size:
-        convert(gpu, bits.reshape(1, -1), out.reshape(1, -1), TYPES.index(scale_type.name))
+        convert(gpu, bits.reshape(1, -1), out.reshape(1, -1), type_of(scale_type))
     return out
 
 
-def _geometry(parts: Parts, dense: Array, block: Shape | None = None) -> Geometry:
-    """With `block`, the geometry under those blocks and no grids."""
-    none = (0,) * parts.ndim
-    scales = none if block else item_strides(parts.scale_bits)
-    affine = none if block or parts.affine is None else item_strides(parts.affine)
+def _geometry(parts: Parts, dense: Array) -> Geometry:
+    affine = (0,) * parts.ndim if parts.affine is None else item_strides(parts.affine)
     return geometry.simplified(
-        parts.shape, block or parts.block_shape, parts.element.bits,
-        item_strides(dense), item_strides(parts.words), scales, affine,
+        parts.shape, parts.block_shape, parts.layout.global_shape or parts.shape,
+        parts.element.bits, item_strides(dense), item_strides(parts.words),
+        item_strides(parts.scale_bits), affine, global_strides(parts),
+    )  # fmt: skip
+
+
+def _geometry_under(block: Shape, grid: Shape, parts: Parts, dense: Array) -> Geometry:
+    """With other blocks, and one grid of the strides `grid` in place of the scales."""
+    none = (0,) * parts.ndim
+    return geometry.simplified(
+        parts.shape, block, parts.shape, parts.element.bits,
+        item_strides(dense), item_strides(parts.words), grid, none, none,
     )  # fmt: skip
 
 
 def dequantize(gpu: Gpu, parts: Parts, out: Array) -> None:
-    _decode(gpu, parts, out, _geometry(parts, out), traits_of(parts.scheme, out.dtype))
+    parts = with_globals_alike(parts)
+    _decode(gpu, parts, out, _geometry(parts, out), traits_for(parts.layout, out.dtype))
 
 
 def decode_unscaled(gpu: Gpu, parts: Parts, out: Array) -> None:
     """The codes' table values, or the codes themselves if `out` holds bytes."""
-    traits = traits_of(parts.scheme, out.dtype)._replace(scale=UNIT, affine=0)
+    traits = traits_for(parts.layout, out.dtype)._replace(scale=UNIT, affine=0, grid=0)
     if out.itemsize == 1 and not parts.element.is_integer:
         traits = traits._replace(kind=arguments.KINDS.index("uint"), mantissa=0)
-    _decode(gpu, parts, out, _geometry(parts, out, parts.shape), traits)
+    _decode(gpu, parts, out, _geometry_under(parts.shape, (0,) * parts.ndim, parts, out), traits)
 
 
 def _decode(gpu: Gpu, parts: Parts, out: Array, where: Geometry, traits: Traits) -> None:
@@ -89,28 +108,34 @@ def _decode(gpu: Gpu, parts: Parts, out: Array, where: Geometry, traits: Traits)
 
 
 @lru_cache(maxsize=1024)
-def _rule_argument(rule: Rule, scale: ScaleType) -> arguments.Rule:
+def _rule_argument(rule: Rule, scale: ScaleType, global_type: str) -> arguments.Rule:
     terms = {name: getattr(rule, name, None) for name, *_ in arguments.Rule._fields_}
-    for name in ("largest", "smallest", "largest_bits", "sign_bit", "nan_bits"):
+    for name in ("largest", "farthest", "smallest", "largest_bits", "sign_bit", "nan_bits"):
         terms[name] = getattr(scale, name)
-    return arguments.Rule(**{**terms, "given": rule.method == "given"})
+    terms["least_global"], terms["most_global"] = GLOBAL_RANGES[global_type]
+    terms.update(given=rule.method == "given", least_integer_scale=LEAST_INTEGER_SCALE)
+    return arguments.Rule(**terms)
 
 
 def quantize(
     gpu: Gpu, rule: Rule, check: bool, x: Array, out: Parts, importance: Array | None
 ) -> int:
     x = as_floats(x)
-    job = arguments.Quantize(gpu.address(x), stored(gpu, out), _rule_argument(rule, out.scale_type))
+    terms = _rule_argument(rule, out.scale_type, out.scheme.global_type)
+    job = arguments.Quantize(gpu.address(x), stored(gpu, out), terms)
     if out.global_scale is not None and not rule.global_given:
         _choose_global_scale(gpu, job, x, out)
     flags = gpu.zeros((FLAG_WORDS,), UINT32) if check else None
-    job.flags = gpu.address(flags)
+    spoiled = gpu.zeros(out.layout.global_grid, UINT32) if out.scale_type.integers else None
+    job.flags, job.spoiled = gpu.address(flags), gpu.address(spoiled)
     where = _geometry(out, x)
     teams = None if rule.method in ("given", "search") else geometry.quantize_teams(where)
     if teams:
         _quantize_in_one_pass(gpu, job, x, out, where, teams)
     else:
         _quantize_in_passes(gpu, job, x, out, where, rule, importance)
+    if spoiled is not None:
+        _over_global_blocks(gpu, "spoil_globals", job, out)
     return int(np.bitwise_or.reduce(gpu.download(flags))) if check else 0
 
 
@@ -138,11 +163,17 @@ def _find_ranges(gpu: Gpu, job: arguments.Quantize, x: Array, where: Geometry, c
     return ranges
 
 
+def _over_global_blocks(gpu: Gpu, name: str, job: arguments.Quantize, out: Parts) -> None:
+    job.cells, full = math.prod(out.layout.global_grid), traits_for(out.layout, FLOAT32)
+    kernel = Kernel(name, Traits(scale=full.scale, affine=full.affine, grid=full.grid))
+    gpu.launch(kernel, job, ceil_div(job.cells, QUANTIZE_THREADS), QUANTIZE_THREADS)
+
+
 def _choose_global_scale(gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts) -> None:
     job.finite_only = True
-    _ranges = _find_ranges(gpu, job, x, _geometry(out, x, out.shape), 1)
-    traits = Traits(affine=arguments.AFFINES.index(out.scheme.affine))
-    gpu.launch(Kernel("choose_global_scale", traits), job, 1, 32)
+    where = _geometry_under(out.layout.global_shape or out.shape, global_strides(out), out, x)
+    _ranges = _find_ranges(gpu, job, x, where, math.prod(out.layout.global_grid))
+    _over_global_blocks(gpu, "choose_global_scale", job, out)
     job.finite_only = False
 
 
@@ -152,7 +183,7 @@ def _quantize_in_one_pass(
     vector, shared_bytes, _ = _reading(job, where, x.dtype, teams.threads)
     job.team, job.team_runs = teams.size, divisor(teams.runs)
     job.line_teams, job.stack_bands = divisor(teams.per_line), divisor(teams.stack_bands)
-    kernel = Kernel("quantize_blocks", traits_of(out.scheme, x.dtype, vector, teams.group))
+    kernel = Kernel("quantize_blocks", traits_for(out.layout, x.dtype, vector, teams.group))
     gpu.launch(kernel, job, teams.blocks, teams.threads, shared_bytes)
 
 
@@ -167,10 +198,10 @@ def _quantize_in_passes(
 ) -> None:
     cells, threads = out.scale_bits.size, QUANTIZE_THREADS
     _ranges = _find_ranges(gpu, job, x, where, cells)
-    kernel = Kernel("choose_scales", traits_of(out.scheme, FLOAT32))
+    kernel = Kernel("choose_scales", traits_for(out.layout, FLOAT32))
     gpu.launch(kernel, job, ceil_div(cells, threads), threads)
     if rule.method == "search":
         search_scales(gpu, job, x, importance, out, rule)
     vector, shared_bytes, runs = _reading(job, where, x.dtype)
-    traits = traits_of(out.scheme, x.dtype, vector, RUN if where.edges_divide_by(RUN) else 1)
+    traits = traits_for(out.layout, x.dtype, vector, RUN if where.edges_divide_by(RUN) else 1)
     gpu.launch(Kernel("encode_runs", traits), job, ceil_div(runs, threads), threads, shared_bytes)

@@ -29,6 +29,7 @@ class Traits(NamedTuple):
     dtype: int = 0  # the Type of the dense array
     vector: int = 0  # whether 16-byte accesses are safe
     group: int = 32  # how many of a thread's neighbouring values are sure to share a scale
+    grid: int = 0  # codec.cuh's Grid
 
 
 class Kernel(NamedTuple):

@@ -19,14 +19,16 @@ WHOLE = 1 << 62  # a block edge that no index reaches
 
 
 class Axis(NamedTuple):
-    """An axis, its blocks' edge, and its stride in items of each array."""
+    """An axis, its blocks' edges, and its stride in items of each array."""
 
     extent: int
     edge: int
+    global_edge: int
     dense: int
     words: int
     scales: int
     affine: int
+    globals: int
 
     @property
     def cells(self) -> int:
@@ -52,28 +54,39 @@ class Geometry(NamedTuple):
         return self.line.dense == 1 and all(axis.dense % width == 0 for axis in self.outer)
 
 
+def _joined_edge(inner: Axis, outer: Axis, level: str, *grids: str) -> int | None:
+    """One level's edge along the axis that walks both, if its blocks and grids allow one."""
+    near, far = getattr(inner, level), getattr(outer, level)
+    if near >= inner.extent and far >= outer.extent:
+        return inner.extent * outer.extent
+    cells, rest = divmod(inner.extent, near)
+    dense = all(getattr(outer, grid) == cells * getattr(inner, grid) for grid in grids)
+    return near if far == 1 and rest == 0 and dense else None
+
+
 def _joined(inner: Axis, outer: Axis, words: int) -> Axis | None:
     """One axis that walks both, if there is one. `inner` spans `words` words."""
     if (outer.dense, outer.words) != (inner.extent * inner.dense, words):
         return None
-    extent = inner.extent * outer.extent
-    if inner.cells == outer.cells == 1:
-        return inner._replace(extent=extent, edge=extent)
-    grids = (inner.cells * inner.scales, inner.cells * inner.affine)
-    if outer.edge == 1 and inner.extent % inner.edge == 0 and (outer.scales, outer.affine) == grids:
-        return inner._replace(extent=extent)
-    return None
+    edge = _joined_edge(inner, outer, "edge", "scales", "affine")
+    global_edge = _joined_edge(inner, outer, "global_edge", "globals")
+    if edge is None or global_edge is None:
+        return None
+    return inner._replace(extent=inner.extent * outer.extent, edge=edge, global_edge=global_edge)
 
 
 @lru_cache(maxsize=1024)
-def simplified(shape: Shape, block: Shape, bits: int, *strides: Shape) -> Geometry:
-    """The fewest axes that describe the arrays: dense, words, scales and affine, packed axis last.
+def simplified(
+    shape: Shape, block: Shape, global_block: Shape, bits: int, *strides: Shape
+) -> Geometry:
+    """The fewest axes that describe the arrays, whose strides are in `Axis`' order, packed last.
 
     A contiguous matrix of whole blocks becomes one long line, which needs no index division.
     """
-    edges = map(min, block, shape)
-    line, *others = reversed([Axis(*terms) for terms in zip(shape, edges, *strides, strict=True)])
-    line = line._replace(words=1, scales=int(any(strides[2])), affine=int(any(strides[3])))
+    edges = map(min, block, shape), map(min, global_block, shape)
+    line, *others = reversed([Axis(*terms) for terms in zip(shape, *edges, *strides, strict=True)])
+    scales, affine, globals_ = (int(any(grid)) for grid in strides[2:])
+    line = line._replace(words=1, scales=scales, affine=affine, globals=globals_)
     outer: list[Axis] = []
     for axis in others:
         if axis.extent == 1:
@@ -97,11 +110,10 @@ def simplified(shape: Shape, block: Shape, bits: int, *strides: Shape) -> Geomet
 @lru_cache(maxsize=1024)
 def addressing(where: Geometry) -> arguments.Addressing:
     line = where.line
-    edge = divisor(WHOLE if line.cells == 1 else line.edge)
-    result = arguments.Addressing(where.lines, line.extent, edge, line.dense, len(where.outer))
+    edges = [divisor(WHOLE if e >= line.extent else e) for e in (line.edge, line.global_edge)]
+    result = arguments.Addressing(where.lines, line.extent, *edges, line.dense, len(where.outer))
     for i, axis in enumerate(where.outer):
-        stride = arguments.Offsets(*axis[2:])
-        result.axes[i] = arguments.Axis(divisor(axis.extent), divisor(axis.edge), stride)
+        result.axes[i] = arguments.Axis(*map(divisor, axis[:3]), arguments.Offsets(*axis[3:]))
     return result
 
 

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
+from ..._parts import Parts
 from ..._scheme.elements import Element
 from . import compiler
 from .compiler import Kernel
@@ -26,6 +27,11 @@ _COMPUTE_32F, _DEFAULT_ALGORITHM, _POINTERS_ON_HOST, _NO_NARROW_REDUCTION = 68, 
 def item_strides(array: Array) -> Shape:
     size = array.itemsize
     return tuple([stride // size for stride in array.strides])
+
+
+def global_strides(parts: Parts) -> Shape:
+    """Along each axis, in items. One global scale, or none, is the same everywhere."""
+    return item_strides(parts.global_scale) if parts.layout.global_shape else (0,) * parts.ndim
 
 
 def blas_layout(matrix: Array) -> tuple[bool, int] | None:

@@ -6,11 +6,11 @@ from ..._common import Array, ceil_div
 from ..._parts import Parts
 from ..._scheme import element_of
 from . import arguments
-from .arguments import divisor, traits_of
-from .codec import matrix, stored
+from .arguments import divisor, traits_for
+from .codec import matrix, stored, with_globals_alike
 from .compiler import Kernel
 from .geometry import RUN, VECTOR_BYTES, WHOLE
-from .gpu import Gpu, item_strides
+from .gpu import Gpu, global_strides, item_strides
 
 WARPS = 4
 
@@ -25,16 +25,18 @@ def suits(w: Parts) -> bool:
 
 def multiply(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
     """`out = x @ w.T`, for float16, bfloat16 or float32 `x` and weights that it `suits`."""
-    (rows, depth), edge = x.shape, _edge(w)
+    (rows, depth), edge, w = x.shape, _edge(w), with_globals_alike(w)
+    outer = [divisor(min(size, WHOLE)) for size in w.layout.global_shape or (WHOLE, WHOLE)]
     tile = rows if rows <= 2 else 4
     row_tiles = ceil_div(rows, tile)
     bands = ceil_div(w.shape[0], WARPS * 16 // element_of(w.scheme).bits)
     strides = [0 if a is None else item_strides(a)[0] for a in (w.words, w.scale_bits, w.affine)]
     job = arguments.Matvec(
-        matrix(gpu, x), matrix(gpu, out), stored(gpu, w), arguments.Offsets(0, *strides),
-        divisor(w.block_shape[0]), divisor(edge), divisor(row_tiles),
+        matrix(gpu, x), matrix(gpu, out), stored(gpu, w),
+        arguments.Offsets(0, *strides, global_strides(w)[0]),
+        divisor(w.block_shape[0]), divisor(edge), *outer, divisor(row_tiles),
     )  # fmt: skip
     aligned = (job.w.words | w.words.strides[0]) % VECTOR_BYTES == 0
     vector = aligned and depth % RUN == 0 and job.x.column_stride == 1
-    traits = traits_of(w.scheme, x.dtype, vector, 16 if edge % RUN else RUN)
+    traits = traits_for(w.layout, x.dtype, vector, 16 if edge % RUN else RUN)
     gpu.launch(Kernel("matvec", traits, tile), job, bands * row_tiles, 32 * WARPS)

@@ -24,6 +24,7 @@ def _edge(parts: Parts) -> int:
 def can_tile(parts: Parts) -> bool:
     scheme, edge = parts.scheme, _edge(parts)
     simple = element_of(scheme).bits == 4 and not scheme.affine and parts.size > 0
+    simple = simple and not arguments.grid_of(parts.layout)  # tiles have one global scale
     along_k = parts.axis == 1 and parts.block_shape[0] == 1
     return simple and along_k and (edge in (16, 32, 64) or edge % TILE_K == 0)
 

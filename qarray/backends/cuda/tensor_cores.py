@@ -13,7 +13,7 @@ from ..._parts import Layout, Parts
 from ..._scheme import element_of, scale_type_of
 from ..._scheme.elements import Element
 from . import arguments, codec, geometry, matvec
-from .arguments import TYPES, UNIT, divisor, traits_of
+from .arguments import TYPES, UNIT, divisor, grid_of, traits_for
 from .compiler import Kernel, Traits
 from .geometry import TILE_K, TILE_N, VECTOR_BYTES
 from .gpu import Gpu, item_strides
@@ -52,7 +52,7 @@ def operand_type(a: Array | Parts, w: Tiled) -> DType | None:
     if not isinstance(a, Parts):
         narrow = a.dtype in (FLOAT16, BFLOAT16)
         return a.dtype if narrow and _table(element_of(w.scheme), a.dtype).close else None
-    if a.axis != 1 or a.scheme.affine or a.block_shape[1] < a.shape[1]:
+    if a.axis != 1 or a.scheme.affine or a.block_shape[1] < a.shape[1] or grid_of(a.layout):
         return None
     exact = all(_table(element_of(operand.scheme), FLOAT16).exact for operand in (a, w))
     return FLOAT16 if exact else None
@@ -65,7 +65,7 @@ def _tiles(gpu: Gpu, rows: int, w: Tiled) -> geometry.TensorTiles:
 
 def _kernel(w: Tiled, dtype: DType, tiles: geometry.TensorTiles) -> Kernel:
     return Kernel(
-        "tensor_matmul", traits_of(w.scheme, dtype, True, min(w.edge, TILE_K)), tiles.rows
+        "tensor_matmul", traits_for(w.layout, dtype, True, min(w.edge, TILE_K)), tiles.rows
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import qarray as qa
 from qarray._scheme import element_of
-from qarray._scheme.blocks import spread
+from qarray._scheme.blocks import grid_shape, spread
 
 from ...support.helpers import (
     FLOAT32_MAX,
@@ -68,7 +68,8 @@ def test_casting_to_e4m3_saturates(target):
 
 @every_preset
 def test_the_top_of_float32_decodes_finite(target, preset):
-    top = 65504 if qa.presets[preset].scale == "float16" else FLOAT32_MAX
+    scheme = qa.presets[preset]
+    top = 65504 if "float16" in (scheme.scale, scheme.global_type) else FLOAT32_MAX
     y = target.roundtrip(np.float32([[top, 1], [-top, 1], [top, -top]]), preset)
     assert np.isfinite(y).all()
     assert (np.abs(y[:, 0]) > 0.7 * top).all()
@@ -89,9 +90,12 @@ def test_a_non_finite_value_is_an_error_or_one_nan_block(target, preset, bad):
     with pytest.raises(ValueError, match=r"\(1, 290\)"):
         target.quantize(x, preset)
     q = target.check_codec(x, preset, check_finite=False)
-    block = np.zeros(q.scales.shape, bool)
-    block[1 // q.block_shape[0], 290 // q.block_shape[1]] = True
-    assert_same_bits(np.isnan(target.dequantize(q)), spread(block, q.shape, q.block_shape))
+    # An integer scale has no NaN, so its global scale takes that.
+    layout = q._operand.layout
+    edges = layout.global_shape if layout.scale_type.integers else layout.block_shape
+    block = np.zeros(grid_shape(q.shape, edges), bool)
+    block[1 // edges[0], 290 // edges[1]] = True
+    assert_same_bits(np.isnan(target.dequantize(q)), spread(block, q.shape, edges))
 
 
 def test_sums_are_not_narrowed_to_the_output_type(target):

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qarray as qa
+from qarray._scheme.candidates import siblings
 
 from ...support.helpers import assert_same_array, assert_same_bits, normal, quietly, varied
 from ...support.strategies import schemes, seeds, shapes_and_axes, values_for
@@ -13,11 +14,12 @@ from ...support.targets import REFERENCE, exact
 from .test_codec import awkward_rows
 
 FOUR_BITS = ["q4_0", "nvfp4", "mxfp4", "iq4_nl", "cb4"]
+INTEGER_SCALES = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "cb4_row"]
 
 
-def block_errors(x, q, importance=None):
+def block_errors(x, q, importance=None, block=None):
     errors = (x.astype(np.float64) - exact(q)) ** 2 * (1 if importance is None else importance)
-    for axis, edge in enumerate(q.block_shape):
+    for axis, edge in enumerate(block or q.block_shape):
         errors = np.add.reduceat(errors, list(range(0, q.shape[axis], edge)), axis)
     return errors
 
@@ -26,22 +28,26 @@ def check_search(target, x, scheme, importance=None, **options):
     search = {"method": "search", "importance": importance, **options}
     q = quietly(target.quantize, x, scheme, **search)
     peak = quietly(REFERENCE.quantize, x, scheme, method="peak", **options)
-    errors, valid = block_errors(x, q, importance), ~np.isnan(peak.scales)
-    assert_same_bits(np.isnan(q.scales), ~valid)
-    assert (errors[valid] <= block_errors(x, peak, importance)[valid]).all()
+    # Blocks that are searched with their global terms improve only together.
+    block = q._operand.layout.global_shape if siblings(q.scheme) else None
+    errors, worst = (block_errors(x, each, importance, block) for each in (q, peak))
+    valid = ~np.isnan(worst)
+    assert_same_bits(np.isnan(errors), ~valid)
+    assert (errors[valid] <= worst[valid]).all()
     if target is not REFERENCE:
         # Back ends may differ only where two candidates score within rounding of each other.
         want = quietly(REFERENCE.quantize, x, scheme, **search)
-        np.testing.assert_allclose(errors, block_errors(x, want, importance), rtol=3e-4)
+        np.testing.assert_allclose(errors, block_errors(x, want, importance, block), rtol=3e-4)
     if valid.all():  # the codes are the nearest ones under the scales that were kept
-        terms = {
-            name: getattr(q, name) for name in ("scales", "global_scale", "zero_points", "offsets")
-        }
-        assert_same_array(q, quietly(REFERENCE.quantize, x, scheme, **terms, **options))
+        names = "scales", "global_scale", "global_offset", "zero_points", "offsets"
+        terms = options | {name: getattr(q, name) for name in names}
+        assert_same_array(q, quietly(REFERENCE.quantize, x, scheme, **terms))
     return q
 
 
-@pytest.mark.parametrize("preset", [*FOUR_BITS, "int8_two_level", "fp8_row"])
+@pytest.mark.parametrize(
+    "preset", [*FOUR_BITS, *INTEGER_SCALES, "q4_1", "int8_two_level", "fp8_row"]
+)
 def test_presets(target, preset):
     x = varied(9, 2100)
     q = check_search(target, x, preset)

@@ -32,7 +32,9 @@ def specializations():
     for name in "block_ranges", "encode_runs", "quantize_blocks", "dequantize":
         yield Kernel(name, traits_of(ODD, FLOAT64, False, 1 if name == "encode_runs" else 8))
         yield Kernel(name, traits_of(qa.presets["fp8_tensor"], FLOAT32, True))
-    for scheme in qa.presets["cb4"], qa.presets["q4_0"], AFFINE:
+    for name in "choose_global_scale", "choose_scales", "encode_runs", "spoil_globals":
+        yield Kernel(name, traits_of(qa.presets["q4_k"], FLOAT32))
+    for scheme in *map(qa.presets.get, ("cb4", "q4_0", "q4_k", "iq4_xs")), AFFINE:
         yield Kernel("search_scales", traits_of(scheme, BFLOAT16))
     yield Kernel("matvec", traits_of(AFFINE, FLOAT32), 2)
     for i, scheme in enumerate(qa.presets.values()):
@@ -42,7 +44,7 @@ def specializations():
         yield Kernel("dequantize", traits._replace(group=32))
         if traits.bits in (4, 8):
             yield Kernel("matvec", traits, 4 if i % 8 == 0 else 1)
-        if traits.bits == 4:
+        if traits.bits == 4 and not (traits.grid or traits.affine):
             for rows in 16, 32, 64:
                 tile = geometry.tensor_tiles(rows, 128, 128, edge, 1, 1).rows
                 yield Kernel("tensor_matmul", traits._replace(group=edge), tile)

@@ -18,7 +18,7 @@ def c_strides(shape):
 def simplified(shape, block, dense=None):
     words, grid = (*shape[:-1], word_count(shape[-1], 4)), grid_shape(shape, block)
     strides = dense or c_strides(shape), c_strides(words), c_strides(grid), (0,) * len(shape)
-    return geometry.simplified(shape, block, 4, *strides)
+    return geometry.simplified(shape, block, shape, 4, *strides, strides[-1])
 
 
 @pytest.mark.parametrize(

@@ -15,27 +15,27 @@ DEVICE i64 operator/(i64 count, const Divisor& by) {
   return (u64)count / (u64)by.value;
 }
 
-// Offsets or strides, in items of each array.
+// Offsets or strides, in items of each array. The global scales and offsets lie alike.
 struct Offsets {
-  i64 dense, words, scales, affine;
+  i64 dense, words, scales, affine, globals;
 };
 
 struct Axis {
-  Divisor extent, edge;
+  Divisor extent, edge, global_edge;
   Offsets stride;
 };
 
 // A stack of lines along the packed axis. `axes` are the other axes, innermost first.
 struct Addressing {
   i64 lines, length;
-  Divisor edge;  // of a block, along a line
-  i64 step;      // between the dense values of a line
+  Divisor edge, global_edge;  // of a block and a global block, along a line
+  i64 step;                   // between the dense values of a line
   i64 rank;
   Axis axes[MAX_AXES];
 };
 
 DEVICE Offsets start_of_line(const Addressing& addressing, i64 line) {
-  Offsets start = {0, 0, 0, 0};
+  Offsets start = {};
 #pragma unroll 1
   for (int i = 0; i < (int)addressing.rank; i++) {
     const Axis& axis = addressing.axes[i];
@@ -45,7 +45,26 @@ DEVICE Offsets start_of_line(const Addressing& addressing, i64 line) {
     start.words += position * axis.stride.words;
     start.scales += cell * axis.stride.scales;
     start.affine += cell * axis.stride.affine;
+    if (GRID) start.globals += position / axis.global_edge * axis.stride.globals;
     line = outer;
   }
   return start;
+}
+
+// Where the global terms lie that stand over one cell of a C-contiguous grid of scales.
+DEVICE i64 globals_of_cell(const Addressing& addressing, i64 cell) {
+  const auto next = [&](i64 extent, const Divisor& edge, const Divisor& global_edge) {
+    const i64 cells = (extent - 1) / edge + 1, outer = cell / Divisor{cells, -1};
+    const i64 position = (cell - outer * cells) * edge.value;
+    cell = outer;
+    return position / global_edge;
+  };
+  if (!GRID) return 0;
+  i64 found = next(addressing.length, addressing.edge, addressing.global_edge);
+#pragma unroll 1
+  for (int i = 0; i < (int)addressing.rank; i++) {
+    const Axis& axis = addressing.axes[i];
+    found += next(axis.extent.value, axis.edge, axis.global_edge) * axis.stride.globals;
+  }
+  return found;
 }

@@ -1,5 +1,5 @@
 // The least and greatest value of each block, for blocks of any shape. The first of three passes.
-// With one block and `finite_only`, it is also the pass that a global scale needs.
+// With global blocks and `finite_only`, it is also the pass that global scales need.
 #include "runs.cuh"
 
 DEVICE Range range_of(float value, bool finite_only) {

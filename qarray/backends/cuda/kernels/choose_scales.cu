@@ -8,7 +8,10 @@ KERNEL(128, 4) choose_scales(ARGUMENT Quantize job) {
   if (cell < job.cells) {
     if (job.rule.given) choice.scale = load_bits(job.out.scales, cell, SCALE);
     if (job.rule.affine_given) choice.affine = load_bits(job.out.affine, cell, affine_type());
-    choice = choose_scale(job.ranges[cell].read(), choice, codec, job.rule);
+    const i64 globals = globals_of_cell(job.addressing, cell);
+    const Codec local = codec.under(load_globals(job.out, globals));
+    choice = choose_scale(job.ranges[cell].read(), choice, local, job.rule);
+    mark_spoiled(job, globals, choice.flags);
     store_choice(job.out, cell, choice);
   }
   report_flags(job.flags, choice.flags);

@@ -4,6 +4,11 @@
 
 enum Kind { SIGNED, UNSIGNED, SMALL_FLOAT, CODEBOOK };
 enum Affine { NOT_AFFINE, ZERO_POINT, OFFSET };
+// How global terms are read. With no grid there is at most one float32 scale, which is read once.
+enum Grid { NO_GRID, FLOAT32_GRID, FLOAT16_GRID };
+
+DEVICE int global_type() { return GRID == FLOAT16_GRID ? FLOAT16 : FLOAT32; }
+DEVICE bool has_global_offset() { return AFFINE == OFFSET && is_integer(SCALE); }
 
 // A value above i thresholds encodes as codes[i]. Unused thresholds are infinite.
 struct Codebook {
@@ -16,10 +21,27 @@ struct Stored {
   u32* words;
   void* scales;
   void* affine;
-  float* global_scale;
+  void* global_scale;
+  void* global_offset;
   const Codebook* codebook;
   float bottom, top;  // the encoder's range
 };
+
+// The bits of a global block's terms, under a grid.
+struct Globals {
+  u32 scale, offset;
+};
+
+DEVICE Globals load_globals(const Stored& stored, i64 index) {
+  if (!GRID) return {};
+  return {load_bits(stored.global_scale, index, global_type()),
+          load_bits(stored.global_offset, index, has_global_offset() ? global_type() : UNIT)};
+}
+
+DEVICE void store_globals(const Stored& stored, i64 index, Globals terms) {
+  store_bits(stored.global_scale, index, global_type(), terms.scale);
+  if (has_global_offset()) store_bits(stored.global_offset, index, global_type(), terms.offset);
+}
 
 // The float32 terms that decode a block.
 struct Scaling {
@@ -29,11 +51,11 @@ struct Scaling {
 
 struct Codec {
   const Codebook* codebook;
-  float bottom, top, global_scale;
+  float bottom, top, global_scale, global_offset = 0.0f;
 
   // Every thread of the block constructs it, since a codebook moves to shared memory.
   DEVICE Codec(const Stored& stored) : codebook(nullptr), bottom(stored.bottom), top(stored.top) {
-    global_scale = stored.global_scale ? *stored.global_scale : 1.0f;
+    global_scale = !GRID && stored.global_scale ? *(const float*)stored.global_scale : 1.0f;
     if (KIND == CODEBOOK) stage_codebook(stored);
   }
 
@@ -48,9 +70,18 @@ struct Codec {
     codebook = &nearby;
   }
 
+  // The codec of one global block.
+  DEVICE Codec under(Globals terms) const {
+    Codec codec = *this;
+    if (GRID) codec.global_scale = from_bits(terms.scale, global_type());
+    if (GRID) codec.global_offset = from_bits(terms.offset, global_type());
+    return codec;
+  }
+
   DEVICE Scaling scaling(u32 scale_bits, u32 affine_bits) const {
     float shift = 0.0f;
     if (AFFINE == OFFSET) shift = from_bits(affine_bits, SCALE);
+    if (has_global_offset()) shift *= global_offset;
     if (AFFINE == ZERO_POINT) shift = KIND == SIGNED ? (signed char)affine_bits : (int)affine_bits;
     return {from_bits(scale_bits, SCALE) * global_scale, shift};
   }
@@ -119,7 +150,9 @@ struct Codec {
 
 DEVICE int affine_type() { return AFFINE == NOT_AFFINE ? UNIT : AFFINE == OFFSET ? SCALE : BYTE; }
 
-DEVICE Scaling load_scaling(const Codec& codec, const Stored& stored, i64 scale, i64 affine) {
-  return codec.scaling(load_bits(stored.scales, scale, SCALE),
-                       load_bits(stored.affine, affine, affine_type()));
+DEVICE Scaling load_scaling(const Codec& codec, const Stored& stored, i64 scale, i64 affine,
+                            i64 globals) {
+  return codec.under(load_globals(stored, globals))
+      .scaling(load_bits(stored.scales, scale, SCALE),
+               load_bits(stored.affine, affine, affine_type()));
 }

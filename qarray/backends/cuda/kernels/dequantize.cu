@@ -53,6 +53,7 @@ KERNEL(THREADS, 4) dequantize(ARGUMENT Dequantize job) {
   // Nothing uses a load until all have been issued, so that their latencies overlap.
   u64 fields[TURNS] = {};
   u32 scale[TURNS] = {}, affine[TURNS] = {};
+  Globals globals[TURNS] = {};
 #pragma unroll
   for (int turn = 0; turn < TURNS; turn++) {
     const i64 column = first + turn * span * width;
@@ -62,6 +63,7 @@ KERNEL(THREADS, 4) dequantize(ARGUMENT Dequantize job) {
     const i64 cell = column / addressing.edge;
     scale[turn] = load_bits(job.source.scales, start.scales + cell, SCALE);
     affine[turn] = load_bits(job.source.affine, start.affine + cell, affine_type());
+    globals[turn] = load_globals(job.source, start.globals + column / addressing.global_edge);
   }
 
   Scaling scaling = {};
@@ -69,7 +71,9 @@ KERNEL(THREADS, 4) dequantize(ARGUMENT Dequantize job) {
   for (int turn = 0; turn < TURNS; turn++) {
     const i64 column = first + turn * span * width;
     if (column >= addressing.length) break;
-    if (turn == 0 || !job.uniform) scaling = codec.scaling(scale[turn], affine[turn]);
+    if (turn == 0 || !job.uniform) {
+      scaling = codec.under(globals[turn]).scaling(scale[turn], affine[turn]);
+    }
     if (VECTOR) {
       u8* target = (u8*)job.out + (start.dense + column) * size_of(DTYPE);
       *(Vector*)target = decode_vector(fields[turn], codec, scaling);

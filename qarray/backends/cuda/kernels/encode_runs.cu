@@ -9,7 +9,7 @@ KERNEL(128, 4) encode_runs(ARGUMENT Quantize job) {
   if (run.count == 0) return;
 
   BlockWalk walk(job.addressing, run);
-  Scaling scaling = load_scaling(codec, job.out, walk.cell, walk.cell);
+  Scaling scaling = load_scaling(codec, job.out, walk.cell, walk.cell, globals_of(job, run, 0));
   PackedRun packed;
   if (GROUP == RUN) {
     packed.encode_group(values, 0, codec, scaling, !job.rule.given);
@@ -18,7 +18,7 @@ KERNEL(128, 4) encode_runs(ARGUMENT Quantize job) {
     for (int i = 0; i < RUN; i++) {
       packed.set(i, codec.encode(values[i], scaling));
       if (i + 1 < run.count && walk.advance()) {
-        scaling = load_scaling(codec, job.out, walk.cell, walk.cell);
+        scaling = load_scaling(codec, job.out, walk.cell, walk.cell, globals_of(job, run, i + 1));
       }
     }
   }

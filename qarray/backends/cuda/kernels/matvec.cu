@@ -16,7 +16,7 @@ struct Matvec {
   Matrix x, out;
   Stored w;
   Offsets stride;  // between lines of w, and rows of its grids
-  Divisor height, edge, row_tiles;
+  Divisor height, edge, global_height, global_edge, row_tiles;
 };
 
 struct alignas(16) Floats {
@@ -26,13 +26,19 @@ struct alignas(16) Floats {
 // One lane's share of one line of one chunk.
 struct Share {
   u32 words[8], scale[2], affine[2];
+  Globals globals[2];
 };
 
 DEVICE int lines_per_warp() { return 16 / BITS; }
 
-// `cells` are the blocks along the line of the share's groups, and `left` codes remain of the line.
+// The blocks and global blocks, along the line, of a share's groups.
+struct Cells {
+  i64 inner[2], outer[2];
+};
+
+// `left` codes remain of the line.
 DEVICE Share load_share(const Matvec& job, const Offsets& line, i64 column, int left,
-                        const i64 (&cells)[2]) {
+                        const Cells& cells) {
   Share share = {};
   const u32* words = job.w.words + line.words + column / RUN * BITS;
   if (VECTOR) {
@@ -49,8 +55,9 @@ DEVICE Share load_share(const Matvec& job, const Offsets& line, i64 column, int 
 #pragma unroll
   for (int group = 0; group < RUN / GROUP; group++) {
     if (!VECTOR && group * GROUP >= left) break;
-    share.scale[group] = load_bits(job.w.scales, line.scales + cells[group], SCALE);
-    share.affine[group] = load_bits(job.w.affine, line.affine + cells[group], affine_type());
+    share.scale[group] = load_bits(job.w.scales, line.scales + cells.inner[group], SCALE);
+    share.affine[group] = load_bits(job.w.affine, line.affine + cells.inner[group], affine_type());
+    share.globals[group] = load_globals(job.w, line.globals + cells.outer[group]);
   }
   return share;
 }
@@ -60,7 +67,8 @@ DEVICE void load_shares(Share (&shares)[MAX_LINES], const Matvec& job,
   const i64 column = chunk + threadIdx.x % 32 * RUN;
   if (column >= job.x.columns) return;
   const int left = lesser<i64>(job.x.columns - column, RUN);
-  const i64 cells[2] = {column / job.edge, (column + GROUP) / job.edge};
+  const Cells cells = {{column / job.edge, (column + GROUP) / job.edge},
+                       {column / job.global_edge, (column + GROUP) / job.global_edge}};
 #pragma unroll
   for (int n = 0; n < lines_per_warp(); n++) {
     shares[n] = load_share(job, lines[n], column, left, cells);
@@ -91,7 +99,9 @@ DEVICE void accumulate(float (&sums)[MAX_LINES][TILE], const Share (&shares)[MAX
     Scaling scaling[MAX_LINES];
 #pragma unroll
     for (int n = 0; n < lines_per_warp(); n++) {
-      scaling[n] = codec.scaling(shares[n].scale[group], shares[n].affine[group]);
+      const Share& share = shares[n];
+      const Codec local = codec.under(share.globals[group]);
+      scaling[n] = local.scaling(share.scale[group], share.affine[group]);
     }
 #pragma unroll
     for (int quad = group * GROUP; quad < (group + 1) * GROUP; quad += 4) {
@@ -124,14 +134,15 @@ DEVICE void accumulate(float (&sums)[MAX_LINES][TILE], const Share (&shares)[MAX
 // One result from decoded weights, a value at a time. A group's sum can overflow before it is
 // scaled, so whatever is not finite is worked out again in this way.
 DEVICE float careful_product(const Matvec& job, const Codec& codec, i64 row, i64 line) {
-  const i64 cell = line / job.height;
+  const i64 cell = line / job.height, globals = line / job.global_height * job.stride.globals;
   const u32* words = job.w.words + line * job.stride.words;
   float sum = 0.0f;
 #pragma unroll 1
   for (i64 k = 0; k < job.x.columns && sum == sum; k++) {
     const i64 block = k / job.edge;
     const Scaling scaling = load_scaling(codec, job.w, cell * job.stride.scales + block,
-                                         cell * job.stride.affine + block);
+                                         cell * job.stride.affine + block,
+                                         globals + k / job.global_edge);
     const float value = codec.value(words[k * BITS / 32] >> (k * BITS % 32));
     const float x = load_number(job.x.data, job.x.index(row, k), DTYPE);
     sum = __fmaf_rn(codec.decode(value, scaling), x, sum);
@@ -153,7 +164,8 @@ KERNEL(THREADS, TILE == 1 ? 4 : 2) matvec(ARGUMENT Matvec job) {
 #pragma unroll
   for (int n = 0; n < lines_per_warp(); n++) {
     const i64 line = lesser(first_line + n, job.out.columns - 1), cell = line / job.height;
-    lines[n] = {0, line * job.stride.words, cell * job.stride.scales, cell * job.stride.affine};
+    lines[n] = {0, line * job.stride.words, cell * job.stride.scales, cell * job.stride.affine,
+                line / job.global_height * job.stride.globals};
   }
   load_shares(next, job, lines, 0);
   u32 activations[TILE][CHUNK / THREADS];

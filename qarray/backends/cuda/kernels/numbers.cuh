@@ -6,8 +6,8 @@
 #include "ptx.cuh"
 #include "traits.cuh"
 
-// UNIT is a scale of 1 that is not stored. BYTE is a small integer, and is only ever written.
-enum Type { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, E4M3, UE4M3, E8M0, UNIT, BYTE };
+// UNIT is a scale of 1 that is not stored. The bytes are small integers.
+enum Type { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, E4M3, UE4M3, E8M0, UNIT, BYTE, SIGNED_BYTE };
 
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr u32 INFINITY_BITS = 0x7f800000u, NAN_BITS = 0x7fc00000u;
@@ -26,6 +26,8 @@ DEVICE i64 thread_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 DEVICE float infinity() { return __uint_as_float(INFINITY_BITS); }
 DEVICE bool is_finite(float value) { return fabsf(value) <= FLOAT32_MAX; }
 DEVICE float clip(float value, float low, float high) { return fminf(fmaxf(value, low), high); }
+
+DEVICE bool is_integer(int type) { return type == BYTE || type == SIGNED_BYTE; }
 
 DEVICE int size_of(int type) {
   if (type == FLOAT64) return 8;
@@ -57,6 +59,7 @@ DEVICE float from_bits(u32 bits, int type) {
   if (type == FLOAT16) return from_float16(bits);
   if (type == BFLOAT16) return __uint_as_float(bits << 16);
   if (type == UNIT) return 1.0f;
+  if (is_integer(type)) return type == BYTE ? (int)bits : (signed char)bits;
   if (type != E8M0) return from_small_float(bits, 8, 3);
   return __uint_as_float(bits == 0xff ? NAN_BITS : bits == 0 ? 0x00400000u : bits << 23);
 }
@@ -66,7 +69,7 @@ DEVICE u32 to_bits(float value, int type) {
   if (type == FLOAT32) return __float_as_uint(value);
   if (type == FLOAT16) return to_float16(value);
   if (type == BFLOAT16) return to_bfloat16(value);
-  if (type == BYTE) return (int)value & 0xff;
+  if (is_integer(type)) return (int)rintf(value) & 0xff;
   return to_small_float(value, 8, 3);
 }
 

@@ -50,10 +50,13 @@ KERNEL(MAX_THREADS, 1) quantize_blocks(ARGUMENT Quantize job) {
     if (GROUP == RUN) join_team(range, job.team);
     if (start >= run.count) continue;
 
-    const Choice choice = choose_scale(range, Choice{}, codec, job.rule);
+    const i64 globals = globals_of(job, run, start);
+    const Codec local = codec.under(load_globals(job.out, globals));
+    const Choice choice = choose_scale(range, Choice{}, local, job.rule);
+    mark_spoiled(job, globals, choice.flags);
     if (member == 0) store_choice(job.out, first_cell + start / GROUP, choice);
     flags |= choice.flags;
-    packed.encode_group(values, start, codec, codec.scaling(choice.scale, choice.affine), true);
+    packed.encode_group(values, start, local, local.scaling(choice.scale, choice.affine), true);
   }
   packed.store(job.out.words, run);
   report_flags(job.flags, flags);

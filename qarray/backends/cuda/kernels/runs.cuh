@@ -12,6 +12,7 @@ struct Quantize {
   Stored out;
   Rule rule;
   u32* flags;
+  u32* spoiled;  // for each global block, under integer scales
   SharedRange* ranges;
   i64 cells;        // in the grid of scales
   i64 repeats;      // runs per thread, in block_ranges
@@ -28,8 +29,18 @@ struct Run {
 };
 
 DEVICE Run run_at(const Addressing& addressing, i64 line, i64 column, bool wanted = true) {
-  if (!wanted || line >= addressing.lines || column >= addressing.length) return {{0, 0, 0, 0}, 0, 0};
+  if (!wanted || line >= addressing.lines || column >= addressing.length) return {};
   return {start_of_line(addressing, line), column, (int)lesser<i64>(addressing.length - column, RUN)};
+}
+
+// Where the global terms lie that stand over the run's value `i`.
+DEVICE i64 globals_of(const Quantize& job, const Run& run, int i) {
+  return run.line.globals + (run.column + i) / job.addressing.global_edge;
+}
+
+// Integer scales have no NaN, so spoil_globals gives one to the global scale over a bad block.
+DEVICE void mark_spoiled(const Quantize& job, i64 globals, u32 flags) {
+  if (is_integer(SCALE) && (flags & SPOILED)) atomicOr(job.spoiled + globals, 1u);
 }
 
 DEVICE Run nth_run(const Quantize& job, i64 index) {

@@ -3,14 +3,16 @@
 #include "codec.cuh"
 
 enum Flag { NON_FINITE = 1, NEGATIVE = 2, OVERFLOWED = 4, UNDERFLOWED = 8, HELD = 16 };
+constexpr u32 SPOILED = NON_FINITE | NEGATIVE | OVERFLOWED;
 // Flags are spread over many sectors, which the host joins, or every warp would queue for one.
 constexpr int FLAG_SLOTS = 64, FLAG_SPACING = 8;
 
 // `rules.Rule`, and the constants of the scale type.
 struct Rule {
-  int given, affine_given, rounds_up, flips, exponent;
-  float reach, global_top, scale_limit, offset_limit, offset_cap, value_limit;
-  float largest, smallest;
+  int given, affine_given, rounds_up, flips, global_flips, exponent;
+  float reach, global_top, tilt, scale_limit, offset_limit, offset_cap, value_limit;
+  float least_global, most_global, least_integer_scale;
+  float largest, farthest, smallest;
   u32 largest_bits, sign_bit, nan_bits;
 };
 
@@ -63,7 +65,10 @@ struct Choice {
 };
 
 // The range that a scale has to cover. Adding zero turns -0.0 into 0.0.
-DEVICE Range bounds_of(Range range) {
+DEVICE Range bounds_of(Range range, const Rule& rule) {
+  if (has_global_offset()) {
+    range.least = fminf(range.least, fmaxf(range.most * rule.tilt, -FLOAT32_MAX));
+  }
   if (AFFINE == OFFSET) return {range.least + 0.0f, range.most + 0.0f};
   return {fminf(range.least, 0.0f) + 0.0f, fmaxf(range.most, 0.0f) + 0.0f};
 }
@@ -82,18 +87,58 @@ DEVICE Demand demand_of(Range bounds, float bottom, float top, const Rule& rule)
   return {upward ? up : down, upward ? top : depth, flip};
 }
 
+// The factor under which `span / reach` takes the end of the inner type. It is rounded up.
+DEVICE u32 global_term(float span, float reach, bool negative, const Rule& rule) {
+  const float wanted = clip(span / (reach * rule.global_top), rule.least_global, rule.most_global);
+  u32 bits = to_bits(wanted, global_type());
+  bits += from_bits(bits, global_type()) < wanted;
+  return bits | (u32)(negative != (bool)rule.global_flips) << (8 * size_of(global_type()) - 1);
+}
+
+// From a global block's greatest demand and lowest offset.
+DEVICE Globals globals_for(Demand demand, float low, const Rule& rule) {
+  const u32 scale = global_term(demand.span, demand.reach, demand.flip && rule.global_flips, rule);
+  return {demand.span > 0 ? scale : to_bits(1.0f, global_type()),
+          has_global_offset() && low < 0 ? global_term(-low, 1.0f, true, rule) : 0};
+}
+
+// What a block wants its stored scale's magnitude to be.
+DEVICE float wanted_scale(Demand demand, const Codec& codec) {
+  return demand.span / demand.reach / fabsf(codec.global_scale);
+}
+
 // The bits of the stored scale's magnitude.
 DEVICE u32 round_scale(Demand demand, float wanted, float global_scale, const Rule& rule) {
-  wanted = fminf(wanted, rule.largest);
+  wanted = fminf(wanted, rule.farthest);
   if (SCALE == E8M0 && !rule.rounds_up) {
     const int exponent = __float_as_uint(demand.span / global_scale) >> 23;
     return lesser<int>(greater(exponent - rule.exponent, 0), rule.largest_bits);
   }
-  const u32 bits = SCALE == E8M0 ? __float_as_uint(wanted) >> 23 : to_bits(wanted, SCALE);
+  u32 bits = SCALE == E8M0 ? __float_as_uint(wanted) >> 23 : to_bits(wanted, SCALE);
+  if (is_integer(SCALE)) bits = greater<u32>(bits, wanted > rule.least_integer_scale);
   if (!rule.rounds_up) return bits;
   // One rounding keeps the sign of scale * reach - span, even where that underflows to zero.
-  const float slack = __fmaf_rn(from_bits(bits, SCALE) * global_scale, demand.reach, -demand.span);
+  const float scale = fabsf(from_bits(bits, SCALE) * global_scale);
+  const float slack = __fmaf_rn(scale, demand.reach, -demand.span);
   return lesser(bits + (__float_as_uint(slack) >> 31), rule.largest_bits);
+}
+
+// The stored bits of a scale whose product with the global scale is negative if `flip`.
+DEVICE u32 with_sign(u32 magnitude, bool flip, const Codec& codec, const Rule& rule) {
+  if (!is_integer(SCALE)) return magnitude | (flip && magnitude ? rule.sign_bit : 0);
+  if (flip == (codec.global_scale < 0)) return lesser(magnitude, (u32)rule.largest);
+  return SCALE == SIGNED_BYTE ? -magnitude & 0xff : 0;
+}
+
+// Sets an integer offset, `slide` past the nearest to `wanted`. True if it overflows.
+DEVICE bool round_offset(Choice& choice, float wanted, float slide, const Codec& codec,
+                         const Rule& rule) {
+  const float outer = codec.global_offset, last = rule.largest;
+  const float first = SCALE == SIGNED_BYTE ? -rule.farthest : 0.0f;
+  const float room = (int)fminf(codec.quotient(rule.offset_cap, fabsf(outer)), 256.0f);
+  const float steps = codec.quotient(wanted, outer) + slide;
+  choice.affine = to_bits(clip(steps, fmaxf(first, -room), fminf(last, room)), SCALE);
+  return wanted < fminf((first - 0.5f) * outer, (last + 0.5f) * outer);
 }
 
 // Sets the zero point or offset that puts the block's end on the table's. True if it overflows.
@@ -107,6 +152,7 @@ DEVICE bool fit_affine(Choice& choice, Range bounds, const Codec& codec, const R
     return false;
   }
   const float wanted = clip(end - codec.bottom * scale, -FLOAT32_MAX, FLOAT32_MAX);
+  if (has_global_offset()) return round_offset(choice, wanted, 0.0f, codec, rule);
   choice.affine = to_bits(clip(wanted, -rule.offset_cap, rule.offset_cap), SCALE);
   return fabsf(wanted) > rule.offset_limit;
 }
@@ -125,15 +171,15 @@ DEVICE Choice choose_scale(Range range, Choice choice, const Codec& codec, const
   u32 refusal = 0;
   if (!is_finite(range.least) || !is_finite(range.most)) refusal = NON_FINITE;
   else if (KIND == UNSIGNED && AFFINE == NOT_AFFINE && range.least < 0) refusal = NEGATIVE;
-  const Range bounds = bounds_of(refusal ? Range{0.0f, 0.0f} : range);
+  const Range bounds = bounds_of(refusal ? Range{0.0f, 0.0f} : range, rule);
   const Demand demand = demand_of(bounds, codec.bottom, codec.top, rule);
 
-  const float wanted = demand.span / demand.reach / codec.global_scale;
+  const float wanted = wanted_scale(demand, codec);
   u32 magnitude = rule.given ? 0 : round_scale(demand, wanted, codec.global_scale, rule);
   bool overflow, finite;
 #pragma unroll 1
   for (u32 step = 0;; step = greater(2 * step, 1u)) {  // down by 1, 1, 2, 4, ... until finite
-    if (!rule.given) choice.scale = magnitude | (demand.flip && magnitude ? rule.sign_bit : 0);
+    if (!rule.given) choice.scale = with_sign(magnitude, demand.flip, codec, rule);
     overflow = fit_affine(choice, bounds, codec, rule);
     finite = decodes_finite(choice, bounds, codec, rule);
     if (finite || magnitude == 0) break;

@@ -2,6 +2,7 @@
 // choose_scales and encode_runs.
 //
 // A team of threads takes one block and walks it once for each candidate, which the caches serve.
+// The teams of a global block's `siblings` are neighbours, and may move its terms together.
 // Every sum has a fixed order and no atomics, so the result is the same on every run.
 #include "addressing.cuh"
 #include "scale_rule.cuh"
@@ -11,12 +12,13 @@ constexpr int THREADS = 256, MAX_CANDIDATES = 128;
 // `candidates.Anchor` and `candidates.Candidate`.
 enum Move { STAYS, BEST, FIT, MEAN };
 struct Candidate {
-  float factor, nudge, negate, inset, anchor;
+  float factor, inset, headroom;
+  signed char nudge, negate, anchor, slide;
 };
 
 struct SearchAxis {
-  Divisor cells, edge;
-  i64 extent, x_stride, importance_stride;
+  Divisor cells, edge, global_edge;
+  i64 extent, x_stride, importance_stride, globals_stride;
 };
 
 struct Search {
@@ -26,7 +28,8 @@ struct Search {
   Rule rule;
   const SharedRange* ranges;
   i64 cells, block_rows;
-  int team, rank, candidate_count;
+  Divisor line_slots;  // a line's blocks, padded to whole global blocks if there are `siblings`
+  int team, siblings, rank, candidate_count;
   float margin, least_variance;
   Candidate candidates[MAX_CANDIDATES];
   SearchAxis axes[MAX_AXES + 1];  // the packed axis, then the others from the innermost out
@@ -34,11 +37,11 @@ struct Search {
 
 // One row of a block. `count` is 0 where the block hangs over the array's edge.
 struct BlockRow {
-  i64 x, importance, count;
+  i64 x, importance, globals, count;
 };
 
 DEVICE BlockRow row_of(const Search& job, i64 cell, i64 row) {
-  BlockRow found = {0, 0, 0};
+  BlockRow found = {};
   bool inside = cell < job.cells;
 #pragma unroll 1
   for (int i = 0; i < job.rank; i++) {
@@ -55,6 +58,7 @@ DEVICE BlockRow row_of(const Search& job, i64 cell, i64 row) {
     inside &= position < axis.extent;
     found.x += position * axis.x_stride;
     found.importance += position * axis.importance_stride;
+    if (GRID) found.globals += position / axis.global_edge * axis.globals_stride;
     cell = outer_cell;
   }
   if (!inside) found.count = 0;
@@ -62,19 +66,29 @@ DEVICE BlockRow row_of(const Search& job, i64 cell, i64 row) {
 }
 
 // Called by whole thread blocks. Every member of a team gets the same bits.
-DEVICE float team_sum(float sum, int team) {
+template <class Combine>
+DEVICE float team_total(float total, int team, Combine combine) {
   for (int distance = 1; distance < lesser(team, 32); distance *= 2) {
-    sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    total = combine(total, __shfl_xor_sync(ALL_LANES, total, distance));
   }
-  if (team <= 32) return sum;
+  if (team <= 32) return total;
   __shared__ float of_warp[THREADS / 32];
   const int warp = threadIdx.x / 32, warps = team / 32;
-  if (threadIdx.x % 32 == 0) of_warp[warp] = sum;
+  if (threadIdx.x % 32 == 0) of_warp[warp] = total;
   __syncthreads();
-  sum = 0.0f;
-  for (int i = 0; i < warps; i++) sum += of_warp[(warp & -warps) + i];
-  __syncthreads();  // before the next sum overwrites this one
-  return sum;
+  total = 0.0f;
+  for (int i = 0; i < warps; i++) total = combine(total, of_warp[(warp & -warps) + i]);
+  __syncthreads();  // before the next total overwrites this one
+  return total;
+}
+
+DEVICE float team_sum(float term, int team) {
+  return team_total(term, team, [](float a, float b) { return a + b; });
+}
+
+// At least zero, and never NaN.
+DEVICE float team_max(float term, int team) {
+  return team_total(fmaxf(term, 0.0f), team, [](float a, float b) { return fmaxf(a, b); });
 }
 
 // Weighted sums over a block: its error, then the reference's `Moments`. Errors and targets are
@@ -145,53 +159,98 @@ DEVICE Anchor moved(Anchor anchor, int to, Scaling best, const Score& score, flo
   return {{span, 1.0f, AFFINE == NOT_AFFINE && scale < 0}, {low, low + span * job.rule.reach}};
 }
 
-DEVICE Choice propose(Candidate candidate, Anchor anchor, const Codec& codec, const Rule& rule) {
+// The global terms under which the greatest scale and offset of the siblings take the ends.
+DEVICE Globals regridded(Anchor anchor, float headroom, const Codec& codec, const Search& job) {
+  const int family = job.team * job.siblings;
+  const float scale = anchor.demand.span / anchor.demand.reach;
+  const float up = team_max(anchor.demand.flip ? 0.0f : scale, family) * headroom;
+  const float down = team_max(anchor.demand.flip ? scale : 0.0f, family) * headroom;
+  const float depth = team_max(codec.bottom * scale - anchor.bounds.least, family) * headroom;
+  return globals_for({fmaxf(up, down), 1.0f, down > up}, -depth, job.rule);
+}
+
+// A scale that is not searched stays zero.
+DEVICE Choice propose(Candidate candidate, Anchor anchor, bool searches, const Codec& codec,
+                      const Rule& rule) {
   auto [demand, bounds] = anchor;
   demand.span *= candidate.factor;
-  const float wanted = demand.span / demand.reach / codec.global_scale;
-  const i64 rounded = round_scale(demand, wanted, codec.global_scale, rule);
-  const i64 nudged = rounded + (int)candidate.nudge;
-  Choice choice = {};
-  choice.scale = (u32)lesser<i64>(greater<i64>(nudged, SCALE != E8M0), rule.largest_bits);
-  if (demand.flip != (candidate.negate > 0)) choice.scale |= rule.sign_bit;
+  const i64 rounded = round_scale(demand, wanted_scale(demand, codec), codec.global_scale, rule);
+  const i64 nudged = rounded + candidate.nudge;
+  const u32 magnitude = lesser<i64>(greater<i64>(nudged, SCALE != E8M0), rule.largest_bits);
+  const bool flip = demand.flip != (bool)candidate.negate;
+  Choice choice = {with_sign(magnitude * searches, flip, codec, rule), 0, 0};
   bounds.least += candidate.inset * bounds.most - candidate.inset * bounds.least;
-  fit_affine(choice, bounds, codec, rule);
+  if (has_global_offset()) {  // a coarse scale misses the range's width, so keep its centre
+    const float scale = codec.scaling(choice.scale, 0).scale;
+    const float low = bounds.least + (demand.span / demand.reach - scale) * (rule.reach * 0.5f);
+    round_offset(choice, low - codec.bottom * scale, candidate.slide, codec, rule);
+  } else {
+    fit_affine(choice, bounds, codec, rule);
+  }
   return choice;
+}
+
+// This thread's block, or `job.cells` if it has none.
+DEVICE i64 cell_of_thread(const Search& job) {
+  const i64 slot = thread_index() >> (__ffs(job.team) - 1);
+  if (!is_integer(SCALE)) return slot;
+  const i64 line = slot / job.line_slots, along = slot - line * job.line_slots.value;
+  return along < job.axes[0].cells.value ? line * job.axes[0].cells.value + along : job.cells;
 }
 
 KERNEL(THREADS, 1) search_scales(ARGUMENT Search job) {
   const Codec codec(job.out);
-  const i64 cell = thread_index() >> (__ffs(job.team) - 1);
+  const i64 cell = cell_of_thread(job);
+  const bool present = cell < job.cells;  // other threads stay, with no values, for the barriers
+  const bool leads = present && (threadIdx.x & (job.team - 1)) == 0;
+  const i64 globals_at = GRID && present ? row_of(job, cell, 0).globals : 0;
   Choice best = {};
-  if (cell < job.cells) {  // other threads stay, with no values, for the sums' barriers
+  Globals best_globals = {};
+  if (present) {
     best.scale = load_bits(job.out.scales, cell, SCALE);
     best.affine = load_bits(job.out.affine, cell, affine_type());
+    best_globals = load_globals(job.out, globals_at);
   }
-  const float scale = codec.scaling(best.scale, best.affine).scale;
-  const bool searches = cell < job.cells && fabsf(scale) > 0;  // a zero or NaN scale is kept
-  const Range bounds = bounds_of(searches ? job.ranges[cell].read() : Range{0.0f, 0.0f});
+  const float scale = codec.under(best_globals).scaling(best.scale, best.affine).scale;
+  const bool searches = present && fabsf(scale) > 0;  // a zero or NaN scale is kept
+  const Range bounds = bounds_of(present ? job.ranges[cell].read() : Range{0.0f, 0.0f}, job.rule);
   Anchor anchor = {demand_of(bounds, codec.bottom, codec.top, job.rule), bounds};
   const u32 exponent = lesser(__float_as_uint(scale) & INFINITY_BITS, 0x7e800000u);
-  const float unit = __uint_as_float(0x7f000000u - exponent);  // a power of two near 1 / scale
+  const float unit = scale == 0 ? 1.0f : __uint_as_float(0x7f000000u - exponent);  // near 1 / scale
 
   Score best_score = {};
 #pragma unroll 1
   for (int turn = -1; turn < job.candidate_count; turn++) {
+    const Candidate candidate = job.candidates[greater(turn, 0)];
+    const bool regrids = is_integer(SCALE) && turn >= 0 && candidate.headroom > 0;
+    const Codec kept = codec.under(best_globals);
     Choice trial = best;
+    Globals globals = best_globals;
     if (turn >= 0) {
-      const Candidate candidate = job.candidates[turn];
       if (const int to = candidate.anchor; to != STAYS) {
-        const Scaling scaling = codec.scaling(best.scale, best.affine);
-        anchor = moved(anchor, to, scaling, best_score, unit, codec, job);
+        const Scaling scaling = kept.scaling(best.scale, best.affine);
+        anchor = moved(anchor, to, scaling, best_score, unit, kept, job);
       }
-      trial = propose(candidate, anchor, codec, job.rule);
+      if (regrids) globals = regridded(anchor, candidate.headroom, codec, job);
+      trial = propose(candidate, anchor, searches, codec.under(globals), job.rule);
     }
-    const Score score = score_of(job, codec, cell, trial, unit);
-    if (turn < 0 || (score.of[ERROR] < best_score.of[ERROR] * job.margin &&
-                     decodes_finite(trial, bounds, codec, job.rule))) {
-      best = trial, best_score = score;
+    const Codec tried = codec.under(globals);
+    const Score score = score_of(job, tried, cell, trial, unit);
+    float error = decodes_finite(trial, bounds, tried, job.rule) ? score.of[ERROR] : infinity();
+    float least = best_score.of[ERROR];
+    if (regrids) {  // siblings change together or not at all, so sum in a unit that they share
+      const float shared = unit * kept.global_scale;
+      error = team_sum(leads ? error / shared / shared : 0.0f, job.team * job.siblings);
+      least = team_sum(leads ? least / shared / shared : 0.0f, job.team * job.siblings);
+    }
+    if (turn < 0 || (error < least * job.margin && is_finite(least) && (regrids || searches))) {
+      best = trial, best_globals = globals, best_score = score;
     }
   }
-  __syncwarp();  // the team has read the scale that this replaces; shuffles do not order memory
-  if (searches && (threadIdx.x & (job.team - 1)) == 0) store_choice(job.out, cell, best);
+  __syncthreads();  // everyone has read the terms that these replace; shuffles do not order memory
+  if (leads) store_choice(job.out, cell, best);
+  const int family = is_integer(SCALE) ? job.team * job.siblings : 0;
+  if (family && present && (threadIdx.x & (family - 1)) == 0) {
+    store_globals(job.out, globals_at, best_globals);
+  }
 }

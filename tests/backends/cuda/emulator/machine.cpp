@@ -44,7 +44,7 @@ static void prepare(Context& context, char* stack, size_t size, void (*entry)())
 #endif
 
 Dim3 blockIdx, blockDim, gridDim;
-int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP;
+int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID;
 
 namespace {
 

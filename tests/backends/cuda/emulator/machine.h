@@ -19,7 +19,7 @@ enum Collective { SHUFFLE = 1, REDUCE, LOAD_MATRICES, MMA, WARP_BARRIER, BLOCK_B
 extern "C" {
 extern Dim3 blockIdx, blockDim, gridDim;
 // The fields of `Traits`. They are variables here, so that one build serves every scheme.
-extern int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP;
+extern int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID;
 
 Dim3 current_thread();
 uint8_t* shared_memory();
