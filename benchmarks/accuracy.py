@@ -6,19 +6,39 @@ import numpy as np
 
 import qarray as qa
 
+from .timing import Array
+
+PRESETS = "mxfp4", "q4_0", "nvfp4", "nf4", "iq4_nl", "q4_k", "cb4", "cb4_row", "q4_1"
+
+
+def samples(shape: tuple[int, int] = (1024, 1024)) -> dict[str, tuple[Array, Array | None]]:
+    """Values by name, each with its columns' importance or None."""
+    rng = np.random.default_rng(7)
+    gaussian, student = rng.standard_normal(shape), rng.standard_t(4, shape)
+    importance = rng.lognormal(0, 1.5, shape[1]).astype(np.float32)
+    return {
+        "Gaussian": (gaussian.astype(np.float32), None),
+        "Student-t(4)": (student.astype(np.float32), None),
+        "With importance": (gaussian.astype(np.float32), importance),
+    }
+
+
+def sqnr(x: Array, y: Array, importance: Array | None = None) -> float:
+    weights = 1 if importance is None else importance
+    signal, noise = ((weights * np.square(each)).sum(dtype=float) for each in (x, x - y))
+    return float(10 * np.log10(signal / noise))
+
 
 def main() -> None:
-    rng, shape = np.random.default_rng(7), (1024, 1024)
-    data = [x.astype(np.float32) for x in (rng.standard_normal(shape), rng.standard_t(4, shape))]
+    data = [x for x, importance in samples().values() if importance is None]
     print("| Preset | Gaussian, `peak` | `search` | Student-t(4), `peak` | `search` |")
     print("|---|---|---|---|---|")
-    for preset in "mxfp4", "q4_0", "nvfp4", "nf4", "iq4_nl", "cb4":
-        cells = []
-        for x in data:
-            for method in "peak", "search":
-                error = x - qa.quantize(x, preset, method=method).dequantize()
-                ratio = np.square(x).sum(dtype=float) / np.square(error).sum(dtype=float)
-                cells.append(f"{10 * np.log10(ratio):.2f}")
+    for preset in PRESETS:
+        cells = [
+            f"{sqnr(x, qa.quantize(x, preset, method=method).dequantize()):.2f}"
+            for x in data
+            for method in ("peak", "search")
+        ]
         print(f"| `{preset}` | {' | '.join(cells)} |")
 
 
