@@ -79,11 +79,21 @@ class Target:
 REFERENCE = Target(ReferenceBackend())
 
 
+def _times_global(q, grid, outer):
+    if outer is None or not np.ndim(outer):
+        return grid if outer is None else grid * outer
+    by_value = spread(np.asarray(outer), q.shape, q._operand.layout.global_shape)
+    return grid * by_value[tuple(slice(None, None, edge) for edge in q.block_shape)]
+
+
+def _offsets(q):
+    return None if q.offsets is None else _times_global(q, q.offsets, q.global_offset)
+
+
 def _terms_by_value(q):
     """Table values less zero points, scales and offsets, from the public attributes alone."""
     values = element_of(q.scheme).table[q.codes()]
-    scales = q.scales if q.global_scale is None else q.scales * q.global_scale
-    grids = q.zero_points, scales, q.offsets
+    grids = q.zero_points, _times_global(q, q.scales, q.global_scale), _offsets(q)
     points, scales, offsets = (g if g is None else spread(g, q.shape, q.block_shape) for g in grids)
     return values, np.float32(0) if points is None else points.astype(np.float32), scales, offsets
 
@@ -117,10 +127,10 @@ def magnitude(operand):
     values = exact(operand)
     if not isinstance(operand, qa.QuantizedArray) or not operand.scheme.affine:
         return np.abs(values)
-    term = operand.offsets
+    term = _offsets(operand)
     if term is None:
-        outer = 1 if operand.global_scale is None else operand.global_scale
-        term = operand.zero_points.astype(np.float64) * -operand.scales * outer
+        scales = _times_global(operand, operand.scales, operand.global_scale)
+        term = operand.zero_points.astype(np.float64) * -scales
     term = spread(term, operand.shape, operand.block_shape)
     return np.abs(values - term) + np.abs(term)
 

@@ -4,13 +4,14 @@ python -m tests.backends.cuda.workloads {plain,address,thread,hardware} [FAULT]
 """
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 
 import qarray as qa
 from qarray import backends
 
-from ...support.helpers import BFLOAT16, assert_same_array, normal, varied
+from ...support.helpers import BFLOAT16, assert_same_array, normal, sqnr, varied
 from ...support.targets import REFERENCE
 from .targets import emulated, on_hardware
 
@@ -22,6 +23,10 @@ def one_pass(cuda):
 
 def three_passes(cuda):
     cuda.check_codec(varied(9, 75), qa.Scheme("int7", block=(2, 5), two_level=True))
+    spoiled = np.where(np.arange(300) == 299, np.nan, varied(3, 300))
+    for block in 32, 48:  # in one pass and in three
+        scheme = replace(qa.presets["q4_k"], block=block, global_block=(2, 96))
+        cuda.check_codec(spoiled, scheme, check_finite=False)
     cuda.check_codec(varied(9, 72).astype(BFLOAT16), qa.Scheme("int7", block=None))
 
 
@@ -30,11 +35,13 @@ def search(cuda):
     for scheme in "mxfp4", qa.Scheme("int4", block=(2, -1)):
         q = cuda.quantize(x, scheme, importance=importance)
         assert_same_array(q, REFERENCE.quantize(x, scheme, scales=q.scales))
+    assert sqnr(x, cuda.roundtrip(x, "q4_k")) > sqnr(x, cuda.roundtrip(x, "q4_k", method="peak"))
 
 
 def few_rows(cuda):
     cuda.check_matmul(normal(3, 2100), REFERENCE.quantize(varied(5, 2100), "nvfp4").T)
     cuda.check_matmul(normal(3, 96), REFERENCE.quantize(varied(5, 96), "q8_0").T)
+    cuda.check_matmul(normal(1, 300), REFERENCE.quantize(varied(5, 300), "q4_k", method="peak").T)
 
 
 def tensor_cores(cuda):
