@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from enum import IntEnum
 from typing import NamedTuple
@@ -116,27 +117,29 @@ def _under_integers(
 ) -> list[Candidate]:
     """Sweep, move the global terms to suit the scales that were found, then try their neighbours.
 
-    Uneven weights put the best scale further from the peak rule's, so their sweep is wider.
+    Uneven weights put the best scale further from the peak rule's, so their sweep is wider. Few
+    levels make a smooth error, in which the fits find what a coarse sweep has missed.
     """
     element = element_of(scheme)
     levels, headrooms = len(element.levels), [1, 1.02, 1.05, 0.98, 0.96]
     steps = [(1, 0), (-1, 0)]
     if scheme.affine:
-        step = min(1 / (levels - 1), 0.2) * (1 + extra)
-        parts = np.linspace(-0.6, 1.2, 6) if weighted else np.linspace(-0.3, 0.7, 4)
+        step, few = min(1 / (levels - 1), 0.2) * (1 + extra), levels <= 4 and not weighted
+        parts = np.linspace(-0.6, 1.2, 6) if weighted else np.linspace(-0.3, 0.7, 4)[few:]
         insets = np.minimum(step * parts, 0.4)
         found = [_trimmed(low, high) for low in insets for high in insets]
         if scheme.affine == "offset":
-            steps = [(a, b) for a in (0, 1, -1) for b in (0, 1, -1) if a or b]
+            steps += [(0, 1), (0, -1), *([] if few else itertools.product((1, -1), repeat=2))]
+        headrooms = [1] if few else headrooms
     elif not element.is_integer:
         found = _landings(scheme, reach, signs, (1.7, 0.8 + 0.6 * extra), 28)
     else:
-        # Among many levels, it pays to give some up for a scale that happens to fit the values.
-        short = min(max(levels / 16, 1), 4) + weighted
-        gaps = short, 0.5 + 0.7 * weighted + 0.6 * extra
-        found = _landings(scheme, reach, signs, gaps, 20 if weighted else 6 if levels <= 8 else 10)
-        if not weighted:  # the final fit leaves these next to nothing to find
-            headrooms, steps = [1], []
+        if levels <= 8:
+            (short, past), count = ((1.4, 1.3), 20) if weighted else ((0.5, 0.3), 4)
+        else:  # it pays to give up some levels for a scale that happens to fit the values
+            (short, past), count = (min(levels / 16, 4), 0.3), 12 if weighted else 8
+        found = _landings(scheme, reach, signs, (short, past + 0.6 * extra), count)
+        headrooms, steps = [1], []
     if siblings(scheme):
         found += _from(Anchor.FIT, [Candidate(headroom=each) for each in headrooms])
     if steps:

@@ -23,10 +23,28 @@ def test_the_search_reaches_its_accuracy(preset, gaussian, student):
         assert sqnr(x, qa.quantize(x, preset, method="search").dequantize()) >= floor
 
 
-@pytest.mark.parametrize("preset", ["iq4_nl", "cb4"])
-def test_auto_searches_for_the_integer_codebooks(preset):
+@pytest.mark.parametrize(
+    ("preset", "floors"),
+    [("q2_k", (11.73, 10.69, 14.04)), ("q3_k", (16.87, 15.08, 18.22)),
+     ("q4_k", (23.1, 21.46, 24.81)), ("q5_k", (29.27, 27.54, 30.7)),
+     ("q6_k", (35.45, 33.26, 36.74)), ("iq4_xs", (22.56, 20.8, 23.73)),
+     ("cb4_row", (23.97, 23.02, 25.73)), ("q4_1", (23.16, 21.54, 24.67))],
+)  # fmt: skip
+def test_integer_scales_and_affine_refits_reach_their_accuracy(preset, floors):
+    rng = np.random.default_rng(2026)
+    gaussian, student = rng.standard_normal((16, 1024)), rng.standard_t(4, (16, 1024))
+    cases = (gaussian, None), (student, None), (gaussian, rng.lognormal(0, 1.5, 1024))
+    for (x, importance), floor in zip(cases, floors, strict=True):
+        y = REFERENCE.roundtrip(x, preset, method="search", importance=importance)
+        root = 1 if importance is None else np.sqrt(importance)
+        assert sqnr(x * root, y * root) >= floor
+
+
+@pytest.mark.parametrize("preset", ["iq4_nl", "cb4", "cb4_row", "q2_k", "q6_k", "iq4_xs"])
+def test_auto_searches_for_integer_codebooks_and_integer_scales(preset):
     x = normal(8, 64)
-    assert_same_array(qa.quantize(x, preset), qa.quantize(x, preset, method="search"))
+    searched = REFERENCE.quantize(x, preset, method="search")
+    assert_same_array(REFERENCE.quantize(x, preset), searched)
 
 
 def test_the_cb4_table_is_frozen():

@@ -6,7 +6,7 @@ from ..._common import Array, ceil_div
 from ..._parts import Parts
 from ..._scheme import element_of
 from . import arguments
-from .arguments import divisor, traits_for
+from .arguments import divisor, grid_of, traits_for
 from .codec import matrix, stored, with_globals_alike
 from .compiler import Kernel
 from .geometry import RUN, VECTOR_BYTES, WHOLE
@@ -20,14 +20,17 @@ def _edge(w: Parts) -> int:
 
 
 def suits(w: Parts) -> bool:
-    return w.axis == 1 and element_of(w.scheme).bits in (4, 8) and _edge(w) % 16 == 0
+    if w.axis != 1 or element_of(w.scheme).bits not in (4, 8):
+        return False
+    outer = (w.layout.global_shape or w.shape)[1]  # a lane's run has one global block
+    return _edge(w) % 16 == 0 and (outer >= w.shape[1] or outer % RUN == 0)
 
 
 def multiply(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
     """`out = x @ w.T`, for float16, bfloat16 or float32 `x` and weights that it `suits`."""
     (rows, depth), edge, w = x.shape, _edge(w), with_globals_alike(w)
     outer = [divisor(min(size, WHOLE)) for size in w.layout.global_shape or (WHOLE, WHOLE)]
-    tile = rows if rows <= 2 else 4
+    tile = min(rows, 2) if rows <= 2 or grid_of(w.layout) else 4  # 4 under a grid would spill
     row_tiles = ceil_div(rows, tile)
     bands = ceil_div(w.shape[0], WARPS * 16 // element_of(w.scheme).bits)
     strides = [0 if a is None else item_strides(a)[0] for a in (w.words, w.scale_bits, w.affine)]

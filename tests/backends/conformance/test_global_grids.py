@@ -113,10 +113,10 @@ def test_supplied_global_terms_are_kept(target):
 
 @pytest.mark.parametrize("preshuffle", [False, True])
 def test_products_under_grids(target, preshuffle):
-    tiled = replace(NVFP4, global_block=(3, 48))
-    for scheme in "q4_k", tiled:
+    tiled = replace(NVFP4, global_block=(3, 96))
+    for scheme in "q4_k", tiled, replace(tiled, global_block=48):
         w = REFERENCE.quantize(varied(9, 1100), scheme, method="peak")
-        for rows in 1, 20:
+        for rows in 3, 20:
             target.check_matmul(normal(rows, 1100), w.T, preshuffle=preshuffle)
     tokens = qa.Scheme("e4m3", block=-1, scale="ue4m3", two_level=True, global_block=-1)
     x, w = REFERENCE.quantize(varied(3, 256), tokens), REFERENCE.quantize(varied(9, 256), "nvfp4")

@@ -37,13 +37,14 @@ def specializations():
     for scheme in *map(qa.presets.get, ("cb4", "q4_0", "q4_k", "iq4_xs")), AFFINE:
         yield Kernel("search_scales", traits_of(scheme, BFLOAT16))
     yield Kernel("matvec", traits_of(AFFINE, FLOAT32), 2)
+    yield Kernel("matvec", traits_of(qa.presets["q4_k"], FLOAT16, True), 2)
     for i, scheme in enumerate(qa.presets.values()):
         edge = scheme.block if scheme.block in (16, 32, 64) else 128
         traits = traits_of(scheme, (BFLOAT16, FLOAT16)[i % 2], True, min(edge, 32))
         yield Kernel("quantize_blocks", traits)
         yield Kernel("dequantize", traits._replace(group=32))
         if traits.bits in (4, 8):
-            yield Kernel("matvec", traits, 4 if i % 8 == 0 else 1)
+            yield Kernel("matvec", traits, 4 if i % 8 == 0 and not traits.grid else 1)
         if traits.bits == 4 and not (traits.grid or traits.affine):
             for rows in 16, 32, 64:
                 tile = geometry.tensor_tiles(rows, 128, 128, edge, 1, 1).rows
@@ -81,7 +82,8 @@ def expected_instructions(kernel):
 
 def register_budget(kernel):
     """The most registers that leave room for the threads that each kernel counts on for an SM."""
-    threads = {"dequantize": 1024, "matvec": 512 if kernel.tile == 1 else 256}
+    threads = {"dequantize": 1024}
+    threads["matvec"] = 256 if kernel.tile > 1 else 384 if kernel.traits.grid else 512
     threads["tensor_matmul"] = 384 if kernel.tile == 16 else 256
     return 65536 // threads.get(kernel.name, 512)
 

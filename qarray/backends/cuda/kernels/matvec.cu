@@ -26,14 +26,14 @@ struct alignas(16) Floats {
 // One lane's share of one line of one chunk.
 struct Share {
   u32 words[8], scale[2], affine[2];
-  Globals globals[2];
+  Globals globals;
 };
 
 DEVICE int lines_per_warp() { return 16 / BITS; }
 
-// The blocks and global blocks, along the line, of a share's groups.
+// The blocks of a share's groups along the line, and its one global block.
 struct Cells {
-  i64 inner[2], outer[2];
+  i64 inner[2], outer;
 };
 
 // `left` codes remain of the line.
@@ -57,8 +57,8 @@ DEVICE Share load_share(const Matvec& job, const Offsets& line, i64 column, int 
     if (!VECTOR && group * GROUP >= left) break;
     share.scale[group] = load_bits(job.w.scales, line.scales + cells.inner[group], SCALE);
     share.affine[group] = load_bits(job.w.affine, line.affine + cells.inner[group], affine_type());
-    share.globals[group] = load_globals(job.w, line.globals + cells.outer[group]);
   }
+  share.globals = load_globals(job.w, line.globals + cells.outer);
   return share;
 }
 
@@ -67,8 +67,7 @@ DEVICE void load_shares(Share (&shares)[MAX_LINES], const Matvec& job,
   const i64 column = chunk + threadIdx.x % 32 * RUN;
   if (column >= job.x.columns) return;
   const int left = lesser<i64>(job.x.columns - column, RUN);
-  const Cells cells = {{column / job.edge, (column + GROUP) / job.edge},
-                       {column / job.global_edge, (column + GROUP) / job.global_edge}};
+  const Cells cells = {{column / job.edge, (column + GROUP) / job.edge}, column / job.global_edge};
 #pragma unroll
   for (int n = 0; n < lines_per_warp(); n++) {
     shares[n] = load_share(job, lines[n], column, left, cells);
@@ -100,8 +99,7 @@ DEVICE void accumulate(float (&sums)[MAX_LINES][TILE], const Share (&shares)[MAX
 #pragma unroll
     for (int n = 0; n < lines_per_warp(); n++) {
       const Share& share = shares[n];
-      const Codec local = codec.under(share.globals[group]);
-      scaling[n] = local.scaling(share.scale[group], share.affine[group]);
+      scaling[n] = codec.under(share.globals).scaling(share.scale[group], share.affine[group]);
     }
 #pragma unroll
     for (int quad = group * GROUP; quad < (group + 1) * GROUP; quad += 4) {
@@ -150,7 +148,7 @@ DEVICE float careful_product(const Matvec& job, const Codec& codec, i64 row, i64
   return sum;
 }
 
-KERNEL(THREADS, TILE == 1 ? 4 : 2) matvec(ARGUMENT Matvec job) {
+KERNEL(THREADS, TILE > 1 ? 2 : GRID ? 3 : 4) matvec(ARGUMENT Matvec job) {
   alignas(16) __shared__ float staged[TILE][32 * PADDED_RUN];
   const Codec codec(job.w);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
