@@ -16,28 +16,38 @@ CODEBOOKS = [
     tuple(np.tan(np.linspace(-1.3, 1.2, 64))),
 ]  # fmt: skip
 EDGES = st.sampled_from([1, 2, 3, 8, 16, 32, 48, 64, 128, 256, 4096, -1])
-MULTIPLES = st.sampled_from([1, 3, 8, -1])
 seeds = st.integers(0, 2**16)
+
+
+def _global_blocks(block):
+    """Those that cover whole blocks of `block` in any shape of up to 4 axes, along any axis."""
+
+    def multiples(edge):
+        return st.sampled_from([-1] if edge == -1 else [edge, 2 * edge, 3 * edge, 8 * edge, -1])
+
+    if block is None:
+        return st.just((-1,) * 4)
+    if isinstance(block, tuple):
+        return st.tuples(*map(multiples, block))
+    return multiples(block) | st.tuples(*[multiples(block)] * 4)
 
 
 @st.composite
 def schemes(draw):
     element = draw(st.sampled_from([*NAMES, *CODEBOOKS]))
     scale = draw(st.sampled_from(list(SCALE_TYPES)))
-    affines = [None]
+    block = draw(EDGES | st.none() | st.lists(EDGES, min_size=2, max_size=3).map(tuple))
+    affines, outer = [None], {}
     if "int" in element:
         affines.append("zero_point")
     if scale in OFFSET_TYPES:
         affines.append("offset")
-    block = draw(EDGES | st.none() | st.lists(EDGES, min_size=2, max_size=3).map(tuple))
-    outer = {}
     if SCALE_TYPES[scale].integers or draw(st.booleans()):
-        outer = {"two_level": True, "global_type": draw(st.sampled_from(GLOBAL_TYPES))}
-        if block is not None and draw(st.booleans()):
-            edges = [
-                max(edge * draw(MULTIPLES), -1) if edge > 0 else -1 for edge in np.ravel(block)
-            ]
-            outer["global_block"] = tuple(edges) if isinstance(block, tuple) else edges[0]
+        outer = {
+            "two_level": True,
+            "global_block": draw(st.none() | _global_blocks(block)),
+            "global_type": draw(st.sampled_from(GLOBAL_TYPES)),
+        }
     affine = draw(st.sampled_from(affines))
     return qa.Scheme(element, block=block, scale=scale, affine=affine, **outer)
 
