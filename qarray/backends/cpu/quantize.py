@@ -27,6 +27,7 @@ from .kernels.quantize import (
     FIND_GLOBAL,
     FUSED,
     MEASURE,
+    MEASURE_GLOBAL,
     Cells,
     Tiling,
     finite_ranges,
@@ -47,7 +48,8 @@ _EMPTY_RANGE = np.array(EMPTY_RANGE, np.int32)
 def plan_quantize(isa: Isa, problem: QuantizeProblem) -> Quantize:
     x, out, rule, importance, _ = problem
     dtype, weighted = kernel_dtype(x), importance is not None
-    quantizer = cache(lambda matrix: _Quantizer(isa, matrix, rule, dtype, weighted))
+    in_lines = all(min(pair) == 1 for pair in zip(out.levels[0][:-1], out.shape, strict=False))
+    quantizer = cache(lambda matrix: _Quantizer(isa, matrix, rule, dtype, weighted, in_lines))
     matrix = _as_one_matrix(problem) if in_place(x) and not weighted else None
     if matrix and quantizer(matrix).unit:
         return quantizer(matrix).plan_whole(reshapes=out.ndim != 2)
@@ -56,12 +58,10 @@ def plan_quantize(isa: Isa, problem: QuantizeProblem) -> Quantize:
     def run(x: Array, out: Parts, importance: Array | None) -> int:
         whole, records = Sheet(out, x, importance), outer.blank_records(out.layout.global_grid)
         for stack, views in _with_records(whole, records) if finds_global else ():
-            for row, column, piece in (
-                each for sheet in stack for each in pieces(isa, sheet.dense)
-            ):
-                _plan_ranges(isa, dtype, stack[0].parts.layout, piece.shape, (row, column))(
-                    piece, views
-                )
+            layout = stack[0].parts.layout
+            for sheet in () if quantizer(layout).measures_globals else stack:
+                for row, column, piece in pieces(isa, sheet.dense):
+                    _plan_ranges(isa, dtype, layout, piece.shape, (row, column))(piece, views)
         found = _with_records(whole, records)
         flags = (quantizer(stack[0].parts.layout).stack(stack, views) for stack, views in found)
         return _spoil(out, records, reduce(operator.or_, flags))
@@ -116,9 +116,11 @@ def _plan_ranges(
 
 
 class _Quantizer:
-    """The launches for matrices of one layout."""
+    """The launches for matrices of one layout. `in_lines` if no global block spans two lines."""
 
-    def __init__(self, isa: Isa, matrix: Layout, rule: Rule, dtype: DType, weighted: bool) -> None:
+    def __init__(
+        self, isa: Isa, matrix: Layout, rule: Rule, dtype: DType, weighted: bool, in_lines: bool
+    ) -> None:
         self._isa, self._matrix, self._rule, self._dtype = isa, matrix, rule, dtype
         self._format, self._stored = format_of(matrix), stored_argument(matrix)
         self._choice = choice_of(matrix, rule, DTYPE_NAMES[dtype], weighted)
@@ -131,6 +133,12 @@ class _Quantizer:
             length = min(max(TALL_UNIT // (height * period), 1) * period, length)
         # A patch of whole blocks and words, if one is small enough for the stages to run fused.
         self.unit = (height, length) if height * length <= STAGED_VALUES else None
+        # Units that hold whole global blocks measure them too, and the input is read only once.
+        self.measures_globals = False
+        if self._finds_global and in_lines and self.unit and matrix.global_shape:
+            self.measures_globals = (
+                length == matrix.shape[1] or length % matrix.global_shape[1] == 0
+            )
 
     def _plan(
         self, stages: int, shape: Shape, unit: Any, origin: Shape = (0, 0), ranges: Array = ABSENT
@@ -145,7 +153,7 @@ class _Quantizer:
         tried = self._rule.candidates
         cost = 3 * len(tried) if searches and tried is not None else 3
         work = ranges.size if stages == CHOOSE else cost * shape[0] * shape[1]
-        stages |= FIND_GLOBAL * self._finds_global
+        stages |= FIND_GLOBAL * self._finds_global | MEASURE_GLOBAL * self.measures_globals
         tiling = Tiling(shape[0], shape[1], origin[0], origin[1], unit[0], unit[1], stages)
         return Launch(kernel, units, work, ranges, self._constants, tiling)
 
@@ -153,9 +161,9 @@ class _Quantizer:
         """For a matrix that is read in place, or a contiguous array that `reshapes` to one."""
         shape, stored = self._matrix.shape, self._stored
         launch = self._plan(FUSED, shape, self.unit)
-        find_ranges = self._finds_global and _plan_ranges(
-            self._isa, self._dtype, self._matrix, shape
-        )
+        find_ranges = None
+        if self._finds_global and not self.measures_globals:
+            find_ranges = _plan_ranges(self._isa, self._dtype, self._matrix, shape)
         has_records = self._finds_global or self._matrix.scale_type.integers
         grid = self._matrix.global_grid
 

@@ -2,7 +2,7 @@
 
 A unit is a patch of the input. When it holds whole blocks, the three stages run back to back and
 the input is read from memory once. Blocks too large for that take a launch per stage, and their
-ranges meet in a shared grid.
+ranges meet in a shared grid. Likewise, global blocks that no unit holds are measured beforehand.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ..scales.ranges import EMPTY_RANGE, EXTREMES, Ranges, merge_shared
 from ..scales.scoring import MOMENTS, Patch, SumsByRow, moments, squared_error
 from ..scales.search import Search
 
-MEASURE, CHOOSE, ENCODE, FIND_GLOBAL = 1, 2, 4, 8
+MEASURE, CHOOSE, ENCODE, FIND_GLOBAL, MEASURE_GLOBAL = 1, 2, 4, 8, 16
 FUSED = MEASURE | CHOOSE | ENCODE
 READ_AHEAD, ROWS_AHEAD = 4096, 3
 
@@ -85,7 +85,7 @@ def quantize(
 ) -> None:
     """`shared_ranges` has a pair of keys for each block. A search needs whole ones in each unit.
 
-    `records` are those of the global blocks, which `finite_ranges` has filled.
+    `records` are those of the global blocks, filled here or by `finite_ranges`.
     """
     chooser, stages = Chooser(g, format, choice, constants, out.table), tiling.stages
     outer, chooses_globals = OuterTerms(g, format, out), stages & FIND_GLOBAL > 0
@@ -108,6 +108,10 @@ def quantize(
                 ranges.measure(x.row(row, item) + start, column_origin + start, count, first, ahead)
             with g.when(stages & CHOOSE < 1):
                 ranges.share(shared, blocks)
+
+        if format.has_global_grid:
+            with g.when(stages & MEASURE_GLOBAL > 0):
+                _measure_globals(g, outer, records, patch, out.global_columns)
 
         with g.when(stages & CHOOSE > 0):
             with g.when(stages & MEASURE < 1):
@@ -135,6 +139,19 @@ def quantize(
             ahead = tall.select(x.row_stride * ROWS_AHEAD, ahead)
             _encode(g, format, chooser.encoder, out, patch, ahead)
     g.report(flags.value.reduce(Value.__or__))
+
+
+def _measure_globals(
+    g: Emitter, outer: OuterTerms, records: Matrix, patch: Patch, width: Value
+) -> None:
+    """Fill the records of a unit that is whole global blocks of one row."""
+    values, row = patch.x.row(patch.top, STORAGE[patch.dtype]), patch.line_blocks.row
+    with g.pieces(patch.left, patch.right, width) as (start, count):
+        found = [Variable(g.vector(empty, I32)) for empty in EMPTY_RANGE]
+        _include_finite(g, found, values + start, count, patch.dtype)
+        record = outer.record(records, row, (patch.column_origin + start) // width)
+        for end, (keys, extreme) in enumerate(zip(found, EXTREMES, strict=True)):
+            (record + end).store(keys.value.reduce(extreme))
 
 
 def _encode(

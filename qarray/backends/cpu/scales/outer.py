@@ -65,14 +65,14 @@ class OuterTerms:
         for stored, term in zip(self._stored(row, cell), terms, strict=True):
             stored.store(floats.narrow(self._g.isa, term, self._outer.type).lane(0))
 
-    def _record(self, records: Matrix, row: Value, cell: Value) -> Pointer:
+    def record(self, records: Matrix, row: Value, cell: Value) -> Pointer:
         if not self._grid:
             return records.data.view(I32)
         return records.row(row // self._out.global_rows, I32) + cell * RECORD
 
     def _choose(self, chooser: Chooser, records: Matrix, row: Value, cell: Value) -> None:
         """Threads that share a global block all store the same values."""
-        record = self._record(records, row, cell)
+        record = self.record(records, row, cell)
         ends = [order_key(record[i]).view(F32).splat(self._g.lanes) for i in (0, 1)]
         self._write(row, cell, chooser.choose_globals(*ends))
 
@@ -118,5 +118,5 @@ class OuterTerms:
         """From the flags of a vector of blocks. The host then makes those global scales NaN."""
         g, spoiled = self._g, flags & rules.SPOILED
         with g.when((spoiled > 0).any()), g.loop(0, g.lanes) as i, g.when(spoiled.lane(i) > 0):
-            record = self._record(records, row, (first + i) // self._blocks_per_cell())
+            record = self.record(records, row, (first + i) // self._blocks_per_cell())
             (record + SPOILED).store(spoiled.lane(i))
