@@ -46,7 +46,14 @@ class PreshuffledMatrix(Dispatching):
 
     @property
     def T(self) -> PreshuffledMatrix:
-        """A transposed view."""
+        """A transposed view of a matrix."""
+        if len(self._operand.weights.shape) > 2:
+            raise ValueError(f"T would reverse every axis of the stack {self.shape}; use mT")
+        return PreshuffledMatrix(self._operand.swapped)
+
+    @property
+    def mT(self) -> PreshuffledMatrix:
+        """A view with the last two axes exchanged."""
         return PreshuffledMatrix(self._operand.swapped)
 
     def unshuffle(self) -> QuantizedArray:
@@ -67,21 +74,21 @@ class PreshuffledMatrix(Dispatching):
     def __reduce__(self) -> tuple[Any, ...]:
         # The layout belongs to this process's back end, so the plain array is what travels.
         transposed = self._operand.transposed
-        return _restore, ((self.T if transposed else self).unshuffle(), transposed)
+        return _restore, ((self.mT if transposed else self).unshuffle(), transposed)
 
     def __repr__(self) -> str:
         return f"PreshuffledMatrix(shape={self.shape}, nbytes={self.nbytes}, device={self.device})"
 
 
 def _restore(w: QuantizedArray, transposed: bool) -> PreshuffledMatrix:
-    return preshuffle(w).T if transposed else preshuffle(w)
+    return preshuffle(w).mT if transposed else preshuffle(w)
 
 
 _restore.__module__ = "qarray._preshuffled"  # as every pickle names it
 
 
 def preshuffle(w: QuantizedArray) -> PreshuffledMatrix:
-    """Lay out `[N, K]` weights of any scheme for the fastest ``x @ p.T``.
+    """Lay out `[N, K]` weights of any scheme, or a stack of them, for the fastest ``x @ p.mT``.
 
     Examples
     --------
@@ -92,6 +99,8 @@ def preshuffle(w: QuantizedArray) -> PreshuffledMatrix:
     """
     if not isinstance(w, QuantizedArray):
         raise TypeError(f"w must be a QuantizedArray, not {type(w).__name__}; see quantize()")
-    if w.ndim != 2:
-        raise ValueError(f"w must have shape (N, K), but has shape {w.shape}")
+    if w.ndim < 2:
+        raise ValueError(
+            f"w must have shape (N, K), or be a stack of such, but has shape {w.shape}"
+        )
     return PreshuffledMatrix(Oriented(w._backend.preshuffle(w._operand), False))

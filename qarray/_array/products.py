@@ -16,7 +16,9 @@ from .._ops.operand import Quantized
 
 
 @keeps_subnormals
-def matmul(a: Any, b: Any, *, dtype: Any = None, out: Array | None = None) -> Any:
+def matmul(
+    a: Any, b: Any, *, dtype: Any = None, out: Array | None = None, indices: Any = None
+) -> Any:
     """The matrix product of `a` and `b`, either or both quantized. Also ``a @ b``.
 
     The result is the product of the operands dequantized to float32, under NumPy's rules for
@@ -32,6 +34,9 @@ def matmul(a: Any, b: Any, *, dtype: Any = None, out: Array | None = None) -> An
         operands' dtypes, where float16 with bfloat16 gives float32.
     out
         An array of the result's shape to write into and return.
+    indices
+        Integers that choose among a stack of matrices: the result is ``a @ b[indices]``, but no
+        matrix is copied, and one that is not chosen is not read.
 
     Examples
     --------
@@ -42,7 +47,7 @@ def matmul(a: Any, b: Any, *, dtype: Any = None, out: Array | None = None) -> An
     """
     left = a._operand if isinstance(a, Quantized) else real_array(a, "a")
     right = b._operand if isinstance(b, Quantized) else real_array(b, "b")
-    return operation.matmul(left, right, dtype, out)
+    return operation.matmul(left, right, dtype, out, indices)
 
 
 def _operand(value: Any, argument: str) -> Any:

@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import backends
 from .._common import BFLOAT16, FLOAT32, FLOAT64, Array, DType, Shape
 from .._parts import Parts
 from .._parts.spans import WINDOW_VALUES
 from ..backends.batches import each_matrix
 from ..backends.protocol import Backend, Matmul, MatmulProblem, Shuffled, described
+from .indexing import in_bounds, index_array
 from .inputs import check_out, check_same_device, output_dtype
 from .operand import Oriented, backend_of
 from .plans import planned
-from .wide_matmul import multiply_dense, multiply_in_float64
+from .wide_matmul import plan_by_decoding
 
 View = Callable[[Any], Any]
 
@@ -35,15 +37,18 @@ class _Call(NamedTuple):
     multiply: Matmul
 
 
-def matmul(left: Any, right: Any, dtype: Any = None, out: Array | None = None) -> Any:
-    """`left @ right`, where each is `Parts`, `Oriented` or a dense array."""
+def matmul(left: Any, right: Any, dtype: Any, out: Array | None, indices: Any) -> Any:
+    """`left @ right[indices]`, or with no indices. Each is `Parts`, `Oriented` or dense."""
     backend, other = backend_of(left), backend_of(right)
     if backend is not other:
         check_same_device(backend, other, "a and b")
         backend = other if type(right) is Oriented else backend  # only its maker can read it
-    target = result = None
+    target = result = chosen = None
+    if indices is not None:
+        indices = _checked_indices(backend, indices, right.shape)
+        chosen = indices.shape
     if out is not None:
-        target = check_out(out, _result_shape(left.shape, right.shape), dtype, backend)
+        target = check_out(out, _result_shape(left.shape, right.shape, chosen), dtype, backend)
         dense = [x for x in (left, right) if not isinstance(x, Parts | Oriented)]
         if not any(backend.xp.may_share_memory(target, x) for x in dense):
             result = target
@@ -51,8 +56,8 @@ def matmul(left: Any, right: Any, dtype: Any = None, out: Array | None = None) -
     elif dtype is not None:
         dtype = output_dtype(dtype)
     flat = result is None or result.flags.c_contiguous
-    key = ("matmul", backend, _key(left), _key(right), dtype, flat)
-    call = planned(key, _plan, backend, left, right, dtype, flat)
+    key = ("matmul", backend, _key(left), _key(right), dtype, flat, chosen)
+    call = planned(key, _plan, backend, left, right, dtype, flat, chosen)
 
     if result is None:
         result = backend.empty(call.shape, call.dtype)
@@ -65,7 +70,10 @@ def matmul(left: Any, right: Any, dtype: Any = None, out: Array | None = None) -
         product = view(product)
     if call.exchanged:
         left, right = right, left
-    call.multiply(left, right, product)
+    if indices is None:
+        call.multiply(left, right, product)
+    else:
+        call.multiply(left, right, product, indices)
 
     if target is None:
         return result if call.shape else result[()]
@@ -84,12 +92,36 @@ def _key(operand: Any) -> tuple[Any, ...]:
     return operand.shape, operand.strides, operand.dtype
 
 
-def _result_shape(left: Shape, right: Shape) -> Shape:
-    shapes = f"a has shape {left} and b has shape {right}"
+def _checked_indices(backend: Backend, indices: Any, stack: Shape) -> Array:
+    """The flat position of each matrix of `b[indices]`, on the device. A GPU is not waited for."""
+    if len(stack) < 3:
+        raise ValueError(f"indices choose among a stack of matrices, but b has shape {stack}")
+    on_device = backends.is_device_array(indices)
+    indices = indices if on_device else index_array(indices)
+    if indices.dtype.kind not in "iu":
+        raise IndexError(f"indices must be integers, not {indices.dtype}; use np.nonzero on a mask")
+    if on_device:
+        check_same_device(backend, backend_of(indices), "b and indices")
+    else:
+        indices = backend.from_host(np.asarray(in_bounds(indices, 0, stack[0])))
+    with backend.active():
+        if indices.dtype != np.int64:
+            indices = indices.astype(np.int64)
+        for extent in stack[1:-2]:
+            indices = indices[..., None] * extent + backend.xp.arange(extent)
+    return indices
+
+
+def _result_shape(left: Shape, right: Shape, chosen: Shape | None) -> Shape:
+    name = "b"
+    if chosen is not None:
+        name, right = "b[indices]", (*chosen, *right[-2:])
+    shapes = f"a has shape {left} and {name} has shape {right}"
     if not left or not right:
         raise ValueError(f"matmul needs operands of rank 1 or more, but {shapes}; use * to scale")
     if left[-1] != (depth := right[-2:][0]):
-        advice = "; did you mean b.T?" if len(right) > 1 and left[-1] == right[-1] else ""
+        turned = "b.mT" if len(right) > 2 or chosen is not None else "b.T"
+        advice = f"; did you mean {turned}?" if len(right) > 1 and left[-1] == right[-1] else ""
         raise ValueError(f"matmul's inner sizes differ, {left[-1]} and {depth}: {shapes}{advice}")
     try:
         batch = np.broadcast_shapes(left[:-2], right[:-2])
@@ -120,11 +152,16 @@ class _Viewed:
         self.views.append(view)
 
 
-def _plan(backend: Backend, left: Any, right: Any, dtype: DType | None, flat: bool) -> _Call:
-    """`flat` says whether the result is C-contiguous."""
-    shape, promoted = _result_shape(left.shape, right.shape), _promote(left.dtype, right.dtype)
+def _plan(
+    backend: Backend, left: Any, right: Any, dtype: DType | None, flat: bool, chosen: Shape | None
+) -> _Call:
+    """`flat` says whether the result is C-contiguous, and `chosen` is the shape of any indices."""
+    shape, promoted = (
+        _result_shape(left.shape, right.shape, chosen),
+        _promote(left.dtype, right.dtype),
+    )
     dtype = promoted if dtype is None else dtype
-    if 0 in left.shape or 0 in right.shape:
+    if 0 in (*left.shape, *right.shape, *shape):
         return _Call(shape, dtype, [], [], [], False, partial(_fill_with_zeros, backend))
 
     a, b, out = _Viewed(left), _Viewed(right), list[View]()
@@ -134,33 +171,33 @@ def _plan(backend: Backend, left: Any, right: Any, dtype: DType | None, flat: bo
     if len(left.shape) == 1:
         a.apply(partial(_with_axis, 0))
         out.append(itemgetter((..., None, slice(None))))
-    if len(left.shape) > 2 and len(right.shape) <= 2 and flat and (tall := _stacking(left)):
+    stacks = len(left.shape) > 2 and len(right.shape) <= 2 and not isinstance(left, Oriented)
+    if stacks and flat and (tall := _stacking(left)):
         a.apply(tall)
         out.append(methodcaller("reshape", a.value.shape[0], -1))
     b.apply(attrgetter("swapped") if isinstance(right, Parts | Oriented) else _swapped)
 
     x, weights = a, b
-    if exchanged := _merit_as_weights(a.value) > _merit_as_weights(b.value):
+    if exchanged := chosen is None and _merit_as_weights(a.value) > _merit_as_weights(b.value):
         x, weights = b, a
         out.append(_swapped)
-    wide = FLOAT64 in (promoted, dtype)
     for operand in x, weights:
         if isinstance(operand.value, Oriented):
-            usable = operand is weights and not (operand.value.transposed or wide)
+            usable = operand is weights and not operand.value.transposed
             operand.apply(attrgetter("weights") if usable else Oriented.unshuffled)
 
-    batch = np.broadcast_shapes(x.value.shape[:-2], weights.value.shape[:-2])
-    problem = MatmulProblem(batch, described(x.value), described(weights.value), dtype)
-    if not isinstance(weights.value, Parts | Shuffled):
-        multiply = each_matrix(backend, problem, lambda _: partial(multiply_dense, backend, wide))
-    elif wide:
-        multiply = each_matrix(backend, problem, lambda _: partial(multiply_in_float64, backend))
+    leads = x.value.shape[:-2], weights.value.shape[:-2] if chosen is None else chosen
+    operands = described(x.value), described(weights.value)
+    problem = MatmulProblem(np.broadcast_shapes(*leads), *operands, dtype, chosen is not None)
+    wide = FLOAT64 in (promoted, dtype)
+    if wide or not isinstance(weights.value, Parts | Shuffled):
+        multiply = each_matrix(backend, problem, partial(plan_by_decoding, backend, wide))
     else:
         multiply = backend.plan_matmul(problem)
     return _Call(shape, dtype, a.views, b.views, out, exchanged, multiply)
 
 
-def _fill_with_zeros(backend: Backend, a: Any, b: Any, out: Array) -> None:
+def _fill_with_zeros(backend: Backend, a: Any, b: Any, out: Array, *indices: Array) -> None:
     with backend.active():
         out.fill(0)
 
@@ -181,7 +218,7 @@ def _merit_as_weights(operand: Any) -> tuple[int, int]:
     faster, or affine, which only weights may be in an integer product.
     """
     if isinstance(operand, Oriented):
-        return 2 - operand.transposed, operand.shape[0]
+        return 2 - operand.transposed, operand.shape[-2]
     if not isinstance(operand, Parts):
         return 0, 0
     along_depth = operand.axis == operand.ndim - 1

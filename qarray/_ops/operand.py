@@ -11,14 +11,15 @@ from ..backends.protocol import Backend, Shuffled
 
 
 class Oriented(NamedTuple):
-    """Preshuffled `[N, K]` weights, or their transpose."""
+    """Preshuffled `[..., N, K]` weights, or the same with the last two axes exchanged."""
 
     weights: Shuffled
     transposed: bool
 
     @property
     def shape(self) -> Shape:
-        return self.weights.shape[::-1] if self.transposed else self.weights.shape
+        shape = self.weights.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
 
     @property
     def dtype(self) -> DType:

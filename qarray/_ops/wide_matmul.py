@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
-from .._common import FLOAT32, FLOAT64, Array
-from .._parts import Parts
+from .._common import FLOAT32, FLOAT64, Array, DType
+from .._parts import Layout, Parts
 from .._parts.spans import WINDOW_VALUES, windows
-from ..backends.protocol import Backend
+from ..backends.protocol import Backend, Dense, Matmul, MatmulProblem
 from .dequantize import decode
 
 
-def multiply_dense(backend: Backend, wide: bool, a: Array, b: Array, out: Array) -> None:
-    """`out = a @ b.T`."""
+def plan_by_decoding(backend: Backend, wide: bool, problem: MatmulProblem) -> Matmul:
+    """`out = a @ b.T` for matrices, in float64 if `wide`."""
+    if isinstance(problem.b, Dense):
+        return partial(_multiply_dense, backend, FLOAT64 if wide else FLOAT32)
+    if isinstance(problem.b, Layout):
+        return backend.plan_float64_matmul(problem) or partial(_multiply_in_float64, backend)
+    multiply = plan_by_decoding(backend, wide, problem._replace(b=problem.b.layout))
+    return lambda a, b, out: multiply(a, b.plain(), out)
+
+
+def _multiply_dense(backend: Backend, total: DType, a: Any, b: Array, out: Array) -> None:
     with backend.active():
-        xp, total = backend.xp, FLOAT64 if wide else FLOAT32
-        out[...] = xp.asarray(a, total) @ xp.asarray(b, total).T
+        a = decode(backend, a, total) if isinstance(a, Parts) else backend.xp.asarray(a, total)
+        out[...] = a @ backend.xp.asarray(b, total).T
 
 
-def multiply_in_float64(backend: Backend, a: Array | Parts, b: Any, out: Array) -> None:
+def _multiply_in_float64(backend: Backend, a: Array | Parts, b: Any, out: Array) -> None:
     """`out = a @ b.T`, a decoded window at a time."""
     with backend.active():
         total = out if out.dtype == FLOAT64 else backend.empty(out.shape, FLOAT64)

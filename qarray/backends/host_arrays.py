@@ -10,6 +10,7 @@ import numpy as np
 from .._common import Array, DType, Shape
 from .._parts import Parts
 from .._parts.packing import sign_extend, unpack
+from .protocol import Matmul, MatmulProblem
 
 
 class HostArrays:
@@ -34,6 +35,9 @@ class HostArrays:
             array.base.flags.writeable = False
         array.flags.writeable = False
         return array.view()
+
+    def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
+        return None
 
     def codes(self, parts: Parts) -> Array:
         element = parts.element

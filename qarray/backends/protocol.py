@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._common import Array, DType, Shape
 from .._parts import Layout, Parts
+from .._parts.stacks import matrix_at
 from .._scheme.rules import Rule
 
 
@@ -32,11 +33,11 @@ class Dense(NamedTuple):
 class Shuffling(NamedTuple):
     """Preshuffled weights, apart from their bits."""
 
-    layout: Layout  # of the plain matrix
+    layout: Layout  # of the plain array
 
 
 class Shuffled(ABC):
-    """`[N, K]` weights, arranged by the back end that subclasses this."""
+    """`[..., N, K]` weights, arranged by the back end that subclasses this."""
 
     def __init__(self, backend: Backend, layout: Layout, nbytes: int) -> None:
         self.backend, self.layout, self.nbytes = backend, layout, nbytes
@@ -45,6 +46,10 @@ class Shuffled(ABC):
     @abstractmethod
     def plain(self) -> Parts:
         """The exact inverse of `Backend.preshuffle`."""
+
+    @abstractmethod
+    def matrix_at(self, index: Shape) -> Shuffled:
+        """One matrix of a stack."""
 
 
 class Unshuffled(Shuffled):
@@ -56,6 +61,9 @@ class Unshuffled(Shuffled):
 
     def plain(self) -> Parts:
         return self.parts
+
+    def matrix_at(self, index: Shape) -> Shuffled:
+        return Unshuffled(self.backend, matrix_at(self.backend, self.parts, index))
 
 
 def described(operand: Array | Parts | Shuffled) -> Any:
@@ -87,17 +95,22 @@ class MatmulProblem(NamedTuple):
 
     The operands' leading axes broadcast to `batch`, and parts are packed along any axis. `out` has
     any strides and overlaps nothing.
+
+    If `indexed`, the plan's last argument is an int64 array that broadcasts to `batch`, and each
+    product takes the matrix of `b` at that flat position. Negatives count from the end. On the host
+    they are in range; a GPU gives NaN for one that is not.
     """
 
     batch: Shape
     a: Dense | Layout  # a dense type is one that float32 holds
     b: Layout | Shuffling
     dtype: DType  # of `out`: float16, bfloat16 or float32
+    indexed: bool = False
 
 
 Quantize: TypeAlias = Callable[[Array, Parts, Any], int]  # (x, out, importance) to `rules`' flags
 Dequantize: TypeAlias = Callable[[Parts, Array], None]  # (source, out)
-Matmul: TypeAlias = Callable[[Any, Any, Array], None]  # (a, b, out)
+Matmul: TypeAlias = Callable[..., Any]  # (a, b, out), and then any indices
 
 
 class Backend(Protocol):
@@ -138,5 +151,8 @@ class Backend(Protocol):
 
     def plan_matmul(self, problem: MatmulProblem) -> Matmul: ...
 
+    def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
+        """A product of two matrices that is summed in float64, if there is a kernel for it."""
+
     def preshuffle(self, parts: Parts) -> Shuffled:
-        """Arrange 2-D parts, which may be empty or packed along either axis, for matmul."""
+        """Arrange a matrix or a stack, which may be empty or packed along any axis, for matmul."""

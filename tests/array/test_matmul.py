@@ -105,3 +105,27 @@ def test_numpy_linalg_matmul_reaches_the_kernels():
     x = normal(2, 40)
     for w in W, qa.preshuffle(W):
         assert_same_bits(np.linalg.matmul(x, w.T), x @ w.T)
+
+
+@pytest.mark.parametrize(
+    ("b", "indices", "error", "message"),
+    [
+        (W[None].mT, [0, 1], IndexError, "index 1 is out of bounds for axis 0 with size 1"),
+        (W[None].mT, [-2], IndexError, "index -2 is out of bounds"),
+        (W[None].mT, [True], IndexError, "must be integers"),
+        (W[None].mT, [0.0], IndexError, "cannot index with"),
+        (W[None].mT, [0, 0, 0], ValueError, r"b\[indices\] has shape \(3, 40, 6\)"),
+        (W[None], [0], ValueError, "did you mean b.mT"),
+        (W.T, [0], ValueError, r"stack of matrices.*\(40, 6\)"),
+    ],
+    ids=lambda value: "",
+)
+def test_bad_indices_are_refused(b, indices, error, message):
+    with pytest.raises(error, match=message):
+        qa.matmul(normal(2, 1, 40), b, indices=indices)
+
+
+def test_indices_also_choose_among_dense_matrices():
+    stack = normal(3, 40, 5)
+    for a in W, W.dequantize():
+        assert_obeys_law(qa.matmul(a, stack, indices=[2, 0]), a, stack[[2, 0]])

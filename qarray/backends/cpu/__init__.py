@@ -17,6 +17,7 @@ from ..protocol import (
     Shuffled,
 )
 from . import dequantize, matmul, memory, quantize
+from .batch_plan import plan_batch
 from .jit import threads
 from .jit.isa import Isa, supported
 from .preshuffle import Panels
@@ -38,7 +39,11 @@ class CpuBackend(HostArrays):
         return dequantize.plan_dequantize(self.isa, problem)
 
     def plan_matmul(self, problem: MatmulProblem) -> Matmul:
-        return each_matrix(self, problem, partial(matmul.plan_matmul, self.isa))
+        batched = (problem.batch or problem.indexed) and plan_batch(self.isa, problem)
+        return batched or each_matrix(self, problem, partial(matmul.plan_matmul, self.isa))
+
+    def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
+        return matmul.plan_float64(self.isa, problem)
 
     def preshuffle(self, parts: Parts) -> Shuffled:
-        return Panels(self, self.isa, parts)
+        return Panels.of(self, self.isa, parts)

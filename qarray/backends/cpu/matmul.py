@@ -12,9 +12,15 @@ from ..._common import FLOAT32, Array, ceil_div, round_up
 from ..._parts import Layout, Parts
 from ..._parts.spans import spans
 from ..protocol import Dense, DequantizeProblem, Matmul, MatmulProblem, described
+from .codec.formats import STEP, format_of
+from .codec.stored import stored_argument
 from .dequantize import plan_dequantize
+from .jit.compiler import compiled
 from .jit.isa import Isa
+from .jit.threads import Launch
+from .kernels import float64
 from .kernels.activations import CHUNK
+from .kernels.gemm import FEW_ROWS
 from .matmul_plan import plan_slab
 from .sheets import in_place
 from .staging import readable
@@ -40,6 +46,26 @@ def plan_matmul(isa: Isa, problem: MatmulProblem) -> Matmul:
                 lines, slab = slab.swapped, np.empty(slab.shape, FLOAT32)
                 plan_decoding(DequantizeProblem(lines.layout, Dense.of(slab.T)))(lines, slab.T)
             plan_for(described(slab))(slab, b, out[rows])
+
+    return run
+
+
+def plan_float64(isa: Isa, problem: MatmulProblem) -> Matmul | None:
+    """For few rows. With more, decoding for BLAS costs little beside the product."""
+    _, a, b, *_ = problem
+    if not (
+        isinstance(a, Dense) and isinstance(b, Layout) and b.axis == 1 and a.shape[0] <= FEW_ROWS
+    ):
+        return None
+    rows, depth = a.shape
+    kernel = compiled(float64.multiply, isa, format=format_of(b), rows=rows)
+    launch, stored = Launch(kernel, b.shape[0], rows * b.size), stored_argument(b)
+
+    def run(a: Array, b: Parts, out: Array) -> None:
+        x, sums = np.zeros((rows, round_up(depth, STEP))), np.empty(out.shape)
+        x[:, :depth] = a
+        launch(sums, x, stored(b))
+        out[...] = sums
 
     return run
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from enum import Enum
 from functools import cache
 from operator import attrgetter
@@ -17,7 +16,7 @@ from ..protocol import Dense, Matmul, MatmulProblem, Shuffling
 from .codec.formats import GRAINS, SEGMENT, STEP, Format, format_of, panel_format_of
 from .codec.integers import Integers, integers_of
 from .codec.quads import period_of
-from .codec.stored import stored_argument
+from .codec.stored import ABSENT, stored_argument
 from .jit.compiler import compiled
 from .jit.emitter import CACHE_LINE
 from .jit.isa import Isa
@@ -31,6 +30,7 @@ from .preshuffle import is_shuffled
 from .sheets import DTYPE_NAMES
 
 INTEGER_TILE_ROWS = 4  # taller tiles are no faster, and pad more
+SHORT_LINE = 256
 
 
 class Arrangement(Enum):
@@ -41,7 +41,7 @@ class Arrangement(Enum):
     PANELS = "preshuffled"
 
 
-class _Product(NamedTuple):
+class Product(NamedTuple):
     isa: Isa
     x: Dense | Layout
     w: Layout  # of its lines, so `[K, N]` if they run across
@@ -62,62 +62,78 @@ class _Product(NamedTuple):
         return (panel_format_of if self.arrangement is Arrangement.PANELS else format_of)(self.w)
 
     @property
+    def reads_lines(self) -> bool:
+        """Whether few rows meet plain lines. Short lines cost less in panels than one by one."""
+        short = self.arrangement is Arrangement.LINES and self.depth <= SHORT_LINE
+        return (
+            self.rows <= gemm.FEW_ROWS and self.arrangement is not Arrangement.PANELS and not short
+        )
+
+    @property
     def work(self) -> int:
         return self.w.size * (self.rows + 3) // 8
 
 
-class _Launches(NamedTuple):
+class Launches(NamedTuple):
     packed_bytes: int
     pack: Launch  # takes the packed buffer and the activations
     multiply: Launch  # takes the output, the packed buffer and the weights
+    scales_sums: bool
     x_table: Array | None = None  # in place of the element's own
     w_table: Array | None = None
 
 
-def plan_slab(isa: Isa, problem: MatmulProblem) -> Matmul:
-    """For activations that a kernel can pack whole, as they lie."""
-    _, x, b, dtype = problem
+def product_of(isa: Isa, problem: MatmulProblem) -> Product:
+    _, x, b, dtype, _ = problem
     if isinstance(b, Shuffling):
         w, arrangement = b.layout._replace(axis=1), Arrangement.PANELS
     else:
         w, arrangement = b.lines(), Arrangement.LINES if b.axis == 1 else Arrangement.ACROSS
-    product = _Product(isa, x, w, arrangement, RESULT_TYPES.index(dtype.name))
-    forms = _integer_forms(product)
-    fast = _runner(product, _plan_integer(product, *forms) if forms else _plan_float(product))
-    if not forms and (product.rows > gemm.FEW_ROWS or arrangement is Arrangement.ACROSS):
+    return Product(isa, x, w, arrangement, RESULT_TYPES.index(dtype.name))
+
+
+def plan_launches(product: Product, careful: bool = False) -> Launches:
+    """The fastest kernels scale a run's sum, which can overflow where the scaled terms would not.
+
+    If they report a sum that is not finite, the product is made again with `careful` ones.
+    """
+    forms = None if careful else _integer_forms(product)
+    return _plan_integer(product, *forms) if forms else _plan_float(product, careful)
+
+
+def plan_slab(isa: Isa, problem: MatmulProblem) -> Matmul:
+    """For activations that a kernel can pack whole, as they lie."""
+    product = product_of(isa, problem)
+    launches = plan_launches(product)
+    fast = _runner(product, launches)
+    if not launches.scales_sums:
         return fast
-    careful = cache(lambda: _runner(product, _plan_float(product, decodes_first=True)))
-
-    def run(a: Any, b: Any, out: Array) -> None:
-        # These kernels scale a run's sum, which can overflow where the scaled terms would not.
-        if fast(a, b, out):
-            careful()(a, b, out)
-
-    return run
+    careful = cache(lambda: _runner(product, plan_launches(product, careful=True)))
+    return lambda a, b, out: fast(a, b, out) and careful()(a, b, out)
 
 
-def _runner(product: _Product, launches: _Launches) -> Callable[[Any, Any, Array], Any]:
+def _runner(product: Product, launches: Launches) -> Matmul:
     """A function that multiplies, and returns whether any sum was not finite."""
-    size, pack, multiply, x_table, w_table = launches
+    size, pack, multiply, _, x_table, w_table = launches
     x_stored = stored_argument(product.x, x_table) if isinstance(product.x, Layout) else None
     w_stored = stored_argument(product.w, w_table)
-    lines_of = _LINES_OF.get(product.arrangement)
+    lines_of = LINES_OF.get(product.arrangement)
 
     def run(a: Any, b: Any, out: Array) -> int:
         packed = np.empty(size, np.uint8)
         pack(packed, x_stored(a) if x_stored else a)
-        return multiply(out, packed, w_stored(lines_of(b) if lines_of else b))
+        return multiply((out, ABSENT), packed, w_stored(lines_of(b) if lines_of else b))
 
     return run
 
 
-_LINES_OF = {Arrangement.PANELS: attrgetter("parts"), Arrangement.ACROSS: attrgetter("swapped")}
+LINES_OF = {Arrangement.PANELS: attrgetter("parts"), Arrangement.ACROSS: attrgetter("swapped")}
 
 
-def _plan_float(product: _Product, decodes_first: bool = False) -> _Launches:
+def _plan_float(product: Product, decodes_first: bool = False) -> Launches:
     isa, x, w, arrangement, _ = product
     (rows, depth), fields, padded_rows = x.shape, 1, product.rows
-    if rows > gemm.FEW_ROWS or arrangement is Arrangement.PANELS or decodes_first:
+    if decodes_first or not product.reads_lines:
         padded_rows, multiply = _plan_panels(product, decodes_first)
     elif arrangement is Arrangement.ACROSS:
         multiply = _plan_across(product)
@@ -128,20 +144,18 @@ def _plan_float(product: _Product, decodes_first: bool = False) -> _Launches:
     else:
         kernel = compiled(activations.pack_dense, isa, dtype=DTYPE_NAMES[x.dtype], fields=fields)
     pack = Launch(kernel, padded_rows, rows * depth, padded_rows)
-    return _Launches(
-        4 * padded_rows * round_up(depth, activations.padding_of(isa.lanes, fields)) + CACHE_LINE,
-        pack,
-        multiply,
-    )
+    size = 4 * padded_rows * round_up(depth, activations.padding_of(isa.lanes, fields)) + CACHE_LINE
+    scales_sums = rows <= gemm.FEW_ROWS and arrangement is not Arrangement.ACROSS
+    return Launches(size, pack, multiply, scales_sums)
 
 
-def _plan_lines(product: _Product, planes: int = 0) -> Launch:
+def _plan_lines(product: Product, planes: int = 0) -> Launch:
     isa, w = product.isa, product.w
     kernel = compiled(gemv.gemv, isa, format=format_of(w), rows=product.rows, planes=planes)
     return Launch(kernel, ceil_div(w.shape[0], gemv.UNIT_LINES), product.work, product.out_type)
 
 
-def _plan_across(product: _Product) -> Launch:
+def _plan_across(product: Product) -> Launch:
     # Long pieces of a line stream best, and the sums do not depend on the cut.
     isa, w = product.isa, product.w
     columns = min(round_up(ceil_div(w.shape[1], 8), 4 * GRAINS[0]), SEGMENT)
@@ -149,7 +163,7 @@ def _plan_across(product: _Product) -> Launch:
     return Launch(kernel, ceil_div(w.shape[1], columns), product.work, product.out_type, columns)
 
 
-def _blocking(product: _Product, height: int, span: int) -> tuple[int, Blocking[int]]:
+def _blocking(product: Product, height: int, span: int) -> tuple[int, Blocking[int]]:
     """The number of units and their sizes, for tiles of `height` rows."""
     isa, _, w, arrangement, out_type = product
     across = arrangement is Arrangement.ACROSS
@@ -180,7 +194,7 @@ def _blocking(product: _Product, height: int, span: int) -> tuple[int, Blocking[
     )  # fmt: skip
 
 
-def _plan_panels(product: _Product, decodes_first: bool) -> tuple[int, Launch]:
+def _plan_panels(product: Product, decodes_first: bool) -> tuple[int, Launch]:
     isa, rows, format = product.isa, product.rows, product.format
     height, tallest = rows, isa.registers * 3 // 4 // isa.panel_vectors
     many = rows > gemm.FEW_ROWS or decodes_first
@@ -195,7 +209,7 @@ def _plan_panels(product: _Product, decodes_first: bool) -> tuple[int, Launch]:
     return blocking.padded_rows, Launch(kernel, units, product.work, blocking)
 
 
-def _integer_forms(product: _Product) -> tuple[Integers, Integers] | None:
+def _integer_forms(product: Product) -> tuple[Integers, Integers] | None:
     """Both operands as integers, if the integer kernel can multiply them."""
     isa, x, w, arrangement, _ = product
     if not isinstance(x, Layout) or arrangement is Arrangement.ACROSS or x.scheme.affine:
@@ -215,12 +229,12 @@ def _group(x: Layout, w: Layout, step: int) -> int:
     return group if group >= step else 0
 
 
-def _plan_integer(product: _Product, left: Integers, right: Integers) -> _Launches:
-    isa, x, w, arrangement, _ = product
+def _plan_integer(product: Product, left: Integers, right: Integers) -> Launches:
+    isa, x, w, *_ = product
     assert isinstance(x, Layout)
     (rows, depth), format = x.shape, product.format
     records: Records | LaneRecords
-    if arrangement is Arrangement.LINES and rows <= gemm.FEW_ROWS and not format.affine:
+    if product.reads_lines and not format.affine:
         records, padded_rows = LaneRecords.of(isa, format, rows), rows
         multiply = _plan_lines(product, right.planes)
     else:
@@ -242,4 +256,4 @@ def _plan_integer(product: _Product, left: Integers, right: Integers) -> _Launch
     )  # fmt: skip
     pack = Launch(packer, padded_rows, rows * depth, padded_rows, right.bias)
     size = records.nbytes(padded_rows, depth) + CACHE_LINE
-    return _Launches(size, pack, multiply, left.signed, right.tables)
+    return Launches(size, pack, multiply, True, left.signed, right.tables)

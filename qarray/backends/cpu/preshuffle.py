@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ..._common import UINT32, Array, Shape, ceil_div
 from ..._parts import Layout, Parts
 from ..._parts.packing import pack, unpack, word_count
+from ..._parts.stacks import matrix_at, matrix_layout
 from ..protocol import Backend, Shuffled
 from .codec.formats import STEP, panel_format_of
 from .jit.compiler import compiled
@@ -19,81 +21,96 @@ from .memory import empty
 from .sheets import STAGED_VALUES
 
 
-def _to_panels(isa: Isa, matrix: Array, columns: int) -> Array:
-    """`[panels][columns * panel width]`, where `columns` may add padding."""
-    width = isa.panel_width
-    panels = empty((ceil_div(len(matrix), width), columns * width), matrix.dtype)
+def _to_panels(isa: Isa, matrices: Array, columns: int) -> Array:
+    """`[...][panels][columns * panel width]`, where `columns` may add padding."""
+    (*lead, rows, _), width = matrices.shape, isa.panel_width
+    panels = empty((*lead, ceil_div(rows, width), columns * width), matrices.dtype)
     if panels.size:
-        kernel = compiled(shuffle.to_panels, isa, width=8 * matrix.itemsize)
-        Launch(kernel, len(panels), 4 * panels.size)(matrix, panels)
+        kernel = compiled(shuffle.to_panels, isa, width=8 * matrices.itemsize)
+        launch = Launch(kernel, panels.shape[-2], 4 * math.prod(panels.shape[-2:]))
+        for index in np.ndindex(*lead):
+            launch(matrices[index], panels[index])
     return panels
 
 
 def _from_panels(isa: Isa, panels: Array, rows: int, columns: int) -> Array:
-    width, (count, size) = isa.panel_width, panels.shape
-    lines = panels.reshape(count, size // width, width)[:, :columns].swapaxes(1, 2)
-    return np.ascontiguousarray(lines.reshape(count * width, columns)[:rows])
+    width, (*lead, count, size) = isa.panel_width, panels.shape
+    lines = panels.reshape(*lead, count, size // width, width)[..., :columns, :].swapaxes(-1, -2)
+    return np.ascontiguousarray(lines.reshape(*lead, count * width, columns)[..., :rows, :])
 
 
 def _regroup(isa: Isa, lines: Layout, panels: Array, inverse: bool) -> None:
     format = panel_format_of(lines)
     if format.regrouped and panels.size:
         kernel = compiled(shuffle.regroup, isa, bits=format.bits, flip=format.flip, inverse=inverse)
+        panels = panels.reshape(-1, panels.shape[-1])
         Launch(kernel, len(panels), 8 * panels.size)(panels)
 
 
-def _repacked(parts: Parts) -> Parts:
-    """A matrix with the same codes, packed along its other axis."""
-    lines, bits = parts.lines(), parts.element.bits
-    rows, length = lines.shape
-    words = np.empty((length, word_count(rows, bits)), UINT32)
-    step = STEP * ceil_div(STAGED_VALUES, STEP * max(length, 1))
-    for row in range(0, rows, step):
-        codes = unpack(lines.words[row : row + step], bits, length)
-        words[:, word_count(row, bits) : word_count(row + step, bits)] = pack(codes.T, bits)
-    turned = lines.rearranged(
-        (length, rows), 1, words, lambda edges: (edges[::-1], lambda grid: grid.T.copy())
-    )
-    return turned.swapped if parts.axis == 1 else turned
+def _packed_along(parts: Parts, axis: int) -> Parts:
+    """The same codes, repacked a piece of the new axis at a time."""
+    if axis == parts.axis:
+        return parts
+    lines, bits = parts.layout._replace(axis=axis).lines(), parts.element.bits
+    words, length = np.moveaxis(np.empty(lines.word_shape, UINT32), -1, axis), lines.shape[-1]
+    step = STEP * ceil_div(STAGED_VALUES, STEP * max(math.prod(lines.shape[:-1]), 1))
+    before = (slice(None),) * axis
+    for start in range(0, length, step):
+        piece = np.moveaxis(parts.words[(*before, slice(start, start + step))], parts.axis, -1)
+        codes = np.moveaxis(unpack(piece, bits, parts.shape[parts.axis]), -1, parts.axis)
+        span = slice(word_count(start, bits), word_count(start + step, bits))
+        words[(*before, span)] = np.moveaxis(pack(np.moveaxis(codes, axis, -1), bits), -1, axis)
+
+    def adjacent(grid: Array) -> Array:
+        return np.moveaxis(np.moveaxis(grid, axis, -1).copy(), -1, axis)
+
+    return parts.rearranged(parts.shape, axis, words, lambda edges: (edges, adjacent))
 
 
 def is_shuffled(block: Shape) -> bool:
     """Blocks that span several lines keep their plain grids, which shuffling would repeat."""
-    return block[0] == 1
+    return block[-2] == 1
 
 
 class Panels(Shuffled):
     """`parts` describes the weights packed along K, but its arrays are the panels."""
 
-    def __init__(self, backend: Backend, isa: Isa, source: Parts) -> None:
-        self.isa = isa
-        plain = source if source.axis == 1 else _repacked(source)
-        steps = ceil_div(plain.shape[1], STEP)
-        words = _to_panels(isa, plain.words, steps * plain.element.bits)
+    def __init__(self, backend: Backend, isa: Isa, layout: Layout, parts: Parts) -> None:
+        super().__init__(backend, layout, parts.nbytes)
+        self.isa, self.parts = isa, parts
+
+    @classmethod
+    def of(cls, backend: Backend, isa: Isa, source: Parts) -> Panels:
+        plain = _packed_along(source, source.ndim - 1)
+        words = _to_panels(isa, plain.words, ceil_div(plain.shape[-1], STEP) * plain.element.bits)
         _regroup(isa, plain.layout, words, inverse=False)
 
         def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
             if is_shuffled(block):
-                return block, lambda grid: _to_panels(isa, grid, grid.shape[1])
+                return block, lambda grid: _to_panels(isa, grid, grid.shape[-1])
             return block, np.copy
 
-        self.parts = plain.rearranged(plain.shape, 1, words, regrid)
-        super().__init__(backend, source.layout, self.parts.nbytes)
+        panels = plain.rearranged(plain.shape, plain.axis, words, regrid)
+        return cls(backend, isa, source.layout, panels)
+
+    def matrix_at(self, index: Shape) -> Panels:
+        parts = matrix_at(self.backend, self.parts, index)
+        return Panels(self.backend, self.isa, matrix_layout(self.layout), parts)
 
     def plain(self) -> Parts:
-        parts, (rows, length) = self.parts, self.shape
-        words = parts.words
+        isa, parts, words, (rows, length) = self.isa, self.parts, self.parts.words, self.shape[-2:]
         if panel_format_of(parts.layout).regrouped:
             words = words.copy()
-            _regroup(self.isa, parts.layout, words, inverse=True)
-        words = _from_panels(self.isa, words, rows, word_count(length, parts.element.bits))
+            _regroup(isa, parts.layout, words, inverse=True)
+        words = _from_panels(isa, words, rows, parts.layout.word_shape[-1])
 
         def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
             if is_shuffled(block):
                 return block, lambda grid: _from_panels(
-                    self.isa, grid, rows, ceil_div(length, block[1])
+                    isa, grid, rows, ceil_div(length, block[-1])
                 )
             return block, np.asarray
 
-        plain = parts.rearranged(parts.shape, 1, words, regrid)
-        return plain if self.layout.axis == 1 else _repacked(plain)
+        return _packed_along(
+            parts.rearranged(self.shape, parts.axis, words, regrid), self.layout.axis
+        )

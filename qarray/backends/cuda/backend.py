@@ -68,6 +68,9 @@ class CudaBackend:
     def plan_matmul(self, problem: MatmulProblem) -> Matmul:
         return each_matrix(self, problem, lambda matrices: self._on_device(matmul.multiply))
 
+    def plan_float64_matmul(self, problem: MatmulProblem) -> None:
+        """cuBLAS takes these."""
+
     def _on_device(self, launch: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
         def run(*arrays: Any) -> Any:
             with self.active():
@@ -77,4 +80,8 @@ class CudaBackend:
 
     def preshuffle(self, parts: Parts) -> Shuffled:
         with self.active():
-            return Tiled(self, self.gpu, parts) if can_tile(parts) else Unshuffled(self, parts)
+            return (
+                Tiled(self, self.gpu, parts)
+                if parts.ndim == 2 and can_tile(parts)
+                else Unshuffled(self, parts)
+            )

@@ -47,6 +47,9 @@ class Tiled(Shuffled):
         with self.gpu.active():
             return self.lines(0, self.shape[0])
 
+    def matrix_at(self, index: tuple[int, ...]) -> Shuffled:
+        return self
+
     def lines(self, start: int, stop: int) -> Parts:
         """A plain copy of lines `start:stop`, where `start` is on a tile's edge."""
         layout = self.layout._replace(shape=(stop - start, self.shape[1]))

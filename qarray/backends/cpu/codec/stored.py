@@ -41,20 +41,22 @@ def stored_argument(layout: Layout, table: Array | None = None) -> Callable[[Par
 class Stored(Bundle):
     """Lines of `length` values along rows, or the panels that they were preshuffled into."""
 
+    ITEMS = 7
+
     def __init__(self, arrays: Value) -> None:
         super().__init__(arrays)
-        self.words, self.scales, self.affine = (Matrix(self._items[i]) for i in range(3))
-        self.table, sizes = data_of(self._items[5]), data_of(self._items[6]).view(I64)
+        self.words, self.scales, self.affine = (Matrix(self.items[i]) for i in range(3))
+        self.table, sizes = data_of(self.items[5]), data_of(self.items[6]).view(I64)
         self.length, self.block_rows, self.block_columns = (sizes[i] for i in range(3))
         self.global_rows, self.global_columns = sizes[3], sizes[4]
 
     def global_grids(self, outer: Outer) -> list[Matrix]:
         """The global scales, and any global offsets, unless one block is the whole matrix."""
-        return [Matrix(self._items[3 + term]) for term in range(1 + outer.offsets)]
+        return [Matrix(self.items[3 + term]) for term in range(1 + outer.offsets)]
 
     def global_terms(self, outer: Outer, row: Value) -> list[Pointer]:
         """The global scales, and any global offsets, along a plain line."""
         item = STORAGE[outer.type]
         if outer.block == "matrix":
-            return [data_of(self._items[3 + term]).view(item) for term in range(1 + outer.offsets)]
+            return [data_of(self.items[3 + term]).view(item) for term in range(1 + outer.offsets)]
         return [grid.row(row // self.global_rows, item) for grid in self.global_grids(outer)]

@@ -9,10 +9,23 @@ from typing import Any
 from llvmlite import ir
 
 from .isa import Isa
-from .vectors import F32, I1, I8, I64, Index, Pointer, Type, Value, Variable, constant, width_of
+from .vectors import (
+    F32,
+    I1,
+    I8,
+    I32,
+    I64,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    constant,
+    width_of,
+)
 
 CACHE_LINE = 64
-SCRATCH_BYTES = 2 << 20  # per thread; pages that no kernel touches cost nothing
+SCRATCH_BYTES = 4 << 20  # per thread; pages that no kernel touches cost nothing
 
 
 class Emitter:
@@ -128,7 +141,9 @@ class Emitter:
 
 # Offsets in NumPy's array object, which are part of its C ABI. Reading them in the kernel saves
 # the microseconds that `.ctypes.data`, `.shape` and `.strides` would cost on every call.
-DATA_FIELD, SHAPE_FIELD, STRIDES_FIELD = (object.__basicsize__ + 8 * slot for slot in (0, 2, 3))
+DATA_FIELD, RANK_FIELD, SHAPE_FIELD, STRIDES_FIELD = (
+    object.__basicsize__ + 8 * i for i in range(4)
+)
 
 
 def _field(array: Value, offset: int, item: Type = I8) -> Pointer:
@@ -152,11 +167,44 @@ class Matrix:
         return (self.data + self.row_stride * index).view(item)
 
 
+class Tensor:
+    """A kernel argument that is a NumPy array of any rank. Axes count from the last, which is 1."""
+
+    def __init__(self, array: Value) -> None:
+        self.data, self.rank = data_of(array), Pointer.at(array + RANK_FIELD, I32).load().to(I64)
+        self._shape = _field(array, SHAPE_FIELD, I64) + self.rank
+        self._strides = _field(array, STRIDES_FIELD, I64) + self.rank
+
+    def extent(self, axis: Index) -> Value:
+        return self._shape[0 - axis]
+
+    def stride(self, axis: Index) -> Value:
+        return self._strides[0 - axis]
+
+
+def array_at(g: Emitter, data: Pointer, *shape_and_strides: Value) -> Value:
+    """What another kernel takes for a `Pointer`, or with a shape and strides for a `Matrix`."""
+    sizes, fields = g.buffer(I64, 4), g.buffer(I64, 4)
+    for slot, size in enumerate(shape_and_strides):
+        (sizes + slot).store(size)
+    for slot, field in (0, data), (2, sizes), (3, sizes + 2):
+        (fields + slot).store(field.address)
+    return fields.address - DATA_FIELD
+
+
+def bundle_of(g: Emitter, arrays: Sequence[Value]) -> Value:
+    """What another kernel takes for a `Bundle`."""
+    items = g.buffer(I64, len(arrays))
+    for slot, array in enumerate(arrays):
+        (items + slot).store(array)
+    return items.address - tuple.__basicsize__
+
+
 class Bundle:
     """A kernel argument that is a tuple of arrays. A subclass says what they are."""
 
     def __init__(self, arrays: Value) -> None:
-        self._items = Pointer.at(arrays + tuple.__basicsize__, I64)
+        self.items = Pointer.at(arrays + tuple.__basicsize__, I64)
 
 
 def aligned(pointer: Pointer) -> Pointer:

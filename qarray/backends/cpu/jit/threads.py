@@ -235,6 +235,10 @@ class Launch:
         slots = [n for each in map(_slots, kernel.kinds[supplied:], fixed) for n in each]
         self._fixed, self._pack = _packer(len(slots))(*slots), _packer(supplied)
 
+    def described(self) -> list[int]:
+        """For a kernel that makes this launch itself: its address, units and fixed arguments."""
+        return [self._kernel.address, self._units, *memoryview(self._fixed).cast("q")]
+
     def __call__(self, *arrays: Any) -> int:
         block = self._pack(*map(id, arrays)) + self._fixed
         if self._work < PARALLEL_WORK:

@@ -14,11 +14,11 @@ from ..codec.decode import Elements, Lines
 from ..codec.formats import STEP, Format
 from ..codec.quads import period_of
 from ..codec.stored import Stored
-from ..jit.emitter import CACHE_LINE, Emitter, Matrix
+from ..jit.emitter import CACHE_LINE, Emitter
 from ..jit.vectors import F32, I8, Pointer, Value
 from .activations import CHUNK, float_address
 from .panels import MOST_UNIT_COLUMNS, Blocking, Panel, Tile, units, walk_panels
-from .results import clear
+from .results import Output, clear
 
 FEW_ROWS = 4
 UNROLL = 4
@@ -124,7 +124,7 @@ def decodes_in_registers(format: Format, rows: int) -> bool:
 
 def gemm(
     g: Emitter,
-    out: Matrix,
+    out: Output,
     packed: Pointer,
     stored: Stored,
     blocking: Blocking[Value],
@@ -152,7 +152,7 @@ def gemm(
 
 def gemm_across(
     g: Emitter,
-    out: Matrix,
+    out: Output,
     packed: Pointer,
     stored: Stored,
     blocking: Blocking[Value],

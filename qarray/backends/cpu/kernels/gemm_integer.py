@@ -20,10 +20,11 @@ from ..codec.formats import Format
 from ..codec.integers import Planes
 from ..codec.quads import Words, period_of
 from ..codec.stored import Stored
-from ..jit.emitter import CACHE_LINE, Emitter, Matrix
+from ..jit.emitter import CACHE_LINE, Emitter
 from ..jit.vectors import F32, I32, Pointer, Value, Variable
 from .panels import Blocking, Panel, Tile, walk_panels
 from .records import CORRECTION, INTEGER_CHUNK, SCALE, SUM, Records
+from .results import Output
 
 LONGEST_GROUP = 256  # 256 products of two bytes and a scale's byte fit int32
 Cell = tuple[int, int]  # a row, and a vector across the panel
@@ -224,7 +225,7 @@ class _Multiplier:
 
 def gemm_integer(
     g: Emitter,
-    out: Matrix,
+    out: Output,
     packed: Pointer,
     stored: Stored,
     blocking: Blocking[Value],

@@ -12,11 +12,11 @@ from ..codec.formats import SEGMENT, WIDEST_READ, Format
 from ..codec.integers import Planes
 from ..codec.quads import period_of
 from ..codec.stored import Stored
-from ..jit.emitter import Emitter, Matrix, PaddedSource
+from ..jit.emitter import Emitter, PaddedSource
 from ..jit.vectors import F32, I32, Pointer, Value, Variable
 from .activations import CHUNK, float_address
 from .records import CORRECTION, SCALE, LaneRecords
-from .results import clear, write_results
+from .results import Output, clear, write_results
 
 UNIT_LINES = 16
 SUM_RUN = 256  # rows summed apart before they join the total, which keeps long sums accurate
@@ -29,7 +29,7 @@ def fields_of(format: Format) -> int:
 
 def gemv(
     g: Emitter,
-    out: Matrix,
+    out: Output,
     packed: Pointer,
     stored: Stored,
     out_type: Value,
@@ -51,7 +51,7 @@ def gemv(
         with g.loop(0, (stored.words.rows - first).min(UNIT_LINES), product.lines) as line:
             for (i, row), sums in product.sums(packed, first + line, stored.length).items():
                 (results + row * UNIT_LINES + line + i).store(sums.reduce(Value.__add__))
-        with g.loop(0, rows) as at:
+        with g.loop(0, out.rows) as at:
             count = g.index(UNIT_LINES)
             write_results(g, out, out_type, at, first, results + at * UNIT_LINES, count)
 
@@ -199,7 +199,7 @@ class _IntegerProducts(_WordProducts):
 
 def gemv_across(
     g: Emitter,
-    out: Matrix,
+    out: Output,
     packed: Pointer,
     stored: Stored,
     out_type: Value,
@@ -231,5 +231,5 @@ def gemv_across(
                         sums.store(vector.multiply_add(x[row], sums.load(lanes)))
             with g.loop(0, rows * unit_columns, lanes) as at:
                 (total + at).store((total + at).load(lanes) + (run + at).load(lanes))
-        with g.loop(0, rows) as at:
+        with g.loop(0, out.rows) as at:
             write_results(g, out, out_type, at, start, total + at * unit_columns, count)

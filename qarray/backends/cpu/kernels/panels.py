@@ -18,7 +18,7 @@ from ..codec.formats import SEGMENT, STEP, Format
 from ..codec.stored import Stored
 from ..jit.emitter import CACHE_LINE, Emitter, Matrix
 from ..jit.vectors import F32, I8, I32, Index, Integer, Pointer, Type, Value, Variable, width_of
-from .results import clear, write_results
+from .results import Output, clear, write_results
 from .shuffle import call_fill_panel
 
 MOST_UNIT_ROWS, MOST_UNIT_COLUMNS = 264, 256
@@ -53,7 +53,7 @@ class Unit(NamedTuple):
 
 
 @contextmanager
-def units(g: Emitter, out: Matrix, blocking: Blocking[Value]) -> Iterator[Unit]:
+def units(g: Emitter, out: Output, blocking: Blocking[Value]) -> Iterator[Unit]:
     """Loop over units, with their sums cleared before and written out after."""
     width, sums = g.isa.panel_width, g.buffer(F32, MOST_UNIT_ROWS * MOST_UNIT_COLUMNS)
     all_panels = out.columns.ceil_div(width)
@@ -198,7 +198,7 @@ class Panel:
 
 @contextmanager
 def walk_panels(
-    g: Emitter, out: Matrix, format: Format, stored: Stored, blocking: Blocking[Value]
+    g: Emitter, out: Output, format: Format, stored: Stored, blocking: Blocking[Value]
 ) -> Iterator[tuple[Unit, Panel, Pointer]]:
     """Loop over every unit's spans and panels, with the sums that each adds to."""
     with units(g, out, blocking) as unit:

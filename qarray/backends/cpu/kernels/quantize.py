@@ -37,7 +37,7 @@ class Source(Bundle):
 
     def __init__(self, arrays: Value) -> None:
         super().__init__(arrays)
-        self.x, self.importance = Matrix(self._items[0]), Matrix(self._items[1])
+        self.x, self.importance = Matrix(self.items[0]), Matrix(self.items[1])
 
 
 class Tiling(NamedTuple, Generic[Integer]):

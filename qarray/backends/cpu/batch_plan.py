@@ -1,0 +1,158 @@
+"""Planning a batch of products as one launch. See `kernels/batches.py`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..._common import Array, ceil_div, round_up
+from ..._parts import Layout
+from ..batches import matrices_of
+from ..protocol import Dense, Matmul, MatmulProblem, Shuffling
+from .codec.stored import ABSENT, stored_argument
+from .jit.compiler import compiled
+from .jit.isa import Isa
+from .jit.threads import Launch
+from .kernels.batches import (
+    LAUNCH_SLOTS,
+    MOST_ROWS,
+    PACKED_BYTES,
+    ROW_AXIS,
+    Numbering,
+    multiply_batch,
+)
+from .matmul import SLAB_VALUES
+from .matmul_plan import LINES_OF, Launches, plan_launches, product_of
+from .sheets import in_place
+from .staging import kernel_dtype
+
+ENOUGH_UNITS = 256  # for the threads to finish together
+TASK_WORK = 4000  # in the units of `threads.PARALLEL_WORK`
+_ITEMS = ("words", "scale_bits", "affine", "global_scale", "global_offset")  # of a `Stored`
+
+
+def plan_batch(isa: Isa, problem: MatmulProblem) -> Matmul | None:
+    """None if an operand would have to be repacked, or a few rows would not fit a task."""
+    a, b = problem.a, problem.b
+    stack = b.layout._replace(axis=b.layout.ndim - 1) if isinstance(b, Shuffling) else b
+    # Float rows take the most room, and a task's are padded by less than 16.
+    most_rows = min((PACKED_BYTES - 64) // (4 * round_up(a.shape[-1], 512)) - 15, MOST_ROWS)
+    if most_rows < 1 or stack.axis < stack.ndim - 2:
+        return None
+    if isinstance(a, Dense) and not in_place(a):
+        if math.prod(a.shape) > SLAB_VALUES:
+            return None
+        dtype = kernel_dtype(a)
+        copy = Dense(a.shape, (*a.strides[:-1], dtype.itemsize), dtype)  # only that stride counts
+        multiply = _Batch(isa, problem._replace(a=copy), stack, most_rows).run
+        return lambda a, *rest: multiply(np.ascontiguousarray(a, dtype), *rest)
+    if isinstance(a, Layout) and a.axis != a.ndim - 1:
+        return None
+    return _Batch(isa, problem, stack, most_rows).run
+
+
+def _varying(layout: Layout) -> tuple[int, ...]:
+    stored = layout.stored()
+    return tuple(i for i, name in enumerate(_ITEMS) if name in stored and stored[name][0])
+
+
+class _Batch:
+    def __init__(self, isa: Isa, problem: MatmulProblem, stack: Layout, most_rows: int) -> None:
+        a, self._problem = problem.a, problem
+        self._product = product_of(isa, matrices_of(problem))
+        self._lines_of = LINES_OF.get(self._product.arrangement)
+        self._kernel = compiled(
+            multiply_batch, isa,
+            x_varying=_varying(a) if isinstance(a, Layout) else None,
+            w_varying=_varying(stack), indexed=problem.indexed,
+        )  # fmt: skip
+        rows = a.shape[-2]
+        batch = list(enumerate(reversed(problem.batch), ROW_AXIS + 1))
+        matrices = [(i, n) for i, n in enumerate(reversed(stack.shape[:-2]), ROW_AXIS + 1) if n > 1]
+        # Axes along which the weights are shared come first, so that those rows are neighbours.
+        shared = [
+            each for each in batch if each[1] > 1 and (problem.indexed or each not in matrices)
+        ]
+        row_axes = [(ROW_AXIS, rows), *shared, *(() if problem.indexed else matrices)]
+        self._axes = np.array([*row_axes, *matrices], np.int64)
+        self._edges = np.ones((4, max(len(batch) + 2, stack.ndim) + 1), np.int64)
+        for first, layout in (0, a), (2, stack):
+            for level, block in enumerate(
+                reversed(layout.levels) if isinstance(layout, Layout) else ()
+            ):
+                self._edges[first + level, 1 : len(block) + 1] = block[::-1]
+        matrix_rows = rows * math.prod(extent for _, extent in shared)
+        task_rows = ceil_div(matrix_rows, ceil_div(matrix_rows, most_rows))
+        run = rows if (self._edges[:2, ROW_AXIS] == 1).all() else 1
+        self._numbering = Numbering(
+            len(row_axes), len(matrices), rows, run, 0, matrix_rows, task_rows
+        )
+        self._all_rows = rows * math.prod(problem.batch)
+        self._plan_task, self._plan_call = cache(self._task), cache(self._call)
+
+    def _task(self, rows: int, careful: bool) -> tuple[Launches, Array, int]:
+        """The launches for a task, the same as a table, and the table's address."""
+        product = self._product._replace(x=_with_rows(self._product.x, rows))
+        launches = plan_launches(product, careful)
+        assert launches.packed_bytes <= PACKED_BYTES
+        table = np.zeros((2, LAUNCH_SLOTS), np.int64)
+        for row, launch in zip(table, (launches.pack, launches.multiply), strict=True):
+            slots = launch.described()
+            row[: len(slots)] = slots
+        return launches, table, table.ctypes.data
+
+    def _call(self, tasks: int, rows: int, careful: bool) -> Callable[..., int]:
+        """For so many tasks, of which one has `rows` rows."""
+        launches, table, _ = self._plan_task(rows, careful)
+        product, lines_of, axes, edges = self._product, self._lines_of, self._axes, self._edges
+        x_stored: Any = lambda a: (a,)  # noqa: E731
+        if isinstance(product.x, Layout):
+            x_stored = stored_argument(product.x, launches.x_table)
+        w_stored, shares = (
+            stored_argument(product.w, launches.w_table),
+            ceil_div(ENOUGH_UNITS, tasks),
+        )
+        work = (product.w.size * (self._all_rows + 3 * tasks)) // 8 + TASK_WORK * tasks
+        launch = Launch(self._kernel, tasks * shares, work, self._numbering._replace(shares=shares))
+
+        def call(a: Any, b: Any, out: Array, listed: Array, order: Array) -> int:
+            weights = w_stored(lines_of(b) if lines_of else b)
+            return launch(out, x_stored(a), weights, (axes, edges, listed, order, table))
+
+        return call
+
+    def run(self, a: Any, b: Any, out: Array, indices: Array | None = None) -> None:
+        if self._attempt(a, b, out, indices, False):
+            self._attempt(a, b, out, indices, True)
+
+    def _attempt(self, a: Any, b: Any, out: Array, indices: Array | None, careful: bool) -> int:
+        *_, rows, _, _, matrix_rows, task_rows = self._numbering
+        if indices is None:
+            tasks = self._all_rows // matrix_rows * ceil_div(matrix_rows, task_rows)
+            return self._plan_call(tasks, task_rows, careful)(a, b, out, ABSENT, ABSENT)
+        if indices.shape != self._problem.batch:
+            indices = np.broadcast_to(indices, self._problem.batch)
+        chosen = indices.ravel()
+        order, listed, first = chosen.argsort(kind="stable"), [], 0
+        counts = np.bincount(chosen)
+        for matrix in counts.nonzero()[0].tolist():
+            last = first + rows * int(counts[matrix])
+            for start in range(first, last, task_rows):
+                count = min(task_rows, last - start)
+                listed.append((matrix, start, count, self._plan_task(_rounded(count), careful)[2]))
+            first = last
+        call = self._plan_call(len(listed), _rounded(listed[0][2]), careful)
+        return call(a, b, out, np.array(listed, np.int64), order)
+
+
+def _rounded(rows: int) -> int:
+    """Tasks of nearly one size share their kernels."""
+    return rows if rows <= 2 else round_up(rows, 4)
+
+
+def _with_rows(x: Dense | Layout, rows: int) -> Dense | Layout:
+    return x._replace(shape=(rows, x.shape[1]))
