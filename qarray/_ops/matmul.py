@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter, ge, itemgetter, methodcaller, or_
 from typing import Any, NamedTuple
 
@@ -123,13 +123,20 @@ def _result_shape(left: Shape, right: Shape, chosen: Shape | None) -> Shape:
         turned = "b.mT" if len(right) > 2 or chosen is not None else "b.T"
         advice = f"; did you mean {turned}?" if len(right) > 1 and left[-1] == right[-1] else ""
         raise ValueError(f"matmul's inner sizes differ, {left[-1]} and {depth}: {shapes}{advice}")
-    try:
-        batch = np.broadcast_shapes(left[:-2], right[:-2])
-    except ValueError:
-        raise ValueError(f"matmul's batch dimensions do not broadcast: {shapes}") from None
+    if (batch := _broadcast(left[:-2], right[:-2])) is None:
+        raise ValueError(f"matmul's batch dimensions do not broadcast: {shapes}")
     return (*batch, *left[-2:-1], *right[1:][-1:])
 
 
+@lru_cache(maxsize=256)
+def _broadcast(left: Shape, right: Shape) -> Shape | None:
+    try:
+        return np.broadcast_shapes(left, right)
+    except ValueError:
+        return None
+
+
+@lru_cache(maxsize=256)
 def _promote(left: DType, right: DType) -> DType:
     try:
         promoted = np.promote_types(left, right)
@@ -188,7 +195,7 @@ def _plan(
 
     leads = x.value.shape[:-2], weights.value.shape[:-2] if chosen is None else chosen
     operands = described(x.value), described(weights.value)
-    problem = MatmulProblem(np.broadcast_shapes(*leads), *operands, dtype, chosen is not None)
+    problem = MatmulProblem(_broadcast(*leads) or (), *operands, dtype, chosen is not None)
     wide = FLOAT64 in (promoted, dtype)
     if wide or not isinstance(weights.value, Parts | Shuffled):
         multiply = each_matrix(backend, problem, partial(plan_by_decoding, backend, wide))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ..batches import matrices_of
 from ..protocol import Dense, Matmul, MatmulProblem, Shuffling
 from .codec.stored import ABSENT, stored_argument
 from .jit.compiler import compiled
+from .jit.emitter import CACHE_LINE
 from .jit.isa import Isa
 from .jit.threads import Launch
 from .kernels.batches import (
@@ -38,21 +39,43 @@ _ITEMS = ("words", "scale_bits", "affine", "global_scale", "global_offset")  # o
 def plan_batch(isa: Isa, problem: MatmulProblem) -> Matmul | None:
     """None if an operand would have to be repacked, or a few rows would not fit a task."""
     a, b = problem.a, problem.b
-    stack = b.layout._replace(axis=b.layout.ndim - 1) if isinstance(b, Shuffling) else b
-    # Float rows take the most room, and a task's are padded by less than 16.
-    most_rows = min((PACKED_BYTES - 64) // (4 * round_up(a.shape[-1], 512)) - 15, MOST_ROWS)
-    if most_rows < 1 or stack.axis < stack.ndim - 2:
+    if isinstance(b, Layout) and b.axis < b.ndim - 2:
         return None
-    if isinstance(a, Dense) and not in_place(a):
-        if math.prod(a.shape) > SLAB_VALUES:
-            return None
-        dtype = kernel_dtype(a)
-        copy = Dense(a.shape, (*a.strides[:-1], dtype.itemsize), dtype)  # only that stride counts
-        multiply = _Batch(isa, problem._replace(a=copy), stack, most_rows).run
-        return lambda a, *rest: multiply(np.ascontiguousarray(a, dtype), *rest)
-    if isinstance(a, Layout) and a.axis != a.ndim - 1:
+    if isinstance(a, Layout):
+        return _plan(isa, _for_any_length(problem)) if a.axis == a.ndim - 1 else None
+    copies, dtype = not in_place(a), kernel_dtype(a)
+    # Kernels read strides as they run.
+    multiply = _plan(isa, _for_any_length(problem._replace(a=Dense(a.shape, (0, 0), dtype))))
+    if multiply is None or not copies:
+        return multiply
+    if math.prod(a.shape) > SLAB_VALUES:
         return None
-    return _Batch(isa, problem, stack, most_rows).run
+    return lambda a, *rest: multiply(np.ascontiguousarray(a, dtype), *rest)
+
+
+def _for_any_length(problem: MatmulProblem) -> MatmulProblem:
+    """With plain weights' lines rounded up to a power of two. Kernels count the lines as they run.
+
+    A growing cache has a new length at every step, and then needs a new plan only as it doubles.
+    """
+    _, a, b, *_ = problem
+    if isinstance(b, Shuffling):
+        return problem
+    axis = -1 if (across := b.axis == b.ndim - 2) else -2
+    if any(block[axis] > 1 for block in b.levels) or (across and isinstance(a, Layout)):
+        return problem
+    shape = list(b.shape)
+    shape[axis] = 1 << (shape[axis] - 1).bit_length()
+    a = a._replace(shape=(*a.shape[:-1], shape[-1]))
+    return problem._replace(a=a, b=b._replace(shape=tuple(shape)))
+
+
+@lru_cache(maxsize=64)
+def _plan(isa: Isa, problem: MatmulProblem) -> Matmul | None:
+    # Float rows take the most room. A few are padded to 4 at most, and more by less than 16.
+    room = (PACKED_BYTES - CACHE_LINE) // (4 * round_up(problem.a.shape[-1], 512))
+    most_rows = min(room - 15, MOST_ROWS) if room >= 20 else min(room, 4 if room >= 4 else 2)
+    return _Batch(isa, problem, most_rows).run if most_rows > 0 else None
 
 
 def _varying(layout: Layout) -> tuple[int, ...]:
@@ -61,8 +84,9 @@ def _varying(layout: Layout) -> tuple[int, ...]:
 
 
 class _Batch:
-    def __init__(self, isa: Isa, problem: MatmulProblem, stack: Layout, most_rows: int) -> None:
-        a, self._problem = problem.a, problem
+    def __init__(self, isa: Isa, problem: MatmulProblem, most_rows: int) -> None:
+        a, b, self._problem = problem.a, problem.b, problem
+        stack = b.layout._replace(axis=b.layout.ndim - 1) if isinstance(b, Shuffling) else b
         self._product = product_of(isa, matrices_of(problem))
         self._lines_of = LINES_OF.get(self._product.arrangement)
         self._kernel = compiled(

@@ -186,7 +186,7 @@ def _blocking(product: Product, height: int, span: int) -> tuple[int, Blocking[i
 
     format, global_width = format_of(w), 8 * np.dtype(w.scheme.global_type).itemsize
     return units, Blocking(
-        product.depth, padded_rows, unit_rows, unit_panels, span, out_type,
+        padded_rows, unit_rows, unit_panels, span, out_type,
         fill_words=fill(32, None),
         fill_scales=fill(format.scale_item.width, w.block_shape),
         fill_affine=fill(format.affine_item.width, w.block_shape),
@@ -198,7 +198,7 @@ def _plan_panels(product: Product, decodes_first: bool) -> tuple[int, Launch]:
     isa, rows, format = product.isa, product.rows, product.format
     height, tallest = rows, isa.registers * 3 // 4 // isa.panel_vectors
     many = rows > gemm.FEW_ROWS or decodes_first
-    if many:  # the taller tile is a little faster, unless it pads more
+    if rows > gemm.FEW_ROWS:  # the taller tile is a little faster, unless it pads more
         height = min(tallest, tallest * 2 // 3, key=lambda h: round_up(rows, h) * (1 + 0.5 / h))
     if product.arrangement is Arrangement.ACROSS:
         kernel = compiled(gemm.gemm_across, isa, format=format, rows=height)

@@ -126,3 +126,10 @@ def test_a_few_float64_rows_are_summed_in_float64(target, rows):
     x, w = normal(rows, 2100).astype(float) / 3, REFERENCE.quantize(varied(37, 2100), "q4_0")
     want = x @ REFERENCE.dequantize(w, np.float64).T
     np.testing.assert_allclose(target.matmul(x, w.T), want, rtol=0, atol=1e-11)
+
+
+def test_every_length_of_a_cache(target):
+    cache = REFERENCE.quantize(varied(2, 70, 128), "q8_0")
+    for length in range(30, 70, 3):
+        target.check_matmul(normal(2, 5, 128), cache[:, :length].mT)
+        target.check_matmul(normal(2, 5, length), cache[:, :length])

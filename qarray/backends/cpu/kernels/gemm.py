@@ -165,7 +165,7 @@ def gemm_across(
     lines = Lines(g, format, stored)
     stride = MOST_UNIT_COLUMNS + width  # not a power of two, or its rows would share cache sets
     decoded = g.buffer(F32, CHUNK * stride)
-    with units(g, out, blocking) as unit, g.pieces(0, blocking.depth, CHUNK) as (start, count):
+    with units(g, out, blocking) as unit, g.pieces(0, stored.words.rows, CHUNK) as (start, count):
         left = unit.first_panel * width
         columns = (out.columns - left).min(unit.panels * width)
         with g.loop(0, count) as i:

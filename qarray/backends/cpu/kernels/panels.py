@@ -28,7 +28,6 @@ STREAM_AHEAD = 4096  # bytes
 class Blocking(NamedTuple, Generic[Integer]):
     """How the product is cut up."""
 
-    depth: Integer
     padded_rows: Integer
     unit_rows: Integer
     unit_panels: Integer
@@ -58,7 +57,10 @@ def units(g: Emitter, out: Output, blocking: Blocking[Value]) -> Iterator[Unit]:
     width, sums = g.isa.panel_width, g.buffer(F32, MOST_UNIT_ROWS * MOST_UNIT_COLUMNS)
     all_panels = out.columns.ceil_div(width)
     groups = all_panels.ceil_div(blocking.unit_panels)
-    with g.units() as index:
+    # A plan may serve several numbers of columns, and then has units to spare.
+    with g.loop(
+        g.first, g.last.min(blocking.padded_rows.ceil_div(blocking.unit_rows) * groups)
+    ) as index:
         row, panel = index // groups * blocking.unit_rows, index % groups * blocking.unit_panels
         rows = (blocking.padded_rows - row).min(blocking.unit_rows)
         unit = Unit(row, rows, panel, (all_panels - panel).min(blocking.unit_panels), sums)
@@ -203,7 +205,7 @@ def walk_panels(
     """Loop over every unit's spans and panels, with the sums that each adds to."""
     with units(g, out, blocking) as unit:
         with (
-            g.pieces(0, blocking.depth, blocking.span) as (start, count),
+            g.pieces(0, stored.length, blocking.span) as (start, count),
             g.loop(0, unit.panels) as i,
         ):
             panel = Panel(g, format, stored, blocking, unit.first_panel + i, start, count)
