@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from enum import IntEnum
 from typing import NamedTuple
@@ -129,7 +128,7 @@ def _under_integers(
         insets = np.minimum(step * parts, 0.4)
         found = [_trimmed(low, high) for low in insets for high in insets]
         if scheme.affine == "offset":
-            steps += [(0, 1), (0, -1), *([] if few else itertools.product((1, -1), repeat=2))]
+            steps += [(a, b) for a in ((0,) if few else (0, 1, -1)) for b in (1, -1)]
         headrooms = [1] if few else headrooms
     elif not element.is_integer:
         found = _landings(scheme, reach, signs, (1.7, 0.8 + 0.6 * extra), 28)

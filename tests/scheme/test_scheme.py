@@ -15,7 +15,10 @@ BITS_PER_VALUE = {
     "int8_row": 8.125, "fp8_row": 8.125, "int8_tensor": 8 + 2**-11, "fp8_tensor": 8 + 2**-11,
     "fp8_block": 8 + 2**-9, "nvfp4": 4.5 + 2**-11, "cb4": 4.5 + 2**-11,
     "int8_two_level": 8.25 + 2**-11,
-    "int4_g128_e4m3": 4.0625 + 2**-11,
+    "int4_g128_e4m3": 4.0625 + 2**-11, "int8_b256": 8.125, "q4_1": 5, "q5_0": 5.5, "q5_1": 6,
+    # Integer scales and offsets take a byte each, which is more than GGUF gives most of them.
+    "q2_k": 3.125, "q3_k": 3.5625, "q4_k": 4.625, "q5_k": 5.625, "q6_k": 6.5625, "iq4_xs": 4.3125,
+    "cb4_row": 4.625,
 }  # fmt: skip
 
 
@@ -66,6 +69,10 @@ def test_codebooks_that_differ_in_the_sign_of_zero_differ():
         ("int4", {"affine": "zeropoint"}, ValueError, "did you mean 'zero_point'"),
         ("e2m1", {"affine": "zero_point"}, ValueError, "integer element"),
         ("int4", {"affine": "offset", "scale": "e4m3"}, ValueError, "float32, float16, bfloat16"),
+        ("int4", {"scale": "int6"}, ValueError, "scale='int6'.*two_level=True"),
+        ("int4", {"global_block": 256}, ValueError, "global_block=256.*two_level=True"),
+        ("int4", {"global_block": 48, "two_level": True}, ValueError, "whole blocks of 32"),
+        ("int4", {"global_type": "bfloat16", "two_level": True}, ValueError, "global_type"),
     ],
 )
 def test_a_bad_scheme_names_the_argument_and_the_fix(element, options, error, message):

@@ -111,13 +111,14 @@ def test_presets_take_the_fused_kernels(preset):
     passes += (
         ["quantize_blocks"] if scheme.block else ["block_ranges", "choose_scales", "encode_runs"]
     )
+    passes += ["spoil_globals"] * ("int" in scheme.scale)
     assert kernels_run(lambda cuda: cuda.quantize(x, preset, method="peak")) == passes
     w = weights(9, 256, preset)
     fused = "matvec" if element_of(scheme).bits in (4, 8) else "dequantize"
     assert kernels_run(lambda cuda: cuda.matmul(x[:3], w.T)) == [fused]
     if element_of(scheme).bits == 4:
         ran = kernels_run(lambda cuda: cuda.matmul(x[:3].astype("f2"), w.T, preshuffle=True))
-        assert ran[-1] == "tensor_matmul"
+        assert ran[-1] == ("matvec" if scheme.affine or scheme.global_block else "tensor_matmul")
 
 
 def test_only_the_finite_check_and_a_first_self_check_wait_for_the_device():
