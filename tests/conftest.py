@@ -1,8 +1,9 @@
 """The back ends that the conformance suite runs on, and how much is run.
 
-Most of a first run's time goes to compiling kernels, so by default the CPU gets one preset of each
-family, every fifth case of other tests, and few of Hypothesis' schemes. `QARRAY_TEST_THOROUGH=1`,
-as in CI, runs everything, and fails if a test is skipped for want of a package.
+Most of a first run's time goes to compiling kernels, so by default the CPU gets a sample: one
+preset of each family, every fifth case of other tests, and few of Hypothesis' schemes.
+`QARRAY_TEST_THOROUGH=1`, as in CI, runs everything, gives the sample to the portable path too, and
+fails if a test is skipped for want of a package.
 """
 
 import os
@@ -43,11 +44,14 @@ def target(request):
 ONE_OF_EACH_FAMILY = {"q4_0", "nvfp4", "fp8_block", "q4_k"}
 
 
-def _is_light(item, seen):
+def _runs(item, seen):
     given = getattr(getattr(item, "callspec", None), "params", {})
+    target = str(given.get("target"))
+    if THOROUGH and (target != "cpu-portable" or "QARRAY_TEST_ISAS" in os.environ):
+        return True
     if item.get_closest_marker("thorough"):
         return False
-    if "cpu-" not in str(given.get("target")):
+    if "cpu-" not in target:
         return True
     if "preset" in given:
         return given["preset"] in ONE_OF_EACH_FAMILY
@@ -56,11 +60,10 @@ def _is_light(item, seen):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not THOROUGH:
-        seen = Counter()
-        light = {item: _is_light(item, seen) for item in items}
-        config.hook.pytest_deselected(items=[item for item in items if not light[item]])
-        items[:] = filter(light.get, items)
+    seen = Counter()
+    runs = {item: _runs(item, seen) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not runs[item]])
+    items[:] = filter(runs.get, items)
 
 
 def pytest_sessionfinish(session):

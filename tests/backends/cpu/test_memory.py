@@ -34,7 +34,9 @@ def test_ragged_shapes_stay_between_guard_pages(monkeypatch, name, scheme):
         copy = partial(fenced_copy, at_end=at_end)
         for owner in target.backend, preshuffle:
             monkeypatch.setattr(owner, "empty", empty)
-        monkeypatch.setattr(matmul_plan, "np", SimpleNamespace(empty=empty, uint8=np.uint8))
+        monkeypatch.setattr(
+            matmul_plan, "np", SimpleNamespace(empty=empty, uint8=np.uint8, dtype=np.dtype)
+        )
         for rows, columns, depth in (1, 1, 1), (1, 33, 75), (21, 7, 529), (21, 45, 2049):
             w = target.check_codec(copy(varied(columns, depth)), scheme)
             x = copy(normal(rows, depth))
