@@ -371,7 +371,7 @@ def latency(options: Options) -> Iterator[Row]:
     yield {"work": "alternating with a NumPy matmul", "time": slowdown, "unit": "× the two apart"}
 
 
-def _measured(call: Call) -> tuple[float, float]:
+def measured(call: Call) -> tuple[float, float]:
     """The least seconds, and the MiB allocated beyond the result."""
     times = []
     for _ in range(4):
@@ -398,7 +398,7 @@ def scaling(options: Options) -> Iterator[Row]:
                 ("dequantize", q.dequantize),
                 ("matmul M=64", partial(qa.matmul, x, q.T)),
             ]:
-                seconds, extra = _measured(call)
+                seconds, extra = measured(call)
                 row |= {f"{work} ns": 1e9 * seconds / w.size, f"{work} MiB": extra}
             yield row
 

@@ -81,7 +81,9 @@ _GGML_API: dict[str, tuple[Any, ...]] = {  # result type, then argument types
     "init": (_P, _InitParams),
     "free": (None, _P),
     "new_tensor_2d": (_P, _P, _INT, _I64, _I64),
+    "new_tensor_3d": (_P, _P, _INT, _I64, _I64, _I64),
     "mul_mat": (_P, _P, _P, _P),
+    "mul_mat_id": (_P, _P, _P, _P, _P),
     "new_graph": (_P, _P),
     "build_forward_expand": (None, _P, _P),
     "get_data": (_P, _P),
@@ -163,7 +165,7 @@ def ggml_codec(w: Array, kind: str, reuse: bool = False) -> Codec:
 
 def ggml_matmul(w: Array, kind: str, repack: bool = False) -> Matmul:
     """`repack` keeps the weights in the interleaved layout, as llama.cpp does where it can."""
-    g, (n, k) = _ggml(), w.shape
+    g, n = _ggml(), len(w)
     # Filling a repack buffer with a tensor that it has no layout for would crash inside ggml.
     repackable = "CPU_REPACK" in g.buffers and (g.cpu_has_avx2() or g.cpu_has_dotprod())
     kinds = ["Q4_0", "IQ4_NL", "MXFP4", "Q4_K"] + ["Q2_K"] * g.cpu_has_avx512()
@@ -173,30 +175,52 @@ def ggml_matmul(w: Array, kind: str, repack: bool = False) -> Matmul:
     packed = codec.quantize()
 
     def bind(x: Array) -> Call:
-        contexts = [g.init(_InitParams(1 << 20, None, True)) for _ in range(2)]
-        weights = g.new_tensor_2d(contexts[0], GGML_TYPES[kind], k, n)
-        inputs = g.new_tensor_2d(contexts[1], 0, k, len(x))
-        product = g.mul_mat(contexts[1], weights, inputs)
-        homes = g.buffers["CPU_REPACK" if repack else "CPU"], g.buffers["CPU"]
-        buffers = list(map(g.backend_alloc_ctx_tensors_from_buft, contexts, homes))
-        for tensor, data in (weights, packed), (inputs, np.ascontiguousarray(x, np.float32)):
-            g.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
-        graph = g.new_graph(contexts[1])
-        g.build_forward_expand(graph, product)
-        memory = (C.c_float * (len(x) * n)).from_address(g.get_data(product))
-        out = np.frombuffer(memory, np.float32).reshape(len(x), n)
-        for context, buffer in zip(contexts, buffers, strict=True):  # freed with `out`
-            weakref.finalize(memory, g.backend_buffer_free, buffer)
-            weakref.finalize(memory, g.free, context)
-
-        def call() -> Array:
-            if g.backend_graph_compute(g.backend, graph):
-                raise RuntimeError("ggml could not compute the graph")
-            return out
-
-        return call
+        return _ggml_graph(
+            "mul_mat", [(kind, w.shape, packed), ("F32", x.shape, x)], repack, (len(x), n)
+        )
 
     return Matmul(bind, codec.dequantize, packed.nbytes, "int8")
+
+
+def ggml_experts(w: Array, kind: str, x: Array, chosen: Array, repack: bool) -> Call:
+    """`mul_mat_id`: `[tokens, top, N]` from experts `[E, N, K]`, `x[tokens, K]` and their choices."""
+    packed = ggml_codec(w.reshape(-1, w.shape[-1]), kind).quantize()
+    operands = [
+        (kind, w.shape, packed),
+        ("F32", (len(x), 1, x.shape[1]), x),
+        ("I32", chosen.shape, chosen.astype(np.int32)),
+    ]
+    return _ggml_graph("mul_mat_id", operands, repack, (*chosen.shape, w.shape[1]))
+
+
+def _ggml_graph(operation: str, operands: list[Any], repack: bool, shape: tuple[int, ...]) -> Call:
+    """One operation on `(type, shape, bytes)` operands, of which the first is the weights."""
+    g, types = _ggml(), GGML_TYPES | {"F32": 0, "I32": 26}
+    contexts = [g.init(_InitParams(1 << 20, None, True)) for _ in range(2)]
+    tensors = [
+        getattr(g, f"new_tensor_{len(sizes)}d")(contexts[i > 0], types[kind], *sizes[::-1])
+        for i, (kind, sizes, _) in enumerate(operands)
+    ]
+    product = getattr(g, operation)(contexts[1], *tensors)
+    homes = g.buffers["CPU_REPACK" if repack else "CPU"], g.buffers["CPU"]
+    buffers = list(map(g.backend_alloc_ctx_tensors_from_buft, contexts, homes))
+    for tensor, (*_, data) in zip(tensors, operands, strict=True):
+        data = np.ascontiguousarray(data)
+        g.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
+    graph = g.new_graph(contexts[1])
+    g.build_forward_expand(graph, product)
+    memory = (C.c_float * int(np.prod(shape))).from_address(g.get_data(product))
+    out = np.frombuffer(memory, np.float32).reshape(shape)
+    for context, buffer in zip(contexts, buffers, strict=True):  # freed with `out`
+        weakref.finalize(memory, g.backend_buffer_free, buffer)
+        weakref.finalize(memory, g.free, context)
+
+    def call() -> Array:
+        if g.backend_graph_compute(g.backend, graph):
+            raise RuntimeError("ggml could not compute the graph")
+        return out
+
+    return call
 
 
 # ONNX Runtime
