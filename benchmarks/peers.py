@@ -183,7 +183,7 @@ def ggml_matmul(w: Array, kind: str, repack: bool = False) -> Matmul:
 
 
 def ggml_experts(w: Array, kind: str, x: Array, chosen: Array, repack: bool) -> Call:
-    """`mul_mat_id`: `[tokens, top, N]` from experts `[E, N, K]`, `x[tokens, K]` and their choices."""
+    """`mul_mat_id`: `[tokens, top, N]` from experts `[E, N, K]` and `x[tokens, K]`."""
     packed = ggml_codec(w.reshape(-1, w.shape[-1]), kind).quantize()
     operands = [
         (kind, w.shape, packed),
