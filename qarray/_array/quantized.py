@@ -174,7 +174,7 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
     def T(self) -> QuantizedArray:
         """A view with the axes reversed."""
         parts = self._operand
-        return QuantizedArray(parts.swapped) if len(parts.shape) == 2 else self.transpose()
+        return QuantizedArray(parts.swapped) if len(parts.layout.shape) == 2 else self.transpose()
 
     @property
     def mT(self) -> QuantizedArray:

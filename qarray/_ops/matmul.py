@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from operator import attrgetter, ge, itemgetter, methodcaller, or_
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,71 +25,47 @@ from .wide_matmul import plan_by_decoding
 View = Callable[[Any], Any]
 
 
-class _Call(NamedTuple):
-    """A checked product: its result, and the views that turn it into `out = a @ b.mT`."""
-
-    shape: Shape
-    dtype: DType
-    left: list[View]
-    right: list[View]
-    out: list[View]
-    exchanged: bool  # the left operand serves as the weights
-    multiply: Matmul
-
-
 def matmul(left: Any, right: Any, dtype: Any, out: Array | None, indices: Any) -> Any:
     """`left @ right[indices]`, or with no indices. Each is `Parts`, `Oriented` or dense."""
-    backend, other = backend_of(left), backend_of(right)
-    if backend is not other:
-        check_same_device(backend, other, "a and b")
-        backend = other if type(right) is Oriented else backend  # only its maker can read it
-    target = result = chosen = None
+    chosen = None
     if indices is not None:
-        indices = _checked_indices(backend, indices, right.shape)
+        indices = _checked_indices(backend_of(right), indices, right.shape)
         chosen = indices.shape
     if out is not None:
-        target = check_out(out, _result_shape(left.shape, right.shape, chosen), dtype, backend)
-        dense = [x for x in (left, right) if not isinstance(x, Parts | Oriented)]
-        if not any(backend.xp.may_share_memory(target, x) for x in dense):
-            result = target
-        dtype = target.dtype
-    elif dtype is not None:
-        dtype = output_dtype(dtype)
-    flat = result is None or result.flags.c_contiguous
-    key = ("matmul", backend, _key(left), _key(right), dtype, flat, chosen)
-    call = planned(key, _plan, backend, left, right, dtype, flat, chosen)
+        return _multiply_into(left, right, dtype, out, indices)
+    dtype = dtype if dtype is None else output_dtype(dtype)
+    key = ("matmul", _key(left), _key(right), dtype, chosen, True)
+    return planned(key, _plan, left, right, dtype, chosen, True)(left, right, indices)
 
-    if result is None:
-        result = backend.empty(call.shape, call.dtype)
-    product = result
-    for view in call.left:
-        left = view(left)
-    for view in call.right:
-        right = view(right)
-    for view in call.out:
-        product = view(product)
-    if call.exchanged:
-        left, right = right, left
-    if indices is None:
-        call.multiply(left, right, product)
-    else:
-        call.multiply(left, right, product, indices)
 
-    if target is None:
-        return result if call.shape else result[()]
-    if result is not target:
+def _multiply_into(left: Any, right: Any, dtype: Any, out: Array, indices: Array | None) -> Array:
+    backend, chosen = _backend_for(left, right), None if indices is None else indices.shape
+    target = check_out(out, _result_shape(left.shape, right.shape, chosen), dtype, backend)
+    dense = [x for x in (left, right) if not isinstance(x, Parts | Oriented)]
+    overlaps = any(backend.xp.may_share_memory(target, x) for x in dense)
+    options = target.dtype, chosen, overlaps or target.flags.c_contiguous
+    call = planned(("matmul", _key(left), _key(right), *options), _plan, left, right, *options)
+    if overlaps:
         with backend.active():
-            target[...] = result
+            target[...] = call(left, right, indices)
+    else:
+        call(left, right, indices, target)
     return out
 
 
 def _key(operand: Any) -> tuple[Any, ...]:
     kind = type(operand)
     if kind is Parts:
-        return operand.layout, operand.words.strides
+        return backends.for_array(operand.words), operand.layout, operand.words.strides
     if kind is Oriented:
-        return operand.weights.layout, operand.transposed
-    return operand.shape, operand.strides, operand.dtype
+        return operand.weights.backend, operand.weights.layout, operand.transposed
+    return backends.for_array(operand), operand.shape, operand.strides, operand.dtype
+
+
+def _backend_for(left: Any, right: Any) -> Backend:
+    backend, other = backend_of(left), backend_of(right)
+    check_same_device(backend, other, "a and b")
+    return other if type(right) is Oriented else backend  # only its maker can read it
 
 
 def _checked_indices(backend: Backend, indices: Any, stack: Shape) -> Array:
@@ -149,7 +125,7 @@ def _promote(left: DType, right: DType) -> DType:
 
 
 class _Viewed:
-    """An operand, and the views that have been applied to it."""
+    """An array, and the views that have been applied to it."""
 
     def __init__(self, value: Any) -> None:
         self.value, self.views = value, list[View]()
@@ -159,17 +135,46 @@ class _Viewed:
         self.views.append(view)
 
 
+def _chained(views: list[View]) -> View | None:
+    if len(views) < 2:
+        return views[0] if views else None
+    return partial(reduce, lambda value, view: view(value), views)
+
+
+def _call(
+    allocate: Callable[[], Array], views: list[list[View]], exchanged: bool, multiply: Matmul
+) -> Callable[..., Any]:
+    """A checked product. `views` turn its operands and result into those of `out = a @ b.mT`."""
+    of_left, of_right, of_result = map(_chained, views)
+
+    def call(left: Any, right: Any, indices: Array | None, result: Array | None = None) -> Any:
+        result = allocate() if result is None else result
+        a, b = of_left(left) if of_left else left, of_right(right) if of_right else right
+        out = of_result(result) if of_result else result
+        if indices is not None:
+            multiply(a, b, out, indices)
+        elif exchanged:
+            multiply(b, a, out)
+        else:
+            multiply(a, b, out)
+        return result if result.ndim else result[()]
+
+    return call
+
+
 def _plan(
-    backend: Backend, left: Any, right: Any, dtype: DType | None, flat: bool, chosen: Shape | None
-) -> _Call:
-    """`flat` says whether the result is C-contiguous, and `chosen` is the shape of any indices."""
+    left: Any, right: Any, dtype: Any, chosen: Shape | None, flat: bool
+) -> Callable[..., Any]:
+    """`chosen` is the shape of any indices, and `flat` says whether the result is C-contiguous."""
+    backend = _backend_for(left, right)
     shape, promoted = (
         _result_shape(left.shape, right.shape, chosen),
         _promote(left.dtype, right.dtype),
     )
     dtype = promoted if dtype is None else dtype
+    allocate = backend.allocator(shape, dtype)
     if 0 in (*left.shape, *right.shape, *shape):
-        return _Call(shape, dtype, [], [], [], False, partial(_fill_with_zeros, backend))
+        return _call(allocate, [[], [], []], False, partial(_fill_with_zeros, backend))
 
     a, b, out = _Viewed(left), _Viewed(right), list[View]()
     if len(right.shape) == 1:
@@ -201,7 +206,7 @@ def _plan(
         multiply = each_matrix(backend, problem, partial(plan_by_decoding, backend, wide))
     else:
         multiply = backend.plan_matmul(problem)
-    return _Call(shape, dtype, a.views, b.views, out, exchanged, multiply)
+    return _call(allocate, [a.views, b.views, out], exchanged, multiply)
 
 
 def _fill_with_zeros(backend: Backend, a: Any, b: Any, out: Array, *indices: Array) -> None:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import backends
-from .._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape, unknown_name, warn
+from .._common import BFLOAT16, FLOAT16, FLOAT32, Array, Shape, unknown_name, warn
 from .._parts import Layout, Parts, as_lines, axis_last
+from .._parts.parts import FIELDS
 from .._scheme import Scheme, as_scheme, rules, scale_type_of, scheme_name
 from .._scheme.blocks import check_axis
 from .._scheme.rules import Rule, auto_method, make_rule
@@ -26,7 +30,7 @@ class _Call(NamedTuple):
 
     layout: Layout
     lines: Layout
-    pieces: list[tuple[str, Shape, DType]]
+    allocators: list[Callable[[], Array | None]]  # for the arrays of `Parts`, in order
     rule: Rule
     fill: Quantize | None  # None if the array is empty
 
@@ -59,10 +63,9 @@ def quantize(
         method, weights = "search", Dense.of(importance)
     options = (scheme, axis, method, given, weights, bool(checked))
     key = ("quantize", backend, x.shape, x.strides, x.dtype, options)
-    layout, lines, pieces, rule, fill = planned(key, _plan, backend, x, *options)
+    layout, lines, allocators, rule, fill = planned(key, _plan, backend, x, *options)
 
-    empty = backend.empty
-    parts = Parts(lines, **{name: empty(shape, dtype) for name, shape, dtype in pieces})
+    parts = Parts(lines, *map(operator.call, allocators))
     if supplied:
         for name, array in supplied.stored(layout, exact=False).items():
             setattr(parts, name, backend.from_host(array))
@@ -72,7 +75,7 @@ def quantize(
         if checked and flags != rules.HELD:
             _report(flags, x, layout.scheme, rule)
     elif not rule.global_given:
-        for name, shape, dtype in pieces:
+        for name, (shape, dtype) in lines.stored().items():
             if name.startswith("global"):
                 setattr(parts, name, backend.from_host(np.ones(shape, dtype)))
     return parts if as_given else parts.from_lines(layout.ndim, layout.axis)
@@ -100,8 +103,11 @@ def _plan(
     global_given, weighted = "global_scale" in given, importance is not None
     rule = make_rule(scheme, method, dtype, global_given, affine_given, block_size, weighted)
     problem = QuantizeProblem(Dense.of(as_lines(x, axis)), lines, rule, importance, checked)
-    pieces = [(name, *piece) for name, piece in lines.stored().items()]
-    return _Call(layout, lines, pieces, rule, backend.plan_quantize(problem) if x.size else None)
+    pieces = lines.stored()
+    allocators = [backend.allocator(*pieces[n]) if n in pieces else NoneType for n in FIELDS]
+    return _Call(
+        layout, lines, allocators, rule, backend.plan_quantize(problem) if x.size else None
+    )
 
 
 def _on_device(backend: Backend, importance: Any, shape: Shape, axis: int) -> Array:

@@ -14,6 +14,7 @@ from .._scheme.scale_types import ScaleType
 from .layout import Layout, axis_last
 from .packing import word_count
 
+FIELDS = ("words", "scale_bits", "affine", "global_scale", "global_offset")  # the arrays
 # From one level's block, its new block and what to do to each of its grids.
 Regrid: TypeAlias = Callable[[Shape], tuple[Shape, Callable[[Array], Array]]]
 
@@ -85,8 +86,7 @@ class Parts:
 
     def arrays(self) -> dict[str, Array]:
         """The stored arrays by field."""
-        names = ("words", "scale_bits", "affine", "global_scale", "global_offset")
-        return {name: array for name in names if (array := getattr(self, name)) is not None}
+        return {name: array for name in FIELDS if (array := getattr(self, name)) is not None}
 
     def rearranged(self, shape: Shape, axis: int, words: Array, regrid: Regrid) -> Parts:
         """Parts with a new geometry and words, and each level's grids to match."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,9 @@ class HostArrays:
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return np.empty(shape, dtype)
+
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        return partial(self.empty, shape, dtype)
 
     def from_host(self, array: Array) -> Array:
         return array

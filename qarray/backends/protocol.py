@@ -130,6 +130,9 @@ class Backend(Protocol):
     def empty(self, shape: Shape, dtype: DType) -> Array:
         """A new C-contiguous array."""
 
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        """`empty`, for a plan to call many times."""
+
     def from_host(self, array: Array) -> Array:
         """A NumPy array on this device. C order is kept, and the CPU does not copy."""
 

@@ -25,6 +25,7 @@ from .preshuffle import Panels
 
 class CpuBackend(HostArrays):
     empty = staticmethod(memory.empty)
+    allocator = staticmethod(memory.allocator)
 
     def __init__(self, isa: Isa | None = None) -> None:
         self.isa = isa or supported()[0]

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..._common import Array, ceil_div, round_up
 from ..._parts import Layout
+from ..._parts.parts import FIELDS
 from ..batches import matrices_of
 from ..protocol import Dense, Matmul, MatmulProblem, Shuffling
 from .codec.stored import ABSENT, stored_argument
@@ -33,7 +34,6 @@ from .staging import kernel_dtype
 
 ENOUGH_UNITS = 256  # for the threads to finish together
 TASK_WORK = 4000  # in the units of `threads.PARALLEL_WORK`
-_ITEMS = ("words", "scale_bits", "affine", "global_scale", "global_offset")  # of a `Stored`
 
 
 def plan_batch(isa: Isa, problem: MatmulProblem) -> Matmul | None:
@@ -80,7 +80,7 @@ def _plan(isa: Isa, problem: MatmulProblem) -> Matmul | None:
 
 def _varying(layout: Layout) -> tuple[int, ...]:
     stored = layout.stored()
-    return tuple(i for i, name in enumerate(_ITEMS) if name in stored and stored[name][0])
+    return tuple(i for i, name in enumerate(FIELDS) if name in stored and stored[name][0])
 
 
 class _Batch:

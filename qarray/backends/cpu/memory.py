@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -19,3 +21,9 @@ def empty(shape: Shape, dtype: DType) -> Array:
         return np.empty(shape, dtype)
     memory = np.empty(size + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+
+
+def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
+    """`empty` with its decision made ahead."""
+    small = math.prod(shape) * dtype.itemsize < _WORTH_ALIGNING
+    return partial(np.empty, shape, dtype) if small else partial(empty, shape, dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from ..._common import Array, DType, Shape
@@ -36,6 +37,9 @@ class CudaBackend:
     def empty(self, shape: Shape, dtype: DType) -> Array:
         with self.active():
             return self.gpu.empty(shape, dtype)
+
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        return partial(self.empty, shape, dtype)
 
     def from_host(self, array: Array) -> Array:
         with self.active():

@@ -34,6 +34,7 @@ def test_ragged_shapes_stay_between_guard_pages(monkeypatch, name, scheme):
         copy = partial(fenced_copy, at_end=at_end)
         for owner in target.backend, preshuffle:
             monkeypatch.setattr(owner, "empty", empty)
+        monkeypatch.setattr(target.backend, "allocator", lambda *kind: partial(empty, *kind))
         monkeypatch.setattr(
             matmul_plan, "np", SimpleNamespace(empty=empty, uint8=np.uint8, dtype=np.dtype)
         )
