@@ -6,12 +6,12 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import numpy as np
 
-from ..._common import Array, DType, Shape, ceil_div
+from ..._common import Array, DType, Shape, ceil_div, round_up
 from ..._parts import Layout, Parts
 from ..._scheme.rules import SPOILED, Rule
 from ..protocol import Quantize, QuantizeProblem
@@ -19,8 +19,10 @@ from ..reference.search import search_scales
 from .codec.formats import SEGMENT, STEP, format_of
 from .codec.stored import ABSENT, stored_argument
 from .jit.compiler import compiled
+from .jit.emitter import CACHE_LINE
 from .jit.isa import Isa
 from .jit.threads import Launch
+from .kernels import shuffle
 from .kernels.quantize import (
     CHOOSE,
     ENCODE,
@@ -33,15 +35,26 @@ from .kernels.quantize import (
     finite_ranges,
     quantize,
 )
+from .kernels.quantize_across import BAND_BYTES, Bands, quantize_across
 from .large_blocks import StackScorer, pieces
 from .scales import outer
 from .scales.choose import choice_of, constants_of
 from .scales.ranges import EMPTY_RANGE, ends_of
-from .sheets import DTYPE_NAMES, STAGED_VALUES, Sheet, in_place, joins_rows, stacks, tiles
+from .sheets import (
+    DTYPE_NAMES,
+    STAGED_VALUES,
+    Sheet,
+    in_place,
+    joins_rows,
+    runs_across,
+    stacks,
+    tiles,
+)
 from .staging import kernel_dtype, readable
 
 LONG_RUN = 16 * SEGMENT  # values in a unit that needs no scratch per value
 TALL_UNIT = 1 << 17  # values
+BAND_VALUES, BAND_LENGTH = 1 << 16, 512  # the length holds any global block that is searched whole
 _EMPTY_RANGE = np.array(EMPTY_RANGE, np.int32)
 
 
@@ -58,10 +71,11 @@ def plan_quantize(isa: Isa, problem: QuantizeProblem) -> Quantize:
     def run(x: Array, out: Parts, importance: Array | None) -> int:
         whole, records = Sheet(out, x, importance), outer.blank_records(out.layout.global_grid)
         for stack, views in _with_records(whole, records) if finds_global else ():
-            layout = stack[0].parts.layout
-            for sheet in () if quantizer(layout).measures_globals else stack:
-                for row, column, piece in pieces(isa, sheet.dense):
-                    _plan_ranges(isa, dtype, layout, piece.shape, (row, column))(piece, views)
+            for parts, dense, _ in stack:
+                if parts.layout.global_shape is None and runs_across(dense):  # any order will do
+                    parts, dense = parts.swapped, dense.T
+                for row, column, piece in pieces(isa, dense):
+                    _plan_ranges(isa, dtype, parts.layout, piece.shape, (row, column))(piece, views)
         found = _with_records(whole, records)
         flags = (quantizer(stack[0].parts.layout).stack(stack, views) for stack, views in found)
         return _spoil(out, records, reduce(operator.or_, flags))
@@ -126,6 +140,7 @@ class _Quantizer:
         self._choice = choice_of(matrix, rule, DTYPE_NAMES[dtype], weighted)
         self._constants = constants_of(matrix.scheme, rule)
         self._finds_global = matrix.scheme.two_level and not rule.global_given
+        self._cost = 3 * (1 if rule.candidates is None else len(rule.candidates))  # of a value
         height, width = self._block = tuple(map(min, matrix.block_shape, matrix.shape))
         period = math.lcm(width, STEP)
         length = min(max(SEGMENT // period, 1) * period, matrix.shape[1])
@@ -150,8 +165,7 @@ class _Quantizer:
             choice = choice._replace(searches=False, weighted=False, flat=False, siblings=0)
         kernel = compiled(quantize, self._isa, format=self._format, choice=choice)
         units = ceil_div(shape[0], unit[0]) * ceil_div(shape[1], unit[1])
-        tried = self._rule.candidates
-        cost = 3 * len(tried) if searches and tried is not None else 3
+        cost = self._cost if searches else 3
         work = ranges.size if stages == CHOOSE else cost * shape[0] * shape[1]
         stages |= FIND_GLOBAL * self._finds_global | MEASURE_GLOBAL * self.measures_globals
         tiling = Tiling(shape[0], shape[1], origin[0], origin[1], unit[0], unit[1], stages)
@@ -183,10 +197,32 @@ class _Quantizer:
 
         return run
 
+    @cached_property
+    def _across(self) -> Launch | None:
+        """Takes transposed memory, the stored matrix and the records, if bands can hold units."""
+        assert self.unit
+        isa, (height, length), size = self._isa, self.unit, self._dtype.itemsize
+        if BAND_LENGTH % self._block[1] == 0:
+            length = min(length, BAND_LENGTH)
+        lines = round_up(ceil_div(BAND_VALUES, length), isa.lanes)
+        if height > 1 or lines * (length * size + CACHE_LINE) > BAND_BYTES:
+            return None
+        kernels = (
+            compiled(shuffle.transpose, isa, width=8 * size),
+            compiled(quantize, isa, format=self._format, choice=self._choice),
+        )
+        stages = FUSED | FIND_GLOBAL * self._finds_global
+        bands = Bands(lines, length, size, stages, kernels[0].address, kernels[1].address)
+        rows, columns = self._matrix.shape
+        units, work = ceil_div(rows, lines) * ceil_div(columns, length), self._cost * rows * columns
+        return Launch(compiled(quantize_across, isa), units, work, self._constants, bands)
+
     def stack(self, stack: list[Sheet], records: Array) -> int:
         if self.unit is None or len(stack) > 1:
             return self._stage_by_stage(stack, records)
         (parts, x, importance), flags = stack[0], 0
+        if importance is None and runs_across(x) and (launch := self._across):
+            return launch(x, self._stored(parts), records)
         whole = in_place(x) and (importance is None or in_place(importance))
         for row, column, tile in [(0, 0, x)] if whole else tiles(x, *self.unit):
             weights = ABSENT

@@ -21,6 +21,11 @@ def in_place(dense: Array | Dense) -> bool:
     return adjacent and dense.dtype in DTYPE_NAMES
 
 
+def runs_across(matrix: Array) -> bool:
+    """Whether only the transpose lies as kernels want it, with lines enough to fill vectors."""
+    return not in_place(matrix) and in_place(matrix.T) and len(matrix) >= GRAINS[-1]
+
+
 class Sheet(NamedTuple):
     """Parts, the dense values that they stand for, and perhaps those values' importance."""
 

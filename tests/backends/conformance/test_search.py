@@ -122,3 +122,8 @@ def test_no_candidate_decodes_to_infinity(target):
     x = (65504 * np.random.default_rng(0).uniform(-1, 1, (64, 32))).astype(np.float16)
     x[:, 0] = 65504
     assert np.isfinite(target.dequantize(check_search(target, x, "q4_0"))).all()
+
+
+def test_a_joint_search_along_axis_0_is_that_of_the_transposed_copy(target):
+    x = varied(1300, 21)
+    assert_same_array(target.quantize(x, "q4_k", axis=0).T, target.quantize(x.T.copy(), "q4_k"))

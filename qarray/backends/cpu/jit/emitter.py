@@ -127,12 +127,29 @@ class Emitter:
             (items.view(I8) + ahead + offset).prefetch(level=2)
 
     def call_kernel(
-        self, kernel: Value, block: Value, first: Value, last: Value, scratch: Pointer
+        self,
+        kernel: Value,
+        block: Value | Sequence[Value],
+        first: Value,
+        last: Value,
+        scratch: Pointer,
     ) -> Value:
-        """Call a compiled kernel by its address, and return its flags."""
+        """Call a compiled kernel by its address, and return its flags.
+
+        `block` is its arguments, or their address.
+        """
+        if not isinstance(block, Value):
+            block = self.spilled(block).address
         function = self.builder.inttoptr(kernel.ir, ir.FunctionType(I64, [I64] * 4).as_pointer())
         arguments = [value.ir for value in (block, first, last, scratch.address)]
         return Value(self.builder, self.builder.call(function, arguments))
+
+    def spilled(self, values: Sequence[Value]) -> Pointer:
+        """Integers side by side in memory."""
+        slots = self.buffer(I64, len(values))
+        for slot, value in enumerate(values):
+            (slots + slot).store(value)
+        return slots
 
     def flag(self, value: Value) -> Value:
         """An integer argument as a condition."""
@@ -171,7 +188,8 @@ class Tensor:
     """A kernel argument that is a NumPy array of any rank. Axes count from the last, which is 1."""
 
     def __init__(self, array: Value) -> None:
-        self.data, self.rank = data_of(array), Pointer.at(array + RANK_FIELD, I32).load().to(I64)
+        self.handle, self.data = array, data_of(array)
+        self.rank = Pointer.at(array + RANK_FIELD, I32).load().to(I64)
         self._shape = _field(array, SHAPE_FIELD, I64) + self.rank
         self._strides = _field(array, STRIDES_FIELD, I64) + self.rank
 
@@ -184,27 +202,21 @@ class Tensor:
 
 def array_at(g: Emitter, data: Pointer, *shape_and_strides: Value) -> Value:
     """What another kernel takes for a `Pointer`, or with a shape and strides for a `Matrix`."""
-    sizes, fields = g.buffer(I64, 4), g.buffer(I64, 4)
-    for slot, size in enumerate(shape_and_strides):
-        (sizes + slot).store(size)
-    for slot, field in (0, data), (2, sizes), (3, sizes + 2):
-        (fields + slot).store(field.address)
-    return fields.address - DATA_FIELD
+    sizes = g.spilled(shape_and_strides)
+    fields = [data.address, g.index(2), sizes.address, (sizes + 2).address]
+    return g.spilled(fields).address - DATA_FIELD
 
 
 def bundle_of(g: Emitter, arrays: Sequence[Value]) -> Value:
     """What another kernel takes for a `Bundle`."""
-    items = g.buffer(I64, len(arrays))
-    for slot, array in enumerate(arrays):
-        (items + slot).store(array)
-    return items.address - tuple.__basicsize__
+    return g.spilled(arrays).address - tuple.__basicsize__
 
 
 class Bundle:
     """A kernel argument that is a tuple of arrays. A subclass says what they are."""
 
     def __init__(self, arrays: Value) -> None:
-        self.items = Pointer.at(arrays + tuple.__basicsize__, I64)
+        self.handle, self.items = arrays, Pointer.at(arrays + tuple.__basicsize__, I64)
 
 
 def aligned(pointer: Pointer) -> Pointer:

@@ -95,11 +95,8 @@ def _rows_at(
 def _call(
     g: Emitter, launch: Pointer, arguments: list[Value], first: Value, last: Value, scratch: Pointer
 ) -> Value:
-    block = g.buffer(I64, len(arguments) + LAUNCH_SLOTS)
-    for slot, argument in enumerate(arguments):
-        (block + slot).store(argument)
-    (block + len(arguments)).store((launch + 2).load(LAUNCH_SLOTS - 2))
-    return g.call_kernel(launch[0], block.address, first, last, scratch)
+    fixed = [launch[slot] for slot in range(2, LAUNCH_SLOTS)]
+    return g.call_kernel(launch[0], [*arguments, *fixed], first, last, scratch)
 
 
 def multiply_batch(

@@ -83,10 +83,7 @@ def call_fill_panel(
     count: Value,
 ) -> None:
     arguments = [source.handle, panel.address, first_line, g.index(lines_per_row)]
-    block = g.buffer(I64, len(arguments))
-    for slot, argument in enumerate(arguments):
-        (block + slot).store(argument)
-    g.call_kernel(kernel, block.address, start, start + count, g.buffer(I8, _FILL_SCRATCH))
+    g.call_kernel(kernel, arguments, start, start + count, g.buffer(I8, _FILL_SCRATCH))
 
 
 def to_panels(g: Emitter, source: Matrix, panels: Matrix, *, width: int) -> None:
