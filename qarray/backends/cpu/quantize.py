@@ -71,7 +71,9 @@ def plan_quantize(isa: Isa, problem: QuantizeProblem) -> Quantize:
     def run(x: Array, out: Parts, importance: Array | None) -> int:
         whole, records = Sheet(out, x, importance), outer.blank_records(out.layout.global_grid)
         for stack, views in _with_records(whole, records) if finds_global else ():
-            for parts, dense, _ in stack:
+            for parts, dense, _ in (
+                () if quantizer(stack[0].parts.layout).measures_globals else stack
+            ):
                 if parts.layout.global_shape is None and runs_across(dense):  # any order will do
                     parts, dense = parts.swapped, dense.T
                 for row, column, piece in pieces(isa, dense):
@@ -154,6 +156,9 @@ class _Quantizer:
             self.measures_globals = (
                 length == matrix.shape[1] or length % matrix.global_shape[1] == 0
             )
+        self._global_stages = (
+            FIND_GLOBAL * self._finds_global | MEASURE_GLOBAL * self.measures_globals
+        )
 
     def _plan(
         self, stages: int, shape: Shape, unit: Any, origin: Shape = (0, 0), ranges: Array = ABSENT
@@ -167,7 +172,7 @@ class _Quantizer:
         units = ceil_div(shape[0], unit[0]) * ceil_div(shape[1], unit[1])
         cost = self._cost if searches else 3
         work = ranges.size if stages == CHOOSE else cost * shape[0] * shape[1]
-        stages |= FIND_GLOBAL * self._finds_global | MEASURE_GLOBAL * self.measures_globals
+        stages |= self._global_stages
         tiling = Tiling(shape[0], shape[1], origin[0], origin[1], unit[0], unit[1], stages)
         return Launch(kernel, units, work, ranges, self._constants, tiling)
 
@@ -202,7 +207,8 @@ class _Quantizer:
         """Takes transposed memory, the stored matrix and the records, if bands can hold units."""
         assert self.unit
         isa, (height, length), size = self._isa, self.unit, self._dtype.itemsize
-        if BAND_LENGTH % self._block[1] == 0:
+        whole = self._matrix.levels[0] if self.measures_globals else self._block
+        if BAND_LENGTH % whole[1] == 0:
             length = min(length, BAND_LENGTH)
         lines = round_up(ceil_div(BAND_VALUES, length), isa.lanes)
         if height > 1 or lines * (length * size + CACHE_LINE) > BAND_BYTES:
@@ -211,7 +217,7 @@ class _Quantizer:
             compiled(shuffle.transpose, isa, width=8 * size),
             compiled(quantize, isa, format=self._format, choice=self._choice),
         )
-        stages = FUSED | FIND_GLOBAL * self._finds_global
+        stages = FUSED | self._global_stages
         bands = Bands(lines, length, size, stages, kernels[0].address, kernels[1].address)
         rows, columns = self._matrix.shape
         units, work = ceil_div(rows, lines) * ceil_div(columns, length), self._cost * rows * columns

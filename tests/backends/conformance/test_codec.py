@@ -56,7 +56,7 @@ def test_an_array_large_enough_for_many_threads(target, preset):
     target.check_codec(varied(300, 2048), preset)
 
 
-@pytest.mark.parametrize("preset", ["q4_0", "nvfp4", "q4_k", "int8_row"])
+@pytest.mark.parametrize("preset", ["q4_0", "nvfp4", "q4_k", "cb4_row", "int8_row"])
 def test_large_arrays_along_axis_0(target, preset):
     target.check_codec(varied(1100, 301)[::-1], preset, axis=0, method="peak")
     target.check_codec(varied(2, 600, 40), preset, axis=1, method="peak")
