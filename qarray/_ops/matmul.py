@@ -78,11 +78,17 @@ def _checked_indices(backend: Backend, indices: Any, stack: Shape) -> Array:
         raise IndexError(f"indices must be integers, not {indices.dtype}; use np.nonzero on a mask")
     if on_device:
         check_same_device(backend, backend_of(indices), "b and indices")
+        if indices.size and not stack[0]:
+            raise IndexError(f"every index is out of bounds, since b has shape {stack}")
     else:
         indices = backend.from_host(np.asarray(in_bounds(indices, 0, stack[0])))
     with backend.active():
+        if indices.dtype == np.uint64:  # one out of range must not wrap into it, here or below
+            indices = backend.xp.minimum(indices, stack[0])
         if indices.dtype != np.int64:
             indices = indices.astype(np.int64)
+        if on_device and len(stack) > 3:
+            indices = indices.clip(-stack[0] - 1, stack[0])
         for extent in stack[1:-2]:
             indices = indices[..., None] * extent + backend.xp.arange(extent)
     return indices
