@@ -31,6 +31,7 @@ TYPES = (
 )
 KINDS = ("int", "uint", "float", "codebook")
 AFFINES = (None, "zero_point", "offset")
+READINGS = ("by_value", "lines_along_k", "lines_along_n")
 UNIT = TYPES.index("unit")
 DENSE_TYPES: dict[DType, int] = {
     **{dtype: TYPES.index(dtype.name) for dtype in (FLOAT32, FLOAT16, BFLOAT16, FLOAT64)},
@@ -191,6 +192,29 @@ class Matvec(Structure):
         (Stored, "w"),
         (Offsets, "stride"),
         (Divisor, "height edge global_height global_edge row_tiles"),
+    )
+
+
+class Choices(Structure):
+    _fields_ = _fields((c_void_p, "indices order"), (c_int64, "count matrices"))
+
+
+class RowAxis(Structure):
+    _fields_ = _fields((Divisor, "extent"), (c_int64, "x_stride out_stride"))
+
+
+class StackMatmul(Structure):
+    _fields_ = _fields(
+        (c_void_p, "x out"),
+        (Stored, "w"),
+        (Choices, "choices"),
+        (c_int64, "x_step out_step bundle_rows"),
+        (Divisor, "choice_rows bundle_tiles tiles"),
+        (c_int, "out_type reading deep_shift wide_shift rank"),
+        (Axis, "columns depth"),
+        (Offsets, "next_line"),
+        (RowAxis * MAX_AXES, "row_axes"),
+        (Addressing, "stack"),
     )
 
 

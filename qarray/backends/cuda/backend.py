@@ -20,7 +20,7 @@ from ..protocol import (
     Shuffled,
     Unshuffled,
 )
-from . import codec, matmul
+from . import codec, matmul, stacks
 from .gpu import Gpu
 from .shuffled import Tiled, can_tile
 
@@ -70,7 +70,18 @@ class CudaBackend:
         return self._on_device(codec.dequantize)
 
     def plan_matmul(self, problem: MatmulProblem) -> Matmul:
-        return each_matrix(self, problem, lambda matrices: self._on_device(matmul.multiply))
+        loop = each_matrix(self, problem, lambda matrices: self._on_device(matmul.multiply))
+        if not stacks.suits(problem):
+            return loop
+        at_once = self._on_device(stacks.multiply)
+
+        def run(a: Array | Parts, b: Parts | Shuffled, *rest: Array) -> None:
+            if isinstance(b, Tiled):  # one matrix, which only the tensor-core kernel reads
+                loop(a, b, *rest)
+            else:
+                at_once(a, b if isinstance(b, Parts) else b.plain(), *rest)
+
+        return run
 
     def plan_float64_matmul(self, problem: MatmulProblem) -> None:
         """cuBLAS takes these."""

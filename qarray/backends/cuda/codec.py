@@ -42,9 +42,13 @@ def matrix(gpu: Gpu, array: Array, type_: int | None = None) -> arguments.Matrix
     return arguments.Matrix(gpu.address(array), *array.shape, *item_strides(array), type_)
 
 
+def is_floats(array: Array) -> bool:
+    return array.itemsize > 1 and array.dtype in DENSE_TYPES
+
+
 def as_floats(array: Array) -> Array:
     """`array` in a type that the kernels read."""
-    return array if array.itemsize > 1 and array.dtype in DENSE_TYPES else array.astype(FLOAT32)
+    return array if is_floats(array) else array.astype(FLOAT32)
 
 
 def convert(gpu: Gpu, source: Array, target: Array, source_type: int | None = None) -> Array:
@@ -84,6 +88,19 @@ def _geometry_under(block: Shape, grid: Shape, parts: Parts, dense: Array) -> Ge
 def dequantize(gpu: Gpu, parts: Parts, out: Array) -> None:
     parts = with_globals_alike(parts)
     _decode(gpu, parts, out, _geometry(parts, out), traits_for(parts.layout, out.dtype))
+
+
+def decoded(gpu: Gpu, parts: Parts, dtype: DType) -> Array:
+    """A new array, contiguous along the packed axis."""
+    lines, last = parts.lines(), parts.ndim - 1
+    out = gpu.empty(lines.shape, dtype)
+    dequantize(gpu, lines, out)
+    return out.transpose(*range(parts.axis), last, *range(parts.axis, last))
+
+
+def dense(gpu: Gpu, a: Array | Parts) -> Array:
+    """Activations in a type that the kernels read."""
+    return decoded(gpu, a, FLOAT32) if isinstance(a, Parts) else as_floats(a)
 
 
 def decode_unscaled(gpu: Gpu, parts: Parts, out: Array) -> None:

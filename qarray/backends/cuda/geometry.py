@@ -107,13 +107,18 @@ def simplified(
     return Geometry(line, tuple(outer))
 
 
+def axis_argument(axis: Axis) -> arguments.Axis:
+    edges = [WHOLE if edge >= axis.extent else edge for edge in (axis.edge, axis.global_edge)]
+    return arguments.Axis(*map(divisor, (axis.extent, *edges)), arguments.Offsets(*axis[3:]))
+
+
 @lru_cache(maxsize=1024)
 def addressing(where: Geometry) -> arguments.Addressing:
     line = where.line
     edges = [divisor(WHOLE if e >= line.extent else e) for e in (line.edge, line.global_edge)]
     result = arguments.Addressing(where.lines, line.extent, *edges, line.dense, len(where.outer))
     for i, axis in enumerate(where.outer):
-        result.axes[i] = arguments.Axis(*map(divisor, axis[:3]), arguments.Offsets(*axis[3:]))
+        result.axes[i] = axis_argument(axis)
     return result
 
 

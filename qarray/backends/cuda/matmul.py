@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..._common import FLOAT32, KERNEL_DTYPES, Array, DType
+from ..._common import FLOAT32, KERNEL_DTYPES, Array
 from ..._parts import Parts
 from ..._parts.spans import spans
 from ..protocol import Shuffled
@@ -23,14 +23,14 @@ def multiply(gpu: Gpu, a: Array | Parts, weights: Parts | Shuffled, out: Array) 
     b = weights if isinstance(weights, Parts | Tiled) else weights.plain()
     for rows, x in _row_chunks(a):
         if isinstance(b, Parts):
-            _multiply_plain(gpu, _dense(gpu, x), b, out[rows])
+            _multiply_plain(gpu, codec.dense(gpu, x), b, out[rows])
             continue
         dtype = tensor_cores.operand_type(x, b)
         # cuBLAS would take quantized activations as float32, so those never go there by choice.
         fused = isinstance(x, Parts) or len(x) <= TENSOR_ROWS
         if dtype is not None and fused and tensor_cores.multiply(gpu, x, b, out[rows], dtype):
             continue
-        x, (lines, depth) = _dense(gpu, x), b.shape
+        x, (lines, depth) = codec.dense(gpu, x), b.shape
         step = max(SLAB_VALUES // depth // TILE_N, 1) * TILE_N
         for start in range(0, lines, step):
             stop = min(start + step, lines)
@@ -49,17 +49,6 @@ def _row_chunks(a: Array | Parts) -> Iterator[tuple[slice, Array | Parts]]:
     else:
         for start in range(0, rows, height):
             yield slice(start, start + height), a[start : start + height]
-
-
-def _decoded(gpu: Gpu, parts: Parts, dtype: DType) -> Array:
-    lines = parts.lines()
-    dense = gpu.empty(lines.shape, dtype)
-    codec.dequantize(gpu, lines, dense)
-    return dense if parts.axis == 1 else dense.T
-
-
-def _dense(gpu: Gpu, a: Array | Parts) -> Array:
-    return _decoded(gpu, a, FLOAT32) if isinstance(a, Parts) else codec.as_floats(a)
 
 
 def _multiply_plain(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
@@ -81,7 +70,7 @@ def _multiply_strip(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
     writable = out.dtype == FLOAT32 or (out.dtype == x.dtype and len(cuts) == 1)
     total = out if writable and blas_layout(out) else gpu.empty(out.shape, FLOAT32)
     for start, stop in cuts:
-        slab = _decoded(gpu, w.window(1, start, stop), x.dtype)
+        slab = codec.decoded(gpu, w.window(1, start, stop), x.dtype)
         gpu.gemm(x[:, start:stop], slab, total, accumulate=start > 0)
     if total is not out:
         codec.convert(gpu, total, out)

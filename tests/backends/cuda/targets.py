@@ -4,6 +4,7 @@ import ctypes
 import shutil
 import subprocess
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -37,6 +38,14 @@ def on_hardware():
         return Hardware(backends.for_device("cuda").xp)
     except (ImportError, RuntimeError) as error:
         pytest.skip(f"needs a GPU ({type(error).__name__} from device 'cuda')")
+
+
+def choosing(target, a, b, indices):
+    """`a @ b[indices]`, with indices that count as the device's even if they are NumPy's."""
+    indices = target.put(indices)
+    knowing = mock.Mock(wraps=backends, is_device_array=lambda array: array is indices)
+    with target.serving(), mock.patch("qarray._ops.matmul.backends", knowing):
+        return target.get(qa.matmul(target.put(a), target.put(b), indices=indices))
 
 
 class Hardware(Target):

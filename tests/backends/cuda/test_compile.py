@@ -38,6 +38,9 @@ def specializations():
         yield Kernel("search_scales", traits_of(scheme, BFLOAT16))
     yield Kernel("matvec", traits_of(AFFINE, FLOAT32), 2)
     yield Kernel("matvec", traits_of(qa.presets["q4_k"], FLOAT16, True), 2)
+    yield Kernel("sort_choices")
+    for name, tile in ("q8_0", 2), ("q4_0", 8), ("q4_k", 8), ("nvfp4", 2):
+        yield Kernel("stack_matmul", traits_of(qa.presets[name], BFLOAT16), tile)
     for i, scheme in enumerate(qa.presets.values()):
         edge = scheme.block if scheme.block in (16, 32, 64) else 128
         traits = traits_of(scheme, (BFLOAT16, FLOAT16)[i % 2], True, min(edge, 32))
@@ -74,6 +77,8 @@ def disassemble(cubin, folder):
 def expected_instructions(kernel):
     if kernel.name == "tensor_matmul":
         return [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", "LDSM", r"LDS\.128"]
+    if kernel.name == "stack_matmul":
+        return [r"LDS\.128"]
     if not kernel.traits.vector:
         return []
     by_name = {"dequantize": [r"STG\S*\.128"], "matvec": [r"LDG\S*\.128", r"LDS\.128"]}
@@ -85,6 +90,7 @@ def register_budget(kernel):
     threads = {"dequantize": 1024}
     threads["matvec"] = 256 if kernel.tile > 1 else 384 if kernel.traits.grid else 512
     threads["tensor_matmul"] = 384 if kernel.tile == 16 else 256
+    threads["stack_matmul"] = 256 if kernel.tile > 2 else 384
     return 65536 // threads.get(kernel.name, 512)
 
 

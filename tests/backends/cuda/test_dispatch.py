@@ -81,6 +81,14 @@ def test_preshuffled_weights_take_bfloat16_cupy_arrays(gpus):
     assert_same_array(p.unshuffle().to_device("cpu"), w)
 
 
+def test_cupy_indices_choose_experts(gpus):
+    x, w, chosen = normal(3, 1, 1, 64), qa.quantize(varied(4, 9, 64), "q4_0"), [[3, -1], [0, 2]]
+    p, indices = qa.preshuffle(w.to_device("cuda:0")), gpus[0].upload(np.array([*chosen, [4, -5]]))
+    got = gpus[0].download(qa.matmul(gpus[0].upload(x), p.mT, indices=indices))
+    assert_obeys_law(got[:2], x[:2], w[np.array(chosen)].mT)
+    assert np.isnan(got[2]).all()
+
+
 def test_moves_keep_the_bits_and_cuda_means_the_current_gpu(gpus):
     q = qa.quantize(varied(5, 70), "nvfp4", axis=0)
     assert q.to_device("cuda").device == "cuda:1"
@@ -167,6 +175,20 @@ def test_hardware_work_goes_on_the_current_stream_and_does_not_wait():
         result.fill(np.nan)
         graph.launch(stream)
         assert_obeys_law(result.get(), x, REFERENCE.quantize(x, "nvfp4").T)
+
+
+def test_hardware_graphs_follow_the_indices_that_they_find():
+    cuda = on_hardware()
+    x, w = normal(3, 1, 64), REFERENCE.quantize(varied(4, 9, 64), "q4_0")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        a, b, indices = cuda.put(x), cuda.put(w).mT, cupy.zeros(3, np.int32)
+        qa.matmul(a, b, indices=indices)  # loads the kernels
+        stream.begin_capture()
+        result = qa.matmul(a, b, indices=indices)
+        graph = stream.end_capture()
+        indices.fill(2)
+        graph.launch(stream)
+        assert_obeys_law(result.get(), x, w[2].T)
 
 
 def test_hardware_indexes_past_32_bits():

@@ -12,8 +12,8 @@ import qarray as qa
 from qarray import backends
 
 from ...support.helpers import BFLOAT16, assert_same_array, normal, sqnr, varied
-from ...support.targets import REFERENCE
-from .targets import emulated, on_hardware
+from ...support.targets import REFERENCE, assert_obeys_law
+from .targets import choosing, emulated, on_hardware
 
 
 def one_pass(cuda):
@@ -51,6 +51,15 @@ def tensor_cores(cuda):
         assert_same_array(cuda.get(qa.preshuffle(cuda.put(w)).unshuffle()), w)
 
 
+def stacks(cuda):
+    w = REFERENCE.quantize(varied(3, 11, 300), "q5_k", method="peak")
+    cuda.check_matmul(normal(3, 3, 11), w)
+    x, chosen = normal(10, 1, 300), np.array([2, 0, -1, 2, 1, -3, 2, 3, -4, 2**40])
+    got = choosing(cuda, x, w.mT, chosen)
+    assert_obeys_law(got[:7], x[:7], w[chosen[:7]].mT)
+    assert np.isnan(got[7:]).all()
+
+
 # name: the sanitizer, the workload, the file, its text, the fault, and what is then printed
 FAULTS = {
     "ring barrier": (
@@ -73,6 +82,10 @@ FAULTS = {
         "address", three_passes, "choose_scales.cu",
         "cell < job.cells", "cell <= job.cells", "heap-buffer-overflow",
     ),
+    "index guard": (
+        "address", stacks, "choices.cuh",
+        "index >= matrices", "index > matrices", "heap-buffer-overflow",
+    ),
     "copy guard": (
         "address", one_pass, "runs.cuh",
         "lesser(request.bytes - 16 * part, 16)", "16", "heap-buffer-overflow",
@@ -88,7 +101,7 @@ FAULTS = {
 
 
 def main(mode, fault=None):
-    workloads, edits = [one_pass, three_passes, search, few_rows, tensor_cores], None
+    workloads, edits = [one_pass, three_passes, search, few_rows, tensor_cores, stacks], None
     if fault:
         _, workload, file, old, new, _ = FAULTS[fault]
         workloads, edits = [workload], {file: (old, new)}

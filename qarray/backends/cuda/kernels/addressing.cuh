@@ -34,18 +34,24 @@ struct Addressing {
   Axis axes[MAX_AXES];
 };
 
+// From position 0 along an axis to `position`.
+DEVICE Offsets moved(Offsets at, const Axis& axis, i64 position) {
+  const i64 cell = position / axis.edge;
+  at.dense += position * axis.stride.dense;
+  at.words += position * axis.stride.words;
+  at.scales += cell * axis.stride.scales;
+  at.affine += cell * axis.stride.affine;
+  if (GRID) at.globals += position / axis.global_edge * axis.stride.globals;
+  return at;
+}
+
 DEVICE Offsets start_of_line(const Addressing& addressing, i64 line) {
   Offsets start = {};
 #pragma unroll 1
   for (int i = 0; i < (int)addressing.rank; i++) {
     const Axis& axis = addressing.axes[i];
-    const i64 outer = line / axis.extent, position = line - outer * axis.extent.value;
-    const i64 cell = position / axis.edge;
-    start.dense += position * axis.stride.dense;
-    start.words += position * axis.stride.words;
-    start.scales += cell * axis.stride.scales;
-    start.affine += cell * axis.stride.affine;
-    if (GRID) start.globals += position / axis.global_edge * axis.stride.globals;
+    const i64 outer = line / axis.extent;
+    start = moved(start, axis, line - outer * axis.extent.value);
     line = outer;
   }
   return start;

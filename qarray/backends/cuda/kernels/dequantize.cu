@@ -5,6 +5,7 @@
 // otherwise it is one value.
 #include "codec.cuh"
 #include "addressing.cuh"
+#include "fields.cuh"
 
 constexpr int THREADS = 256, TURNS = 4;
 
@@ -16,18 +17,6 @@ struct Dequantize {
   Divisor line_tiles;
   Addressing addressing;
 };
-
-// The `count` fields from `column` on, at the bottom of the result. Reads only their words.
-DEVICE u64 load_fields(const u32* line, i64 column, int count) {
-  const u32* first = line + (column * BITS >> 5);
-  const int bits = count * BITS, shift = column * BITS & 31;
-  if (32 % bits == 0) return first[0] >> shift;
-  if (bits == 64) return first[0] | (u64)first[1] << 32;
-  u64 fields = first[0] >> shift;
-  if (shift + bits > 32) fields |= (u64)first[1] << (32 - shift);
-  if (shift + bits > 64) fields |= (u64)first[2] << (64 - shift);
-  return fields;
-}
 
 DEVICE Vector decode_vector(u64 fields, const Codec& codec, const Scaling& scaling) {
   const int size = size_of(DTYPE);
