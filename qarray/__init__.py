@@ -4,6 +4,7 @@ import typing as _typing
 from importlib import import_module as _import_module
 
 from ._array import (
+    GrowingArray,
     PreshuffledMatrix,
     QuantizedArray,
     dequantize,
@@ -23,6 +24,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "GrowingArray",
     "PreshuffledMatrix",
     "QuantizedArray",
     "Scheme",

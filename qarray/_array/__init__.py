@@ -1,12 +1,13 @@
 """The public classes and functions, and NumPy's dispatch to them."""
 
 from .constructors import from_codes, from_words
+from .growing import GrowingArray
 from .preshuffled import PreshuffledMatrix, preshuffle
 from .products import matmul
 from .quantized import QuantizedArray, _restore, dequantize
 from .quantizing import quantize
 
 __all__ = [
-    "PreshuffledMatrix", "QuantizedArray", "_restore", "dequantize", "from_codes", "from_words",
-    "matmul", "preshuffle", "quantize",
+    "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "_restore", "dequantize", "from_codes",
+    "from_words", "matmul", "preshuffle", "quantize",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from qarray import backends
+from qarray._parts import Parts
 from qarray.backends.reference import ReferenceBackend
 
 REFERENCE = ReferenceBackend()
@@ -46,9 +47,9 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __getattr__(self, name):
         if name in ("shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "flags"):
             return getattr(self.data, name)
-        if name not in ("transpose", "view", "reshape", "copy", "astype"):
+        if name not in ("transpose", "view", "reshape", "copy", "astype", "swapaxes"):
             raise AttributeError(name)
-        computes = name not in ("transpose", "view") and not (
+        computes = name not in ("transpose", "view", "swapaxes") and not (
             name == "reshape" and self.data.flags.c_contiguous
         )
         return lambda *a, **k: _call(getattr(self.data, name), *a, computes=computes, **k)
@@ -63,7 +64,8 @@ class DeviceArray(NDArrayOperatorsMixin):
 
 class _Module:
     def __getattr__(self, name):
-        return lambda *a, **k: _call(getattr(np, name), *a, computes=name != "moveaxis", **k)
+        computes = name not in ("moveaxis", "broadcast_to")
+        return lambda *a, **k: _call(getattr(np, name), *a, computes=computes, **k)
 
 
 class StandInBackend:
@@ -90,6 +92,16 @@ class StandInBackend:
 
     def codes(self, parts):
         return DeviceArray(REFERENCE.codes(parts.converted(_unwrap)))
+
+    def plan_quantize(self, problem):
+        fill = REFERENCE.plan_quantize(problem)
+        return lambda x, out, weights: fill(x.data, out.converted(_unwrap), _unwrap(weights))
+
+    def plan_matmul(self, problem):
+        multiply = REFERENCE.plan_matmul(problem)
+        return lambda *arrays: multiply(
+            *(x.converted(_unwrap) if isinstance(x, Parts) else _unwrap(x) for x in arrays)
+        )
 
     def plan_dequantize(self, problem):
         decode = REFERENCE.plan_dequantize(problem)

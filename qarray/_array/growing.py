@@ -1,0 +1,260 @@
+"""`GrowingArray`: room to append to, behind immutable views of what it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .. import _display, backends
+from .._common import FLOAT32, KERNEL_DTYPES, Array, DType, Shape, as_integer
+from .._float_mode import keeps_subnormals
+from .._ops.inputs import check_same_device, host_array, output_dtype, real_array
+from .._ops.quantize import quantize
+from .._ops.supplied import Supplied
+from .._parts import Layout, Parts, axis_last
+from .._scheme import Scheme, as_scheme, scheme_name
+from .._scheme.blocks import check_axis
+from .quantized import QuantizedArray
+
+LEAST_ROOM = 16  # positions
+_KEYWORDS = ("axis", "method", "importance", *Supplied._fields, "check_finite")
+
+
+class GrowingArray:
+    """A quantized array that grows along one axis, such as a cache of keys or values.
+
+    `array` has the bits of quantizing all that was appended at once, and `len` counts the
+    positions along that axis.
+
+    Parameters
+    ----------
+    scheme
+        A `Scheme` or a preset's name. No block, inner or global, may span `along`, and a global
+        scale for the whole array must be given as `global_scale=`.
+    shape
+        The shape to start with, which is 0 along `along`.
+    along
+        The axis that grows. It cannot be the packed one.
+    dtype
+        float32, float16 or bfloat16: what appended values are cast to, and `array` decodes to.
+    device
+        Where the array lives, and appended values must be.
+    **options
+        Keywords of `quantize`. Arrays among them are for one position, and serve every one.
+
+    Examples
+    --------
+    >>> cache = GrowingArray("q4_0", (0, 2), along=0)
+    >>> cache.append([[1.0, -8.0]])
+    >>> cache.append([[2.0, 4.0]])
+    >>> np.ones(2, np.float32) @ cache.array.mT
+    array([-7.,  6.], dtype=float32)
+    """
+
+    __slots__ = (
+        "_along", "_backend", "_fixed", "_length", "_options", "_quantize", "_room", "_view",
+    )  # fmt: skip
+
+    @keeps_subnormals
+    def __init__(
+        self,
+        scheme: Scheme | str,
+        shape: Shape,
+        *,
+        along: int = -2,
+        dtype: Any = "float32",
+        device: str = "cpu",
+        **options: Any,
+    ) -> None:
+        for name in options.keys() - _KEYWORDS:
+            raise TypeError(f"{name}= is not a keyword of quantize; use {', '.join(_KEYWORDS)}")
+        for name in "importance", *Supplied._fields:
+            if options.get(name) is not None:  # copied, so that every append gets the same
+                options[name] = host_array(options[name], name).copy()
+        shape, along, axis = _checked_geometry(shape, along, options.get("axis", -1))
+        if (dtype := output_dtype(dtype)) not in KERNEL_DTYPES:
+            raise TypeError(f"dtype is {dtype}, but must be float32, float16 or bfloat16")
+        longer = Layout.along(axis, as_scheme(scheme), _resized(shape, along, 2), dtype)
+        _check_independent(longer, along, options)
+        given = Supplied(*map(options.get, Supplied._fields))
+        supplied: Any = _Repeated(given, longer, along) if given.given() else None
+
+        self._along, self._options, self._backend = along, options, backends.for_device(device)
+        self._fixed = shape[:along], shape[along + 1 :]
+        self._quantize: Callable[[Array], Parts] = partial(
+            quantize,
+            scheme=scheme,
+            axis=axis,
+            method=options.get("method", "auto"),
+            importance=options.get("importance"),
+            supplied=supplied,
+            checked=options.get("check_finite", True),
+        )
+        self._length = 0
+        self._view: QuantizedArray | None = None
+        self._room: Parts = self._quantize(self._backend.empty(shape, dtype))
+
+    @property
+    def shape(self) -> Shape:
+        return _resized(self._room.shape, self._along, self._length)
+
+    @property
+    def array(self) -> QuantizedArray:
+        """A view of all that was appended, which later appends never change."""
+        length, view = self._length, self._view
+        if view is None or view.shape[self._along] != length:
+            view = self._view = QuantizedArray(self._room.window(self._along, 0, length))
+        return view
+
+    @keeps_subnormals
+    def append(self, x: Any) -> None:
+        """Quantize `x`, which has this shape but for any length along `along`, onto the end.
+
+        It takes amortized constant time for each value. If it raises, nothing has changed.
+        """
+        x, along, backend = real_array(x, "x"), self._along, self._backend
+        if (other := backends.for_array(x)) is not backend:
+            check_same_device(backend, other, "the GrowingArray and x")
+        shape = x.shape
+        if len(shape) <= along or (shape[:along], shape[along + 1 :]) != self._fixed:
+            wanted = ", ".join(map(str, (*self._fixed[0], "n", *self._fixed[1])))
+            raise ValueError(f"x has shape {shape}, but must have shape ({wanted}) for any n")
+        if x.dtype != (dtype := self._room.layout.dtype):
+            x = self._cast(x, dtype)
+        self._extend(self._quantize(x))
+
+    def _cast(self, x: Array, dtype: DType) -> Array:
+        if dtype == FLOAT32 and x.dtype.itemsize != 2:  # which `quantize` reads as float32
+            return x
+        with self._backend.active(), np.errstate(over="ignore"):  # it reports the infinity
+            return x.astype(dtype)
+
+    def _extend(self, new: Parts) -> None:
+        """Write beyond every view, and only then count what was written."""
+        start, along = self._length, self._along
+        stop = start + new.layout.shape[along]
+        with self._backend.active():
+            if stop > self._room.layout.shape[along]:
+                room = self._allocated(max(stop, 2 * start, LEAST_ROOM))
+                _write(room, along, 0, start, self._room.window(along, 0, start))
+                self._room, self._view = room, None
+            if stop > start:
+                _write(self._room, along, start, stop, new)
+        self._length = stop
+
+    def _allocated(self, length: int) -> Parts:
+        old = self._room
+        lines = old.layout._replace(shape=_resized(old.shape, self._along, length)).lines()
+        # Reading `array.words` locks the memory's owner. Views made before that stay writable.
+        room = Parts.allocated(lines, lambda *piece: self._backend.empty(*piece)[...])
+        if lines.global_shape is None:
+            room.global_scale, room.global_offset = old.global_scale, old.global_offset
+        return room.from_lines(old.ndim, old.axis)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._room.scheme, self._along, self._options, self.array
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        scheme, along, options, array = state
+        shape = _resized(array.shape, along, 0)
+        GrowingArray.__init__(
+            self, scheme, shape, along=along, dtype=array.dtype, device=array.device, **options
+        )
+        self._extend(array._operand)
+
+    def __repr__(self) -> str:
+        room = self._room
+        return (
+            f"GrowingArray(shape={self.shape}, scheme={_display.short_name(room.scheme)}, "
+            f"along={self._along}, dtype={room.dtype}, device={self._backend.device})"
+        )
+
+
+class _Repeated:
+    """`Supplied` terms for one position, which are checked once and repeated for each append."""
+
+    def __init__(self, terms: Supplied, layout: Layout, along: int) -> None:
+        one = layout._replace(shape=_resized(layout.shape, along, 1))
+        self._given, self._stored = terms.given(), terms.stored(one, exact=False)
+        self._along, self._in_lines = along, axis_last(one.ndim, one.axis).index(along)
+
+    def given(self) -> frozenset[str]:
+        return self._given
+
+    def stored(self, layout: Layout, exact: bool) -> dict[str, Array]:
+        count = layout.shape[self._along]
+        return {
+            name: array.repeat(count, self._in_lines) if array.ndim else array.copy()
+            for name, array in self._stored.items()
+        }
+
+
+def _resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _write(room: Parts, along: int, start: int, stop: int, new: Parts) -> None:
+    span = (slice(None),) * along + (slice(start, stop),)
+    room.words[span], room.scale_bits[span] = new.words, new.scale_bits
+    if room.affine is not None:
+        room.affine[span] = new.affine
+    if room.layout.global_shape is not None:
+        for name in "global_scale", "global_offset":
+            if (grid := getattr(room, name)) is not None:
+                grid[span] = getattr(new, name)
+
+
+def _checked_geometry(shape: Any, along: Any, axis: Any) -> tuple[Shape, int, int]:
+    sizes = tuple(as_integer(n, "each size in shape") for n in shape) if np.iterable(shape) else ()
+    if len(sizes) < 2 or min(sizes) < 0:
+        raise ValueError(
+            f"shape={shape} needs an axis to grow along and another to pack along, and no "
+            "negative size; use one such as (0, width)"
+        )
+    along, axis = check_axis(along, len(sizes), "along"), check_axis(axis, len(sizes))
+    if along == axis:
+        raise ValueError(
+            f"along={along} is the packed axis, whose words and blocks an append would change; "
+            "grow along another axis, or pack along another with axis="
+        )
+    if sizes[along]:
+        raise ValueError(
+            f"shape={sizes} must be 0 along axis {along}, since the array starts empty; "
+            f"use {_resized(sizes, along, 0)}"
+        )
+    return sizes, along, axis
+
+
+def _check_independent(layout: Layout, along: int, options: dict[str, Any]) -> None:
+    """Refuse whatever would make one position's bits depend on another's."""
+    scheme, name = layout.scheme, scheme_name(layout.scheme)
+    levels = {"block": layout.block_shape, "global_block": layout.global_shape}
+    for level, edges in levels.items():
+        if edges and edges[along] > 1:
+            raise ValueError(
+                f"{level}={getattr(scheme, level)} of {name} spans along={along}, so an append "
+                f"would change earlier values; use a {level} of size 1 along that axis"
+            )
+    if scheme.two_level and layout.global_shape is None:
+        if options.get("global_scale") is None:
+            raise ValueError(
+                f"{name} has one global scale, which would depend on values that are yet to come; "
+                "pass global_scale=, or use a scheme with global_block=-1"
+            )
+        if layout.scale_type.integers and not options.get("check_finite", True):
+            raise ValueError(
+                f"with check_finite=False, a bad value would turn the one global scale of {name} "
+                "to NaN, and earlier values with it; leave it out, or use global_block=-1"
+            )
+    importance, from_end = options.get("importance"), along - layout.ndim
+    if importance is not None and importance.ndim >= -from_end and importance.shape[from_end] != 1:
+        raise ValueError(
+            f"importance has shape {importance.shape}, but serves every append; "
+            f"give it size 1 along axis {along}"
+        )
