@@ -1,4 +1,4 @@
-"""The HTML view and `explain`. Each reads a few values, however large the array is."""
+"""`print`, the HTML view and `explain`. Each reads a few values, however large the array is."""
 
 from __future__ import annotations
 
@@ -48,6 +48,20 @@ def _on_host(parts: Parts, index: tuple[Any, ...]) -> tuple[Parts, Any]:
     """A few values on the host, and what they decode to."""
     few = moved_to(backends.for_device("cpu"), getitem(parts, (*index, ...))[0])
     return few, decode(backend_of(few), few, few.dtype)
+
+
+def array_text(parts: Parts) -> str:
+    """What NumPy prints for the decoded array, under its print options."""
+    options = np.get_printoptions()
+    if not parts.ndim or parts.size <= options["threshold"]:
+        return str(_on_host(parts, ())[1])
+    # An axis keeps one position too many, which NumPy then leaves out for its "...".
+    edge = options["edgeitems"]
+    shown = [
+        [*range(edge), n - 1, *range(n - edge, n)] if n > 2 * edge else range(n)
+        for n in parts.shape
+    ]
+    return np.array2string(_on_host(parts, np.ix_(*shown))[1], threshold=0)
 
 
 def _facts(parts: Parts) -> list[list[str]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,19 @@ IMMUTABLE = (
 )
 ONLY_MULTIPLIES = "a PreshuffledMatrix only multiplies; call unshuffle().dequantize()"
 _NARROW = (FLOAT16, BFLOAT16)
-_WIDER_FOR_BFLOAT16 = {np.linalg.norm: FLOAT64, np.percentile: FLOAT32, np.quantile: FLOAT32}
+_NORMS = np.linalg.norm, np.linalg.vector_norm, np.linalg.matrix_norm
+_WIDER_FOR_BFLOAT16 = {
+    **dict.fromkeys(_NORMS, FLOAT64),
+    np.percentile: FLOAT32,
+    np.quantile: FLOAT32,
+}
+_ACCUMULATIONS = (
+    "average cumprod cumsum cumulative_prod cumulative_sum mean median nancumprod nancumsum "
+    "nanmean nanmedian nanpercentile nanprod nanquantile nanstd nansum nanvar percentile prod ptp "
+    "quantile std sum trace var"
+)
+ACCUMULATING = {*_NORMS, *(getattr(np, n) for n in _ACCUMULATIONS.split() if hasattr(np, n))}
+_NESTS = list, tuple, deque
 
 
 def decoding_type(wanted: Any, default: DType) -> DType:
@@ -29,20 +43,32 @@ def decoding_type(wanted: Any, default: DType) -> DType:
     return FLOAT32 if wanted.kind in "fc" and wanted.itemsize >= 4 else default
 
 
+def _quantized_in(values: Any) -> Iterator[Quantized]:
+    for value in values:
+        if isinstance(value, Quantized):
+            yield value
+        elif isinstance(value, _NESTS):
+            yield from _quantized_in(value)
+
+
 def on_decoded(
     function: Any, args: tuple[Any, ...], options: dict[str, Any], wanted: Any = None
 ) -> Any:
-    """Call `function` with each quantized array decoded: for the type `wanted`, if any."""
+    """Call `function` with each quantized array decoded, in lists too, for any `wanted` type."""
     out = options.get("out")
     outs = out if isinstance(out, tuple) else (out,)
     if any(isinstance(array, Quantized) for array in outs):
         raise TypeError(IMMUTABLE)
-    quantized = [v for v in (*args, *options.values()) if isinstance(v, Quantized)]
+    quantized = list(_quantized_in((*args, *options.values())))
+    if not quantized:  # as with `like=`. Dispatching again could come straight back here
+        return getattr(function, "_implementation", function)(*args, **options)
     if not all(map(parts_of, quantized)):
         raise TypeError(ONLY_MULTIPLIES)
     backend = backend_of(quantized[0]._operand)
 
     def dense(value: Any) -> Any:
+        if isinstance(value, _NESTS) and any(True for _ in _quantized_in(value)):
+            return (tuple if isinstance(value, tuple) else list)(map(dense, value))
         if is_torch_tensor(value):
             value = real_array(value, "the tensor")
         elif parts_of(value):
@@ -55,7 +81,8 @@ def on_decoded(
     with backend.active():
         result = function(*map(dense, args), **{key: dense(v) for key, v in options.items()})
     tensor = next(filter(is_torch_tensor, args), None)
-    return as_tensor(result, tensor) if tensor is not None and out is None else result
+    is_array = isinstance(result, np.ndarray | np.generic | tuple)
+    return as_tensor(result, tensor) if tensor is not None and out is None and is_array else result
 
 
 def accumulated(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""NumPy's protocols: which functions keep the codes, reach the kernels, decode or raise."""
+"""NumPy in one rule: structure stays quantized, products use the packed words, the rest decodes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from .._ops.inputs import is_torch_tensor
-from .._ops.operand import Quantized
-from . import structure
-from .decoding import IMMUTABLE, accumulated, on_decoded
+from .._ops.operand import Quantized, parts_of
+from . import contractions, structure
+from .decoding import ACCUMULATING, IMMUTABLE, accumulated, on_decoded
 from .products import dot, matmul, tensordot
+from .reductions import IN_PIECES, in_pieces
 from .torch_tensors import as_tensor
 
 
@@ -34,24 +35,22 @@ class Dispatching(Quantized):
         return as_tensor(result, other) if is_torch_tensor(other) else result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if ufunc is np.matmul:
-            if method == "__call__" and not options:  # `ndarray @ q`
-                return matmul(*inputs)
-            if method != "__call__" or not options.keys() <= {"dtype", "out"}:
-                raise _unsupported(f"matmul with {', '.join(options) or method}")
-            out = options.get("out", [None])[0]
-            if isinstance(out, Quantized):
-                raise TypeError(IMMUTABLE)
-            return matmul(*inputs, dtype=options.get("dtype"), out=out)
-        if method == "at" and isinstance(inputs[0], Quantized):
+        if ufunc is np.matmul and method == "__call__" and not options:  # `ndarray @ q`
+            return matmul(*inputs)
+        written = inputs[:1] if method == "at" else options.get("out", ())
+        if any(isinstance(array, Quantized) for array in written):
             raise TypeError(IMMUTABLE)
+        named = {**options, "out": written[0]} if "out" in options else options
+        result = NotImplemented
+        if method == "__call__" and ufunc in _PRODUCT_UFUNCS:
+            result = _attempt(_PRODUCT_UFUNCS[ufunc], inputs, named)
+        elif method == "reduce" and ufunc in _REDUCING_UFUNCS:
+            result = in_pieces(_REDUCING_UFUNCS[ufunc], inputs[0], {"axis": 0, **named})
+        if result is not NotImplemented:
+            return result
         if method in ("reduce", "accumulate", "reduceat") and "ff->f" in ufunc.types:
             return accumulated(getattr(ufunc, method), inputs, options)
         return on_decoded(getattr(ufunc, method), inputs, options, options.get("dtype"))
-
-
-def _unsupported(name: str) -> TypeError:
-    return TypeError(f"numpy.{name} does not take quantized arrays; call dequantize() first")
 
 
 def _result_type(*arrays_and_dtypes: Any) -> Any:
@@ -60,49 +59,93 @@ def _result_type(*arrays_and_dtypes: Any) -> Any:
     )
 
 
+def _on_words(function: Any) -> Callable[..., Any]:
+    """For questions about memory, which decoded copies would always answer with no."""
+    return lambda *args, **options: function(
+        *(parts.words if (parts := parts_of(x)) else x for x in args), **options
+    )
+
+
 _STRUCTURAL = (
-    "array_split concatenate expand_dims flip hstack moveaxis ravel reshape split squeeze stack "
-    "swapaxes take transpose vstack"
+    "array_split broadcast_to concatenate expand_dims flip hstack moveaxis ravel repeat reshape "
+    "roll split squeeze stack swapaxes take tile transpose vstack"
 )
-_SELECTIONS = (
-    "all allclose amax amin any argmax argmin array_equal count_nonzero max min nanmax nanmin"
-)
-_ACCUMULATIONS = (
-    "average cumprod cumsum mean median nanmean nanstd nansum nanvar percentile prod ptp quantile "
-    "std sum var"
-)
+# A handler that lacks one of the call's arguments, or returns NotImplemented, leaves it to decode.
 HANDLERS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): getattr(structure, name) for name in _STRUCTURAL.split()},
-    np.matrix_transpose: lambda x: x.mT,
-    np.copy: lambda a: a.copy(),
+    **dict.fromkeys([np.matrix_transpose, np.linalg.matrix_transpose], lambda x: x.mT),
+    np.fliplr: lambda m: structure.flip(m, 1),
+    np.flipud: lambda m: structure.flip(m, 0),
+    np.copy: lambda a, order="K", subok=False: a.copy(),
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
-    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    np.size: lambda a, axis=None: np.size(np.broadcast_to(0, a.shape), axis),
     np.result_type: _result_type,
+    np.shares_memory: _on_words(np.shares_memory),
+    np.may_share_memory: _on_words(np.may_share_memory),
     np.astype: lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
     np.linalg.matmul: lambda x1, x2: matmul(x1, x2),
     np.dot: dot,
-    np.tensordot: tensordot,
+    **dict.fromkeys([np.tensordot, np.linalg.tensordot], tensordot),
+    np.einsum: contractions.einsum,
+    np.inner: contractions.inner,
+    np.vdot: contractions.vdot,
+    np.linalg.vecdot: contractions.vecdot,
 }
-ACCUMULATING = {np.linalg.norm, *(getattr(np, name) for name in _ACCUMULATIONS.split())}
-DECODING = ACCUMULATING | {getattr(np, name) for name in _SELECTIONS.split()}
+_PRODUCT_UFUNCS: dict[Any, Callable[..., Any]] = {
+    np.matmul: lambda a, b, dtype=None, out=None: matmul(a, b, dtype=dtype, out=out),
+    **{
+        getattr(np, name): getattr(contractions, name)
+        for name in ("vecdot", "matvec", "vecmat")
+        if hasattr(np, name)  # the last two came with NumPy 2.2
+    },
+}
+_REDUCING_UFUNCS: dict[Any, Any] = {np.add: np.sum, np.maximum: np.max, np.minimum: np.min}
+# Each writes into its first argument, which has this name.
+_WRITERS = {
+    np.copyto: "dst", np.fill_diagonal: "a", np.place: "arr", np.put: "a",
+    np.put_along_axis: "arr", np.putmask: "a",
+}  # fmt: skip
 _signature = cache(inspect.signature)
 
 
-def array_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if function in DECODING:
-        # An `out` passed by position must be seen too, or a decoded copy would be written to.
-        named = _signature(function).bind(*args, **kwargs).arguments
-        if isinstance(named.get("out"), Quantized):
-            raise TypeError(IMMUTABLE)
-        if function not in ACCUMULATING:
-            return on_decoded(function, args, kwargs)
-        array = named.pop(next(iter(named)))
-        return accumulated(function, (array,), named)
-    if function not in HANDLERS:
-        raise _unsupported(function.__name__)
+def _attempt(handler: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        _signature(HANDLERS[function]).bind(*args, **kwargs)
-    except TypeError as error:
-        raise _unsupported(f"{function.__name__} with these arguments ({error})") from None
-    return HANDLERS[function](*args, **kwargs)
+        _signature(handler).bind(*args, **kwargs)
+    except TypeError:
+        return NotImplemented
+    return handler(*args, **kwargs)
+
+
+@cache
+def _positional_names(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # before NumPy 2.4, functions written in C have no signature
+        return ["a", "b", "out"] if function in (np.dot, np.concatenate) else []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def array_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    named = dict(zip(_positional_names(function), args, strict=False), **kwargs)
+    # A write into a decoded copy would be lost without a word.
+    written = named.get("out")
+    if function in _WRITERS:
+        written = args[0] if args else kwargs.get(_WRITERS[function])
+    elif function is np.nan_to_num and not named.get("copy", True):
+        written = named["x"]
+    if isinstance(written, Quantized):
+        raise TypeError(IMMUTABLE)
+
+    result = NotImplemented
+    if function in HANDLERS:
+        result = _attempt(HANDLERS[function], args, kwargs)
+    elif function in IN_PIECES or function in ACCUMULATING:
+        array = named.pop(_positional_names(function)[0])
+        if function in IN_PIECES:
+            result = in_pieces(function, array, named)
+        if result is NotImplemented and function in ACCUMULATING:
+            return accumulated(function, (array,), named)
+    if result is NotImplemented:
+        return on_decoded(function, args, kwargs, named.get("dtype"))
+    return result

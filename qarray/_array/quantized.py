@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .. import _display, backends
-from .._common import FLOAT32, Array, DType, Shape
+from .._common import FLOAT32, Array, DType, Shape, as_integer
 from .._float_mode import keeps_subnormals
 from .._ops.dequantize import decode, decode_into
 from .._ops.indexing import getitem
@@ -18,6 +18,7 @@ from .._ops.inputs import check_out, output_dtype
 from .._ops.operand import Quantized
 from .._ops.repacking import codes_of, moved_to, warn_if_grown
 from .._ops.reshaping import reshape, resolve_shape
+from .._ops.scalars import scalar_index, value_at
 from .._parts import Layout, Parts
 from .._parts.validation import structural_flaw
 from .._scheme import Scheme
@@ -206,7 +207,10 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
         return QuantizedArray(parts)
 
     def __getitem__(self, key: Any) -> Any:
-        parts, scalar = getitem(self._operand, key)
+        parts = self._operand
+        if isinstance(parts.words, np.ndarray) and (index := scalar_index(parts, key)):
+            return value_at(parts, index)
+        parts, scalar = getitem(parts, key)
         if scalar:
             return QuantizedArray(parts).to_device("cpu").dequantize()[()]
         warn_if_grown(parts, self._operand)
@@ -241,6 +245,20 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
                 f"an array of shape {self.shape} has no single {what}; reduce it first"
             )
         return self[(0,) * self.ndim]
+
+    def item(self, *index: Any) -> float:
+        """One value as a Python float: the only one, or that at a flat or a full index."""
+        key = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
+        key = tuple(as_integer(position, "each index") for position in key)
+        if len(key) == 1:
+            return float(self.take(key[0]))
+        if key and len(key) != self.ndim:
+            raise ValueError(f"index {key} must be one flat position, or fit shape {self.shape}")
+        return float(self[key] if key else self._only_value("item"))
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python floats."""
+        return self.to_device("cpu").dequantize().tolist()
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Array:
         """The values as a dense array of `dtype`. It is new, whatever `copy` says."""
@@ -280,6 +298,7 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
         return object.__sizeof__(self) + self.nbytes
 
     take, ravel = _numpy_method(np.take), _numpy_method(np.ravel)
+    repeat, flatten = _numpy_method(np.repeat), ravel  # a copy of what never changes is no use
     swapaxes, squeeze = _numpy_method(np.swapaxes), _numpy_method(np.squeeze)
     sum, prod, mean = _numpy_method(np.sum), _numpy_method(np.prod), _numpy_method(np.mean)
     std, var, dot = _numpy_method(np.std), _numpy_method(np.var), _numpy_method(np.dot)
@@ -303,6 +322,10 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return array_function(function, args, kwargs)
+
+    @keeps_subnormals
+    def __str__(self) -> str:
+        return _display.array_text(self._operand)
 
     def __repr__(self) -> str:
         return (

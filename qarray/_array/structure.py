@@ -1,4 +1,7 @@
-"""NumPy's structural functions for quantized arrays, with NumPy's own signatures."""
+"""NumPy's structural functions for quantized arrays, with NumPy's own signatures.
+
+A dense `out` asks for dense values, so they return NotImplemented for one, and it is decoded.
+"""
 
 from __future__ import annotations
 
@@ -8,21 +11,20 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from .._common import as_integer
 from .._ops import joining
-from .._ops.indexing import in_bounds, index_array, values_at, with_new_axes
+from .._ops.indexing import broadcast, in_bounds, index_array, values_at, with_new_axes
 from .._ops.operand import parts_of
 from .._ops.repacking import along, warn_if_grown
 
 FEW_OF_MANY = 16  # to take fewer than one value in this many, flattening costs more than it saves
 
 
-def _no_out(out: Any) -> None:
-    if out is not None:
-        raise TypeError("out= cannot take a quantized result; leave it out, or call dequantize()")
-
-
-def reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Any:
-    return a.reshape(newshape if shape is None else shape, order=order)
+def reshape(
+    a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: bool | None = None
+) -> Any:
+    result = a.reshape(newshape if shape is None else shape, order=order)
+    return result.copy() if copy else result
 
 
 def ravel(a: Any, order: str = "C") -> Any:
@@ -68,7 +70,8 @@ def flip(m: Any, axis: Any = None) -> Any:
 def take(
     a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise"
 ) -> Any:
-    _no_out(out)
+    if out is not None:
+        return NotImplemented
     indices = index_array(indices)
     if axis is None and (a.ndim < 2 or not 0 < indices.size * FEW_OF_MANY <= a.size):
         a, axis = a.reshape(-1), 0
@@ -82,8 +85,51 @@ def take(
         indices = indices % extent if mode == "wrap" else indices.clip(0, extent - 1)
     if axis is not None:
         return a[along(axis, indices)]
-    flat = type(a)(values_at(a._operand, in_bounds(indices, 0, extent).ravel()))
+    index = np.unravel_index(in_bounds(indices, 0, extent).ravel(), a.shape)
+    flat = type(a)(values_at(a._operand, index))
     return flat.reshape(indices.shape) if indices.ndim else flat[0]
+
+
+def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
+    # NumPy checks the shapes, on an array that takes no memory.
+    shape = np.broadcast_to(np.broadcast_to(False, array.shape), shape).shape
+    return type(array)(broadcast(array._operand, shape))
+
+
+def tile(A: Any, reps: Any) -> Any:
+    if not parts_of(A):
+        return NotImplemented
+    counts = [as_integer(n, "each of reps") for n in (reps if np.iterable(reps) else [reps])]
+    if min(counts, default=0) < 0:
+        raise ValueError(f"reps={reps} must not be negative")
+    rank = max(A.ndim, len(counts))
+    sizes, counts = [*[1] * rank, *A.shape][A.ndim :], [*[1] * rank, *counts][len(counts) :]
+    spaced = A.reshape([n for size in sizes for n in (1, size)])
+    pairs = list(zip(counts, sizes, strict=True))
+    tiles = broadcast_to(spaced, [n for pair in pairs for n in pair])
+    return tiles.reshape([count * size for count, size in pairs])
+
+
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
+    if axis is None or not a.ndim:
+        a, axis = a.reshape(-1), axis or 0
+    axis = normalize_axis_index(axis, a.ndim)
+    return a[along(axis, np.repeat(np.arange(a.shape[axis]), index_array(repeats)))]
+
+
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    if axis is None:
+        return roll(a.reshape(-1), shift, 0).reshape(a.shape)
+    pairs = np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True))
+    if pairs.ndim > 1:
+        raise ValueError(f"shift={shift} and axis={axis} must be scalars or flat sequences")
+    shifts = [0] * a.ndim
+    for step, along_axis in pairs:
+        shifts[along_axis] += int(step)
+    for i, (extent, step) in enumerate(zip(a.shape, shifts, strict=True)):
+        if extent and step % extent:
+            a = a[along(i, np.roll(np.arange(extent), step % extent))]
+    return a
 
 
 def _all_quantized(arrays: Sequence[Any]) -> list[Any]:
@@ -97,7 +143,8 @@ def _all_quantized(arrays: Sequence[Any]) -> list[Any]:
 
 
 def concatenate(arrays: Sequence[Any], axis: int | None = 0, out: Any = None) -> Any:
-    _no_out(out)
+    if out is not None:
+        return NotImplemented
     arrays = _all_quantized(arrays)
     if axis is None:
         arrays, axis = [array.reshape(-1) for array in arrays], 0
@@ -108,10 +155,12 @@ def concatenate(arrays: Sequence[Any], axis: int | None = 0, out: Any = None) ->
 
 
 def stack(arrays: Sequence[Any], axis: int = 0, out: Any = None) -> Any:
+    if out is not None:
+        return NotImplemented
     arrays = _all_quantized(arrays)
     if len(shapes := {array.shape for array in arrays}) > 1:
         raise ValueError(f"arrays to stack must have one shape, but have {sorted(shapes)}")
-    return concatenate([expand_dims(array, axis) for array in arrays], axis, out)
+    return concatenate([expand_dims(array, axis) for array in arrays], axis)
 
 
 def vstack(tup: Sequence[Any]) -> Any:

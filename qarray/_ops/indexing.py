@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +13,6 @@ from .. import backends
 from .._common import UINT32, Array, Shape
 from .._parts import Parts
 from .._parts.packing import fields_at, pack, word_count
-from .._scheme.blocks import grid_shape
 from .inputs import is_torch_tensor
 from .operand import Quantized, backend_of
 from .repacking import along, gathered, pieces_of, rebuilt
@@ -99,27 +98,41 @@ def _together(owners: Array, start: int = 0) -> int:
     return int(np.gcd.reduce(np.flatnonzero(np.diff(owners)) + (start + 1)))
 
 
-def values_at(parts: Parts, flat: Array) -> Parts:
-    """A vector of the values at some host positions in C order, reading nothing else."""
-    backend, bits, axis = backend_of(parts), parts.element.bits, parts.axis
-    index: list[Array] = list(np.unravel_index(flat, parts.shape))
-    word, shift = np.divmod(index[axis] * bits, 32)
+def values_at(parts: Parts, index: Sequence[Array]) -> Parts:
+    """`parts[*index]`, for host vectors of positions along the first axes. Nothing else is read."""
+    backend, used, count = backend_of(parts), len(index), len(index[0])
+    shape = (count, *parts.shape[used:])
+
+    def regrid(edges: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+        cells = [place // edge for place, edge in zip(index, edges, strict=False)]
+        size = math.gcd(*map(_together, cells)) or count
+        chosen = tuple(backend.from_host(cell[::size].copy()) for cell in cells)
+        return (size, *edges[used:]), operator.itemgetter(chosen)
+
+    with backend.active():
+        if parts.axis >= used:
+            axis = parts.axis - used + 1
+            words = parts.words[tuple(backend.from_host(place.copy()) for place in index)]
+        else:
+            axis, codes = len(shape) - 1, backend.empty(shape, np.dtype(np.uint8))
+            for piece in pieces_of(count, math.prod(shape[1:])):
+                codes[piece] = _fields_at(parts, [place[piece] for place in index])
+            words = pack(codes, parts.element.bits, backend.xp)
+        return rebuilt(parts, shape, axis, words, regrid)
+
+
+def _fields_at(parts: Parts, index: list[Array]) -> Array:
+    """Bytes that start with the codes at `index`, which covers the packed axis."""
+    backend, axis = backend_of(parts), parts.axis
+    word, shift = np.divmod(index[axis] * parts.element.bits, 32)
 
     def words_at(places: Array) -> Array:
         where = *index[:axis], np.minimum(places, parts.words.shape[axis] - 1), *index[axis + 1 :]
-        return parts.words[tuple(map(backend.from_host, where))].astype(np.uint64)
+        return parts.words[tuple(backend.from_host(i.copy()) for i in where)].astype(np.uint64)
 
-    def regrid(edges: Shape) -> tuple[Shape, Callable[[Array], Array]]:
-        cells = [place // edge for place, edge in zip(index, edges, strict=True)]
-        size = _together(np.ravel_multi_index(cells, grid_shape(parts.shape, edges))) or len(flat)
-        return (size,), operator.itemgetter(
-            tuple(backend.from_host(cell[::size].copy()) for cell in cells)
-        )
-
-    with backend.active():
-        pairs = words_at(word) | words_at(word + 1) << 32
-        codes = (pairs >> backend.from_host(shift.astype(np.uint64))).astype(np.uint8)
-        return rebuilt(parts, (len(flat),), 0, pack(codes, bits, backend.xp), regrid)
+    shift = shift.astype(np.uint64).reshape(-1, *[1] * (parts.ndim - len(index)))
+    pairs = words_at(word) | words_at(word + 1) << 32
+    return (pairs >> backend.from_host(shift)).astype(np.uint8)
 
 
 def _whole_words(parts: Parts, positions: Positions) -> range | None:
@@ -165,16 +178,11 @@ def _position(index: int, axis: int, extent: int) -> int:
 
 
 def _item(value: Any) -> Any:
-    """One item of an index as None, Ellipsis, a slice, an int or an array of rank 1 or more."""
+    """One item of an index as None, Ellipsis, a slice, an int, a mask or an array of integers."""
     if value is None or value is Ellipsis or type(value) in (slice, int):
         return value
     array = index_array(value)
-    if array.dtype == bool and array.ndim != 1:
-        raise IndexError(
-            f"a boolean index must run along one axis, but this one has shape {array.shape}; "
-            "call dequantize() first"
-        )
-    return array if array.ndim else operator.index(array)
+    return array if array.ndim or array.dtype == bool else operator.index(array)
 
 
 def getitem(parts: Parts, key: Any) -> tuple[Parts, bool]:
@@ -182,22 +190,20 @@ def getitem(parts: Parts, key: Any) -> tuple[Parts, bool]:
     items = [_item(value) for value in (key if isinstance(key, tuple) else (key,))]
     arrays = [i for i, item in enumerate(items) if isinstance(item, np.ndarray)]
     ellipses = [i for i, item in enumerate(items) if item is Ellipsis]
-    if len(arrays) > 1:
-        raise IndexError(
-            f"an index may hold one array, but this one has {len(arrays)}; "
-            "index one axis at a time, as in q[rows][:, columns], or call dequantize() first"
-        )
     if len(ellipses) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
-    used = sum(item is not None for item in items) - len(ellipses)
+    used = sum(map(_axes_taken, items))
     if used > parts.ndim:
         raise IndexError(f"too many indices: the shape is {parts.shape}, but {used} were given")
     # NumPy counts integers beside an array as arrays, and puts their axes first if they are apart.
     advanced = [i for i, item in enumerate(items) if isinstance(item, int | np.ndarray)]
     apart = bool(arrays) and advanced[-1] - advanced[0] >= len(advanced)
     scalar = not arrays and len(advanced) == len(items) == parts.ndim
+    by_points = len(arrays) > 1 or any(_axes_taken(items[i]) != 1 for i in arrays)
     rest = ellipses[0] if ellipses else len(items)
     items[rest : rest + 1] = [slice(None)] * (parts.ndim - used)
+    if by_points:
+        return _at_points(parts, items, apart), False
 
     picks: list[Positions] = []
     shape: list[int] = []
@@ -236,6 +242,54 @@ def getitem(parts: Parts, key: Any) -> tuple[Parts, bool]:
     return parts, scalar
 
 
+def _axes_taken(item: Any) -> int:
+    if isinstance(item, np.ndarray) and item.dtype == bool:
+        return item.ndim
+    return int(item is not None and item is not Ellipsis)
+
+
+def _at_points(parts: Parts, items: list[Any], apart: bool) -> Parts:
+    """An index with no ellipsis, whose arrays and integers together name points."""
+    points: dict[int, Array] = {}
+    slices: dict[int, range] = {}
+    given_axis = 0
+    for item in items:
+        axis, taken = len(points) + len(slices), _axes_taken(item)
+        if not taken:  # a lone boolean is a mask over a new axis
+            parts = with_new_axes(parts, [axis])
+            item = slice(None) if item is None else item.reshape(1)
+        if isinstance(item, slice):
+            slices[axis] = range(parts.shape[axis])[item]
+        elif isinstance(item, int):
+            points[axis] = np.asarray(_position(item, given_axis, parts.shape[axis]))
+        elif item.dtype != bool:
+            points[axis] = in_bounds(item, given_axis, parts.shape[axis])
+        elif item.shape == (covered := parts.shape[axis : axis + item.ndim]):
+            points.update(enumerate(item.nonzero(), axis))
+        else:
+            raise IndexError(
+                f"the boolean index has shape {item.shape}, but the axes from {given_axis} on "
+                f"have {covered}"
+            )
+        given_axis += taken
+    try:
+        index = np.broadcast_arrays(*points.values())
+    except ValueError:
+        shapes = ", ".join(str(array.shape) for array in points.values())
+        raise IndexError(f"index arrays of shapes {shapes} do not broadcast together") from None
+
+    shape, rank = (*index[0].shape, *map(len, slices.values())), index[0].ndim
+    if 0 in shape:
+        parts = reshape(pick(parts, 0, range(0)), shape)
+    else:
+        parts = values_at(parts.transpose([*points, *slices]), [array.ravel() for array in index])
+        for axis, positions in enumerate(slices.values(), 1):
+            parts = pick(parts, axis, positions)
+        parts = reshape(parts, shape)
+    before = rank if apart else rank + min(points)
+    return parts.transpose([*range(rank, before), *range(rank), *range(before, len(shape))])
+
+
 def _from_mask(mask: Array, axis: int, extent: int) -> Array:
     if len(mask) != extent:
         raise IndexError(f"the boolean index has {len(mask)} items, but axis {axis} has {extent}")
@@ -247,3 +301,25 @@ def with_new_axes(parts: Parts, axes: list[int]) -> Parts:
     for axis in sorted(axes):
         parts = parts.insert_axis(axis) if parts.ndim else parts.lines()
     return parts
+
+
+def broadcast(parts: Parts, shape: Shape) -> Parts:
+    """Under a shape that it broadcasts to: a view, unless the packed axis is what stretches."""
+    parts = with_new_axes(parts, [0] * (len(shape) - parts.ndim))
+    if shape == parts.shape:
+        return parts
+    backend, packed = backend_of(parts), parts.axis
+    if shape[packed] != parts.shape[packed]:
+        parts = pick(parts, packed, np.zeros(shape[packed], np.int64))
+    stretched = [old != new for old, new in zip(parts.shape, shape, strict=True)]
+
+    def where_stretched(new: Shape, old: Shape) -> Shape:
+        return tuple(a if chosen else b for chosen, a, b in zip(stretched, new, old, strict=True))
+
+    def stretch(array: Array) -> Array:
+        return backend.xp.broadcast_to(array, where_stretched(shape, array.shape))
+
+    ones = (1,) * len(shape)
+    with backend.active():
+        words = stretch(parts.words)
+        return parts.rearranged(shape, packed, words, lambda e: (where_stretched(ones, e), stretch))

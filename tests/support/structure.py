@@ -57,6 +57,28 @@ def _array_indices(draw, shape):
 
 
 @st.composite
+def _point_indices(draw, shape):
+    """Several arrays, or masks over any number of axes, among the other kinds of index."""
+    rng, key, axis = np.random.default_rng(draw(seeds)), [], 0
+    count = draw(st.integers(0, 4))
+    while axis < len(shape):
+        n, kind = shape[axis], draw(st.sampled_from(["array", "array", "mask", "basic"]))
+        covered = shape[axis : axis + (draw(st.integers(1, 3)) if kind == "mask" else 1)]
+        if kind == "mask" and np.prod(covered) >= count:
+            key.append(rng.permutation(np.prod(covered)).reshape(covered) < count)
+            axis += len(covered)
+            continue
+        if kind == "array" and n:
+            key.append(rng.integers(-n, n, draw(st.sampled_from([(count,), (2, 1), (1,)]))))
+        else:
+            key.append(draw(st.slices(n) | st.integers(-n, n - 1) if n else st.slices(n)))
+        axis += 1
+    for extra in draw(st.sets(st.sampled_from([None, ..., True]))):
+        key.insert(draw(st.integers(0, len(key))), extra)
+    return tuple(key)
+
+
+@st.composite
 def _shapes_of(draw, size):
     shape = []
     for _ in range(draw(st.integers(0, 3))):
@@ -78,12 +100,23 @@ def operations(draw, shape):
         st.tuples(st.just(np.expand_dims), anywhere),
         st.tuples(st.sampled_from([np.squeeze, np.copy, np.ravel])),
         st.tuples(st.just(stack_with_flipped), anywhere),
+        st.tuples(st.just(index), _point_indices(shape)),
+        st.tuples(st.just(np.roll), st.integers(-70, 70)),
     ]
+    if size < 5000 and ndim < 5:
+        few = st.integers(0, 3)
+        wider = [few if n == 1 else st.just(n) for n in shape]
+        choices += [
+            st.tuples(st.just(np.tile), st.lists(few, max_size=3)),
+            st.tuples(st.just(np.repeat), few, axes | st.none() if ndim else st.none()),
+            st.tuples(st.just(np.broadcast_to), st.tuples(*wider) | st.tuples(few, *wider)),
+        ]
     if ndim:
         cuts = st.lists(st.sampled_from([0, 1, 2, 3, 8, 16, 32, 40, 64]), max_size=3).map(sorted)
         choices += [
             st.tuples(st.just(index), _array_indices(shape)),
             st.tuples(st.sampled_from([np.swapaxes, np.moveaxis]), axes, axes),
+            st.tuples(st.just(np.roll), st.sampled_from([1, -32, (3, 16)]), axes),
             st.tuples(st.just(split_and_join_backwards), cuts, axes),
         ]
     return draw(st.one_of(choices))
