@@ -82,9 +82,8 @@ FAULTS = {
         "address", three_passes, "choose_scales.cu",
         "cell < job.cells", "cell <= job.cells", "heap-buffer-overflow",
     ),
-    "index guard": (
-        "address", stacks, "choices.cuh",
-        "index >= matrices", "index > matrices", "heap-buffer-overflow",
+    "line guard": (
+        "address", stacks, "stack_matmul.cu", "i >= lines", "i > lines", "heap-buffer-overflow",
     ),
     "copy guard": (
         "address", one_pass, "runs.cuh",
