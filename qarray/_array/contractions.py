@@ -169,7 +169,8 @@ def einsum(
         return NotImplemented
     # NumPy checks the subscripts, on single values of the same ranks.
     singles = {i: np.zeros((1,) * len(x.shape)) for i, x in zip(places, arrays, strict=True)}
-    np.einsum(*(singles.get(i, argument) for i, argument in enumerate(arguments)))
+    probe: list[Any] = [singles.get(i, argument) for i, argument in enumerate(arguments)]
+    np.einsum(*probe)
     inputs, outputs = arguments[1:4:2], list(arguments[4:])
     if as_text:
         text = arguments[0] if isinstance(arguments[0], str) else arguments[0].decode()

@@ -20,6 +20,7 @@ from .._scheme.blocks import check_axis
 from .quantized import QuantizedArray
 
 LEAST_ROOM = 16  # positions
+WORTH_COPYING = 1 << 16  # values; a strided token takes longer to cut into matrices than to copy
 _KEYWORDS = ("axis", "method", "importance", *Supplied._fields, "check_finite")
 
 
@@ -124,6 +125,8 @@ class GrowingArray:
             raise ValueError(f"x has shape {shape}, but must have shape ({wanted}) for any n")
         if x.dtype != (dtype := self._room.layout.dtype):
             x = self._cast(x, dtype)
+        if not x.flags.c_contiguous and x.size <= WORTH_COPYING and type(x) is np.ndarray:
+            x = x.copy()
         self._extend(self._quantize(x))
 
     def _cast(self, x: Array, dtype: DType) -> Array:

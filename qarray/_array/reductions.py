@@ -22,6 +22,8 @@ from .._ops.operand import backend_of, parts_of
 from .._ops.reducing import Fold
 from .._parts import Parts
 
+_NOT_GIVEN = vars(np)["_NoValue"]  # what NumPy passes on for an argument that was left out
+
 
 def in_pieces(function: Any, array: Any, options: dict[str, Any]) -> Any:
     """`function(array, **options)`, or NotImplemented."""
@@ -31,7 +33,7 @@ def in_pieces(function: Any, array: Any, options: dict[str, Any]) -> Any:
     options = {
         name: value
         for name, value in options.items()
-        if value is not np._NoValue  # type: ignore[attr-defined]
+        if value is not _NOT_GIVEN
         and not (name == "where" and value is True)
         and not (name in ("weights", "dtype") and value is None)
         and not (name == "returned" and not value)
