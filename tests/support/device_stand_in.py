@@ -82,6 +82,9 @@ class StandInBackend:
     def empty(self, shape, dtype):
         return DeviceArray(np.empty(shape, dtype))
 
+    def allocator(self, shape, dtype):
+        return lambda: self.empty(shape, dtype)
+
     def from_host(self, array):
         assert isinstance(array, np.ndarray)
         return DeviceArray(array.copy())
