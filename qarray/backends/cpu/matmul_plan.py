@@ -21,7 +21,7 @@ from .jit.compiler import compiled
 from .jit.emitter import CACHE_LINE
 from .jit.isa import Isa
 from .jit.threads import Launch
-from .kernels import activations, gemm, gemm_integer, gemv, shuffle
+from .kernels import activations, gemm, gemm_integer, gemv, gemv_short, shuffle
 from .kernels.activations import CHUNK
 from .kernels.panels import MOST_UNIT_COLUMNS, MOST_UNIT_ROWS, Blocking
 from .kernels.records import INTEGER_CHUNK, LaneRecords, Records, pack_integers
@@ -30,7 +30,6 @@ from .preshuffle import is_shuffled
 from .sheets import DTYPE_NAMES
 
 INTEGER_TILE_ROWS = 4  # taller tiles are no faster, and pad more
-SHORT_LINE = 256
 
 
 class Arrangement(Enum):
@@ -63,11 +62,13 @@ class Product(NamedTuple):
 
     @property
     def reads_lines(self) -> bool:
-        """Whether few rows meet plain lines. Short lines cost less in panels than one by one."""
-        short = self.arrangement is Arrangement.LINES and self.depth <= SHORT_LINE
-        return (
-            self.rows <= gemm.FEW_ROWS and self.arrangement is not Arrangement.PANELS and not short
-        )
+        """Whether few rows meet plain lines, which are then not worth turning into panels."""
+        return self.rows <= gemm.FEW_ROWS and self.arrangement is not Arrangement.PANELS
+
+    @property
+    def has_short_lines(self) -> bool:
+        lines = self.reads_lines and self.arrangement is Arrangement.LINES
+        return lines and gemv_short.suits(self.format, self.depth)
 
     @property
     def work(self) -> int:
@@ -137,6 +138,9 @@ def _plan_float(product: Product, decodes_first: bool = False) -> Launches:
         padded_rows, multiply = _plan_panels(product, decodes_first)
     elif arrangement is Arrangement.ACROSS:
         multiply = _plan_across(product)
+    elif product.has_short_lines:
+        kernel = compiled(gemv_short.gemv_short, isa, format=product.format, rows=rows)
+        multiply = Launch(kernel, ceil_div(w.shape[0], isa.lanes), product.work, product.out_type)
     else:
         multiply, fields = _plan_lines(product), gemv.fields_of(format_of(w))
     if isinstance(x, Layout):
@@ -146,7 +150,7 @@ def _plan_float(product: Product, decodes_first: bool = False) -> Launches:
     pack = Launch(kernel, padded_rows, rows * depth, padded_rows)
     size = 4 * padded_rows * round_up(depth, activations.padding_of(isa.lanes, fields)) + CACHE_LINE
     scales_sums = rows <= gemm.FEW_ROWS and arrangement is not Arrangement.ACROSS
-    return Launches(size, pack, multiply, scales_sums)
+    return Launches(size, pack, multiply, scales_sums and not product.has_short_lines)
 
 
 def _plan_lines(product: Product, planes: int = 0) -> Launch:

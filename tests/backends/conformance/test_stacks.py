@@ -133,3 +133,13 @@ def test_every_length_of_a_cache(target):
     for length in range(30, 70, 3):
         target.check_matmul(normal(2, 5, 128), cache[:, :length].mT)
         target.check_matmul(normal(2, 5, length), cache[:, :length])
+
+
+@pytest.mark.parametrize(
+    "scheme", ["q8_0", "nvfp4", "fp8_block", ACROSS_THE_STACK, "int8_row", "mxfp6_e2m3"], ids=str
+)
+def test_a_few_rows_by_short_lines(target, scheme):
+    for length in 32, 256:
+        target.check_matmul(
+            normal(2, 3, length), REFERENCE.quantize(varied(2, 141, length), scheme).mT
+        )

@@ -38,7 +38,13 @@ def test_ragged_shapes_stay_between_guard_pages(monkeypatch, name, scheme):
         monkeypatch.setattr(
             matmul_plan, "np", SimpleNamespace(empty=empty, uint8=np.uint8, dtype=np.dtype)
         )
-        for rows, columns, depth in (1, 1, 1), (1, 33, 75), (21, 7, 529), (21, 45, 2049):
+        for rows, columns, depth in (
+            (1, 1, 1),
+            (1, 33, 75),
+            (1, 19, 96),
+            (21, 7, 529),
+            (21, 45, 2049),
+        ):
             w = target.check_codec(copy(varied(columns, depth)), scheme)
             x = copy(normal(rows, depth))
             for a in x, target.quantize(x, "int8_b32"):

@@ -16,7 +16,7 @@ Combine = Callable[[Value, Value], Value]
 Terms = Callable[[Value, int], Sequence[Value]]
 
 
-def _fold(vectors: list[Value], combine: Combine) -> Value:
+def fold(vectors: list[Value], combine: Combine) -> Value:
     """Reduce each of a square's rows to one lane, in order, with a few shuffles per row."""
     lanes = len(vectors)
     for run in 1, 2:
@@ -91,7 +91,7 @@ class PerBlock:
                     ):
                         (square + i * g.lanes).store(new)
                 folded = [
-                    _fold(
+                    fold(
                         [(square + row * g.lanes).load(g.lanes) for row in range(g.lanes)], combine
                     )
                     for square, combine in zip(squares, self._combines, strict=True)
