@@ -214,7 +214,7 @@ class _Quantizer:
         if height > 1 or lines * (length * size + CACHE_LINE) > BAND_BYTES:
             return None
         kernels = (
-            compiled(shuffle.transpose, isa, width=8 * size),
+            compiled(shuffle.transpose, isa, width=8 * size, streams="source"),
             compiled(quantize, isa, format=self._format, choice=self._choice),
         )
         stages = FUSED | self._global_stages

@@ -33,7 +33,9 @@ def copy_matrix(isa: Isa, source: Array, target: Array) -> None:
     if source.dtype == target.dtype and source.size > _SMALL:
         for rows, columns in (source, target.T), (source.T, target):
             if rows.strides[1] == columns.strides[1] == source.itemsize:
-                kernel = compiled(shuffle.transpose, isa, width=8 * source.itemsize)
+                kernel = compiled(
+                    shuffle.transpose, isa, width=8 * source.itemsize, streams="target"
+                )
                 Launch(kernel, ceil_div(len(rows), isa.lanes), rows.size)(rows, columns)
                 return
     with np.errstate(all="ignore"):  # float64 beyond float32 is reported as infinity

@@ -8,6 +8,8 @@ of several lines, and every lane sums its own output with no shuffling:
 
 from __future__ import annotations
 
+from typing import Any
+
 from llvmlite import ir
 
 from ..codec.decode import grain_blocks
@@ -94,21 +96,34 @@ def to_panels(g: Emitter, source: Matrix, panels: Matrix, *, width: int) -> None
         _fill_panel(g, target, source, panel * lines, 1, g.index(0), panels.columns // lines)
 
 
-def transpose(g: Emitter, source: Matrix, target: Matrix, *, width: int) -> None:
-    """`target = source.T` for `width`-bit items. A unit is a vector's worth of source rows."""
+def transpose(g: Emitter, source: Matrix, target: Matrix, *, width: int, streams: str) -> None:
+    """`target = source.T` for `width`-bit items. A unit is a vector's worth of source rows.
+
+    It walks along the rows of the one that `streams` from memory; the other should be in a cache.
+    """
     item: Type = ir.IntType(width)
     lanes, top = g.lanes, g.first * g.lanes
     bottom = (g.last * lanes).min(source.rows)
-    with g.pieces(0, source.columns, lanes) as (column, columns), g.loop(top, bottom, lanes) as row:
+    loops: dict[str, Any] = {"source": (top, bottom, lanes), "target": (0, source.columns, lanes)}
+    with g.loop(*loops.pop(streams)) as outer, g.loop(*loops.popitem()[1]) as inner:
+        row, column = (outer, inner) if streams == "source" else (inner, outer)
+        columns = (source.columns - column).min(lanes)
         starts = [source.row((row + i).min(bottom - 1), item) + column for i in range(lanes)]
         for start in starts:
-            (start + 2 * lanes).prefetch(level=2)
-        square = g.buffer(item, lanes**2)
-        for i, vector in enumerate(transpose_square(_load_square(g, starts, columns))):
-            (square + i * lanes).store(vector.to(item))
-        with g.loop(0, columns) as at:
-            vector = (square + at * lanes).load(lanes)
-            g.store_first(target.row(column + at, item) + row, vector, bottom - row)
+            ahead = source.row_stride * lanes if streams == "source" else lanes * width // 4
+            (start.view(I8) + ahead).prefetch(level=2)
+        vectors = [v.to(item) for v in transpose_square(_load_square(g, starts, columns))]
+        with g.branch(columns.min(bottom - row) >= lanes) as (whole, ragged):
+            with whole:
+                for i, vector in enumerate(vectors):
+                    (target.row(column + i, item) + row).store(vector)
+            with ragged:
+                square = g.buffer(item, lanes**2)
+                for i, vector in enumerate(vectors):
+                    (square + i * lanes).store(vector)
+                with g.loop(0, columns) as at:
+                    vector = (square + at * lanes).load(lanes)
+                    g.store_first(target.row(column + at, item) + row, vector, bottom - row)
 
 
 def regroup(g: Emitter, panels: Matrix, *, bits: int, flip: int, inverse: bool) -> None:
