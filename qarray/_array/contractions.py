@@ -15,7 +15,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from .. import backends
 from .._common import FLOAT32, FLOAT64, DType
 from .._ops.inputs import OUTPUT_DTYPES, check_out, check_same_device, is_torch_tensor, real_array
-from .._ops.matmul import _promote
+from .._ops.matmul import promote
 from .._ops.operand import Quantized, backend_of, parts_of
 from .decoding import ONLY_MULTIPLIES
 from .products import matmul
@@ -110,7 +110,7 @@ def _contract(a: _Term, b: _Term, result: Labels, dtype: Any = None, out: Any = 
     """The sum of `a` times `b` over every label that is not in `result`."""
     if any(isinstance(x, Quantized) and not parts_of(x) for x in (a.array, b.array)):
         raise TypeError(ONLY_MULTIPLIES)
-    backend, promoted = _backend(a.array), _promote(a.array.dtype, b.array.dtype)
+    backend, promoted = _backend(a.array), promote(a.array.dtype, b.array.dtype)
     check_same_device(backend, _backend(b.array), "the operands")
     dtype = np.dtype(getattr(out, "dtype", promoted) if dtype is None else dtype)
     wide = FLOAT64 if FLOAT64 in (promoted, dtype) else FLOAT32

@@ -166,6 +166,8 @@ def index_array(value: Any) -> Array:
 
 def in_bounds(indices: Array, axis: int, extent: int) -> Array:
     """Integer `indices` counted from the front."""
+    if indices.dtype == np.int64 and indices.view(np.uint64).max(initial=0) < extent:
+        return indices.copy()
     for index in (int(indices.min()), int(indices.max())) if indices.size else ():
         _position(index, axis, extent)
     return np.remainder(indices, max(extent, 1), dtype=np.int64, casting="unsafe")

@@ -15,7 +15,15 @@ from .._common import BFLOAT16, FLOAT32, FLOAT64, Array, DType, Shape
 from .._parts import Parts
 from .._parts.spans import WINDOW_VALUES
 from ..backends.batches import each_matrix
-from ..backends.protocol import Backend, Matmul, MatmulProblem, Shuffled, described
+from ..backends.protocol import (
+    AnyLength,
+    Backend,
+    Matmul,
+    MatmulProblem,
+    Shuffled,
+    described,
+    length_class,
+)
 from .indexing import in_bounds, index_array
 from .inputs import check_out, check_same_device, output_dtype
 from .operand import Oriented, backend_of
@@ -98,15 +106,18 @@ def _result_shape(left: Shape, right: Shape, chosen: Shape | None) -> Shape:
     name = "b"
     if chosen is not None:
         name, right = "b[indices]", (*chosen, *right[-2:])
-    shapes = f"a has shape {left} and {name} has shape {right}"
+
+    def shapes() -> str:
+        return f"a has shape {left} and {name} has shape {right}"
+
     if not left or not right:
-        raise ValueError(f"matmul needs operands of rank 1 or more, but {shapes}; use * to scale")
+        raise ValueError(f"matmul needs operands of rank 1 or more, but {shapes()}; use * to scale")
     if left[-1] != (depth := right[-2:][0]):
         turned = "b.mT" if len(right) > 2 or chosen is not None else "b.T"
         advice = f"; did you mean {turned}?" if len(right) > 1 and left[-1] == right[-1] else ""
-        raise ValueError(f"matmul's inner sizes differ, {left[-1]} and {depth}: {shapes}{advice}")
+        raise ValueError(f"matmul's inner sizes differ, {left[-1]} and {depth}: {shapes()}{advice}")
     if (batch := _broadcast(left[:-2], right[:-2])) is None:
-        raise ValueError(f"matmul's batch dimensions do not broadcast: {shapes}")
+        raise ValueError(f"matmul's batch dimensions do not broadcast: {shapes()}")
     return (*batch, *left[-2:-1], *right[1:][-1:])
 
 
@@ -119,7 +130,7 @@ def _broadcast(left: Shape, right: Shape) -> Shape | None:
 
 
 @lru_cache(maxsize=256)
-def _promote(left: DType, right: DType) -> DType:
+def promote(left: DType, right: DType) -> DType:
     try:
         promoted = np.promote_types(left, right)
     except TypeError:  # ml_dtypes' types have no common type with some of NumPy's
@@ -175,13 +186,44 @@ def _plan(
     backend = _backend_for(left, right)
     shape, promoted = (
         _result_shape(left.shape, right.shape, chosen),
-        _promote(left.dtype, right.dtype),
+        promote(left.dtype, right.dtype),
     )
     dtype = promoted if dtype is None else dtype
     allocate = backend.allocator(shape, dtype)
     if 0 in (*left.shape, *right.shape, *shape):
         return _call(allocate, [[], [], []], False, partial(_fill_with_zeros, backend))
 
+    family = _family(left, right) if chosen is None else None
+    known: list[Any] = planned(("lengths", family, dtype), list) if family else []
+    if known:
+        return _call(allocate, *known[0])
+    arranged = _arrange(backend, left, right, dtype, chosen, flat)
+    if isinstance(arranged[-1], AnyLength) and not arranged[1]:
+        known.append(arranged)
+    return _call(allocate, *arranged)
+
+
+def _family(left: Any, right: Any) -> Any:
+    """The key of a product with a stack of plain weights, but for how many lines they have."""
+    if type(right) is not Parts or len(shape := right.layout.shape) < 3:
+        return None
+    scheme, _, axis, *rest = right.layout
+    stack = backends.for_array(right.words), scheme, axis, *rest, shape[:-2]
+    dense = type(left) is np.ndarray
+    if axis != len(shape) - 2:
+        rows = dense and (left.shape[:-1], left.strides[-1], left.dtype)
+        return rows and (stack, length_class(shape[-2]), shape[-1], rows)
+    # Which operand stays packed must not depend on what was multiplied before.
+    stays = dense or (
+        len(left.shape) > 1 and _merit_as_weights(left) <= _merit_as_weights(right.swapped)
+    )
+    return stays and (stack, shape[-2], length_class(shape[-1]), _key(left))
+
+
+def _arrange(
+    backend: Backend, left: Any, right: Any, dtype: DType, chosen: Shape | None, flat: bool
+) -> tuple[list[list[View]], bool, Matmul]:
+    """The views that make a product a back end's problem, and its plan. See `_call`."""
     a, b, out = _Viewed(left), _Viewed(right), list[View]()
     if len(right.shape) == 1:
         b.apply(partial(_with_axis, 1))
@@ -207,12 +249,12 @@ def _plan(
     leads = x.value.shape[:-2], weights.value.shape[:-2] if chosen is None else chosen
     operands = described(x.value), described(weights.value)
     problem = MatmulProblem(_broadcast(*leads) or (), *operands, dtype, chosen is not None)
-    wide = FLOAT64 in (promoted, dtype)
+    wide = FLOAT64 in (promote(left.dtype, right.dtype), dtype)
     if wide or not isinstance(weights.value, Parts | Shuffled):
         multiply = each_matrix(backend, problem, partial(plan_by_decoding, backend, wide))
     else:
         multiply = backend.plan_matmul(problem)
-    return _call(allocate, [a.views, b.views, out], exchanged, multiply)
+    return [a.views, b.views, out], exchanged, multiply
 
 
 def _fill_with_zeros(backend: Backend, a: Any, b: Any, out: Array, *indices: Array) -> None:

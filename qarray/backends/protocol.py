@@ -10,6 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._common import Array, DType, Shape
@@ -111,6 +112,17 @@ class MatmulProblem(NamedTuple):
 Quantize: TypeAlias = Callable[[Array, Parts, Any], int]  # (x, out, importance) to `rules`' flags
 Dequantize: TypeAlias = Callable[[Parts, Array], None]  # (source, out)
 Matmul: TypeAlias = Callable[..., Any]  # (a, b, out), and then any indices
+
+
+class AnyLength(partial[Any]):
+    """A plan for a stack of plain weights that serves their whole `length_class`.
+
+    A growing cache has a new length at every step, and then needs a new plan only as it doubles.
+    """
+
+
+def length_class(lines: int) -> int:
+    return 1 << (lines - 1).bit_length()
 
 
 class Backend(Protocol):

@@ -90,3 +90,12 @@ def test_the_cache_is_bounded(monkeypatch):
     for length in range(1, 40):
         REFERENCE.roundtrip(normal(length), "q4_0")
         assert 0 < len(plans._plans) <= 8
+
+
+def test_a_new_length_of_a_cache_asks_the_back_end_for_no_plan(monkeypatch):
+    cache = qa.quantize(varied(2, 64, 64), "q8_0")
+    for length in range(33, 65):
+        keys, query, weights = cache[:, :length], normal(2, 1, 64), normal(2, 1, length)
+        assert_obeys_law(query @ keys.mT, query, keys.mT)
+        assert_obeys_law(weights @ keys, weights, keys)
+        monkeypatch.setattr(matmul, "_arrange", None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..._common import Array, ceil_div, round_up
 from ..._parts import Layout
 from ..._parts.parts import FIELDS
 from ..batches import matrices_of
-from ..protocol import Dense, Matmul, MatmulProblem, Shuffling
+from ..protocol import AnyLength, Dense, Matmul, MatmulProblem, Shuffling, length_class
 from .codec.stored import ABSENT, stored_argument
 from .jit.compiler import compiled
 from .jit.emitter import CACHE_LINE
@@ -41,36 +41,33 @@ def plan_batch(isa: Isa, problem: MatmulProblem) -> Matmul | None:
     a, b = problem.a, problem.b
     if isinstance(b, Layout) and b.axis < b.ndim - 2:
         return None
-    if isinstance(a, Layout):
-        return _plan(isa, _for_any_length(problem)) if a.axis == a.ndim - 1 else None
-    copies, dtype = not in_place(a), kernel_dtype(a)
-    # Kernels read strides as they run.
-    multiply = _plan(isa, _for_any_length(problem._replace(a=Dense(a.shape, (0, 0), dtype))))
-    if multiply is None or not copies:
-        return multiply
-    if math.prod(a.shape) > SLAB_VALUES:
+    if isinstance(a, Layout) and a.axis != a.ndim - 1:
+        return None
+    if isinstance(a, Layout) or in_place(a):
+        longest = _longest_of_class(problem)
+        multiply = _plan(isa, longest or problem)
+        return AnyLength(multiply) if multiply and longest else multiply
+    dtype = kernel_dtype(a)
+    multiply = _plan(isa, problem._replace(a=a._replace(dtype=dtype)))
+    if multiply is None or math.prod(a.shape) > SLAB_VALUES:
         return None
     return lambda a, *rest: multiply(np.ascontiguousarray(a, dtype), *rest)
 
 
-def _for_any_length(problem: MatmulProblem) -> MatmulProblem:
-    """With plain weights' lines rounded up to a power of two. Kernels count the lines as they run.
-
-    A growing cache has a new length at every step, and then needs a new plan only as it doubles.
-    """
+def _longest_of_class(problem: MatmulProblem) -> MatmulProblem | None:
+    """Kernels count plain weights' lines as they run, if each has scales of its own."""
     _, a, b, *_ = problem
     if isinstance(b, Shuffling):
-        return problem
+        return None
     axis = -1 if (across := b.axis == b.ndim - 2) else -2
     if any(block[axis] > 1 for block in b.levels) or (across and isinstance(a, Layout)):
-        return problem
+        return None
     shape = list(b.shape)
-    shape[axis] = 1 << (shape[axis] - 1).bit_length()
+    shape[axis] = length_class(shape[axis])
     a = a._replace(shape=(*a.shape[:-1], shape[-1]))
     return problem._replace(a=a, b=b._replace(shape=tuple(shape)))
 
 
-@lru_cache(maxsize=64)
 def _plan(isa: Isa, problem: MatmulProblem) -> Matmul | None:
     # Float rows take the most room. A few are padded to 4 at most, and more by less than 16.
     room = (PACKED_BYTES - CACHE_LINE) // (4 * round_up(problem.a.shape[-1], 512))

@@ -39,9 +39,8 @@ from .vectors import I64, Pointer, Value
 
 Emit = Callable[..., None]
 
-_NATIVE = ctypes.CFUNCTYPE(
-    ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64
-)
+# ctypes converts an integer to a pointer in half the time that it takes for an int64.
+_NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
 _recipes: dict[str, tuple[Emit, Isa, dict[str, Any]]] = {}
 _kernels: dict[tuple[Any, ...], Kernel] = {}
 _compiling = threading.RLock()
