@@ -93,6 +93,8 @@ class Elements:
         for first in range(0, STEP, lanes):
             starts = [i * bits for i in range(first, first + lanes)]
             base, count = starts[0] // 32, (starts[-1] + bits - 1) // 32 - starts[0] // 32 + 1
+            if count == 3:  # LLVM pieces three words together slowly; the step has a fourth
+                base, count = min(base, bits - 4), 4
             held = (words + base).load(count)
             fields = held.shuffle(at // 32 - base for at in starts) >> [at % 32 for at in starts]
             if 32 % bits:  # a field that does not straddle gets junk, but only above its own bits
