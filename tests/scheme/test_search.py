@@ -11,8 +11,8 @@ from ..support.targets import REFERENCE
 
 @pytest.mark.parametrize(
     ("preset", "gaussian", "student"),
-    [("q4_0", 21.74, 19.0), ("nvfp4", 21.71, 21.57), ("mxfp4", 18.95, 17.8),
-     ("iq4_nl", 22.35, 20.7), ("cb4", 23.5, 22.6)],
+    [("q4_0", 21.8, 19.03), ("nvfp4", 21.78, 21.61), ("mxfp4", 19.02, 17.83),
+     ("iq4_nl", 22.66, 20.85), ("cb4", 23.5, 22.69)],
 )  # fmt: skip
 def test_the_search_reaches_its_accuracy(preset, gaussian, student):
     rng = np.random.default_rng(2026)

@@ -162,7 +162,7 @@ def test_fp8_by_int4_keeps_its_accuracy_at_every_magnitude(target, sigma):
     xq, wq = target.quantize(x, "fp8_row"), target.quantize(w, "int4_g128_e4m3")
     got = target.check_matmul(xq, wq.T, dtype=BFLOAT16, preshuffle=True)
     assert got.dtype == BFLOAT16
-    assert sqnr(x @ w.T, got) > 18.5
+    assert sqnr(x @ w.T, got) > 19.35
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
