@@ -31,5 +31,5 @@ def draw(rows: list[dict[str, Any]], machine: str, path: Path) -> None:
         plot.spines[["top", "right"]].set_visible(False)
     plots[0].set_ylabel("speed over the fastest peer (1 is a tie)")
     figure.legend(*plots[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.suptitle(machine, fontsize=9)
+    figure.suptitle(machine, fontsize=9, wrap=True)
     figure.savefig(path, dpi=100)
