@@ -17,7 +17,7 @@ import numpy as np
 import qarray as qa
 
 from . import peers
-from .cpu import Row, available, check, describe_machine, measured, normal, print_table
+from .harness import Row, available, check, describe_machine, measured, normal, print_table
 from .timing import Call, race
 
 
