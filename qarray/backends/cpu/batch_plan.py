@@ -32,6 +32,7 @@ from .matmul_plan import LINES_OF, Launches, plan_launches, product_of
 from .sheets import in_place
 from .staging import kernel_dtype
 
+FEW_INDICES = 64
 ENOUGH_UNITS = 256  # for the threads to finish together
 TASK_WORK = 4000  # in the units of `threads.PARALLEL_WORK`
 
@@ -114,6 +115,7 @@ class _Batch:
         )
         self._all_rows = rows * math.prod(problem.batch)
         self._plan_task, self._plan_call = cache(self._task), cache(self._call)
+        self._plan_distinct = cache(self._distinct)
 
     def _task(self, rows: int, careful: bool) -> tuple[Launches, Array, int]:
         """The launches for a task, the same as a table, and the table's address."""
@@ -146,6 +148,13 @@ class _Batch:
 
         return call
 
+    def _distinct(self, count: int, careful: bool) -> tuple[Callable[..., int], Array, Array]:
+        """The call, the tasks but for their matrices, and the order, if each index is a task."""
+        rows = self._numbering.rows
+        launches = self._plan_task(_rounded(rows), careful)[2]
+        tasks = np.array([(0, i * rows, rows, launches) for i in range(count)], np.int64)
+        return self._plan_call(count, _rounded(rows), careful), tasks, np.arange(count)
+
     def run(self, a: Any, b: Any, out: Array, indices: Array | None = None) -> None:
         if self._attempt(a, b, out, indices, False):
             self._attempt(a, b, out, indices, True)
@@ -158,6 +167,12 @@ class _Batch:
         if indices.shape != self._problem.batch:
             indices = np.broadcast_to(indices, self._problem.batch)
         chosen = indices.ravel()
+        # One token's experts all differ, and grouping them would cost a tenth of the product.
+        if rows <= task_rows and FEW_INDICES >= chosen.size == len(set(chosen.tolist())):
+            call, blank, order = self._plan_distinct(chosen.size, careful)
+            filled = blank.copy()
+            filled[:, 0] = chosen
+            return call(a, b, out, filled, order)
         order, listed, first = chosen.argsort(kind="stable"), [], 0
         counts = np.bincount(chosen)
         for matrix in counts.nonzero()[0].tolist():
