@@ -48,9 +48,11 @@ def plan_batch(isa: Isa, problem: MatmulProblem) -> Matmul | None:
         longest = _longest_of_class(problem)
         multiply = _plan(isa, longest or problem)
         return AnyLength(multiply) if multiply and longest else multiply
+    if math.prod(a.shape) > SLAB_VALUES:
+        return None
     dtype = kernel_dtype(a)
     multiply = _plan(isa, problem._replace(a=a._replace(dtype=dtype)))
-    if multiply is None or math.prod(a.shape) > SLAB_VALUES:
+    if multiply is None:
         return None
     return lambda a, *rest: multiply(np.ascontiguousarray(a, dtype), *rest)
 
