@@ -17,40 +17,11 @@ import torch
 from torch import nn
 
 import qarray as qa
-from qarray import backends
-from qarray.backends.reference import ReferenceBackend
 from qarray.interop.torch import QuantizedLinear, gather_importance, quantize_model
 
 from ..support.helpers import assert_same_array, normal
 from ..support.language_models import random_tokens, tiny_gpt2, tiny_llama
-
-
-@pytest.fixture(autouse=True)
-def inference(request):
-    """No gradients, and no kernels to compile unless the test is about them."""
-    with torch.no_grad():
-        if "kernels" in request.node.name:
-            yield
-        else:
-            with backends.host_replaced_by(ReferenceBackend()):
-                yield
-
-
-def tensor(*shape, seed=0):
-    return torch.from_numpy(normal(*shape, seed=seed))
-
-
-def layer_of(scheme="q4_0", seed=0, shape=(24, 64), **options):
-    weight = qa.quantize(normal(*shape, seed=seed), scheme)
-    return QuantizedLinear(weight, tensor(shape[0], seed=seed + 1), **options)
-
-
-def quantized_names(model):
-    return [name for name, each in model.named_modules() if isinstance(each, QuantizedLinear)]
-
-
-def assert_close(got, want):
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+from .layers import assert_close, inference, layer_of, quantized_names, tensor  # noqa: F401
 
 
 @pytest.mark.parametrize("activations", [None, "int8_b32"])
@@ -87,8 +58,8 @@ def test_bad_layers_and_inputs_are_explained():
         layer(torch.ones(64, dtype=torch.int64))
     with pytest.raises(ValueError, match="input is on meta"):
         layer(torch.ones(64, device="meta"))
-    with torch.enable_grad(), pytest.raises(ValueError, match="no_grad"):
-        layer(tensor(64).requires_grad_())
+    with pytest.raises(ValueError, match="not on 'meta'"):
+        layer.to("meta")
 
 
 SAVED_SCHEMES = [
@@ -214,7 +185,7 @@ def test_layers_are_chosen_by_pattern_or_function():
 
 
 def test_a_tied_head_is_quantized_on_request_and_the_embedding_is_kept():
-    model = quantize_model(tiny_llama(), "q4_0", layers=".*")
+    model = quantize_model(tiny_llama(), "q4_0", layers="head")
     embedding = tiny_llama().get_input_embeddings().weight
     assert torch.equal(model.get_input_embeddings().weight, embedding)
     assert_same_array(model.lm_head.weight.unshuffle(), qa.quantize(embedding, "q4_0"))
@@ -229,7 +200,7 @@ def test_tied_layers_share_their_quantized_weights_but_not_their_bias():
     second.weight = first.weight
     model = quantize_model(nn.Sequential(first, second, first), "q4_0")
     assert model[0] is model[2]
-    assert model[0]._transposed is model[1]._transposed
+    assert model[0].weight is model[1].weight
     assert torch.equal(model[1].bias, second.bias)
 
 
@@ -242,7 +213,8 @@ def test_torchs_own_encoder_runs_and_unknown_subclasses_are_left():
     block = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
     model = nn.Sequential(nn.TransformerEncoder(block, 1), Doubling(32, 4)).eval()
     want = model(tensor(2, 5, 32))
-    quantize_model(model, "q8_0")
+    with pytest.warns(RuntimeWarning, match="51% of the selected.*in_proj_weight.*Multihead"):
+        quantize_model(model, "q8_0")
     assert quantized_names(model) == ["0.layers.0.linear1", "0.layers.0.linear2"]
     torch.testing.assert_close(model(tensor(2, 5, 32)), want, rtol=0, atol=0.03)
 

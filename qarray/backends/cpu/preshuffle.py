@@ -97,6 +97,26 @@ class Panels(Shuffled):
         parts = matrix_at(self.backend, self.parts, index)
         return Panels(self.backend, self.isa, matrix_layout(self.layout), parts)
 
+    def lines_at(self, rows: Array) -> Parts:
+        """Some rows of a matrix, plain and packed along K. No other row is read."""
+        isa, parts, (panel, lane) = self.isa, self.parts, np.divmod(rows, self.isa.panel_width)
+
+        def gathered(panels: Array) -> Array:
+            lines = panels.reshape(len(panels), -1, isa.panel_width)[panel, :, lane]
+            return np.ascontiguousarray(lines)
+
+        def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+            if is_shuffled(block):
+                return block, gathered
+            return (1, block[1]), lambda grid: np.ascontiguousarray(grid[rows // block[0]])
+
+        words, count = gathered(parts.words), parts.layout.word_shape[-1]
+        if panel_format_of(parts.layout).regrouped:
+            words = _to_panels(isa, words, words.shape[-1])
+            _regroup(isa, parts.layout, words, inverse=True)
+            words = _from_panels(isa, words, len(rows), count)
+        return parts.rearranged((len(rows), self.shape[-1]), 1, words[:, :count], regrid)
+
     def plain(self) -> Parts:
         isa, parts, words, (rows, length) = self.isa, self.parts, self.parts.words, self.shape[-2:]
         if panel_format_of(parts.layout).regrouped:

@@ -1,4 +1,4 @@
-"""Inference with torch models on qarray's CPU kernels. Needs the `torch` extra."""
+"""torch models on qarray's kernels. Needs the `torch` extra."""
 
 from ..._text import optional_module as _optional_module
 

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import torch
+from torch.compiler import is_compiling
 
-from ..._array import PreshuffledMatrix, QuantizedArray, matmul, preshuffle, quantize
-from ..._scheme import Scheme, as_scheme, scheme_name
-from . import _state
+from ..._array import QuantizedArray
+from ..._scheme import Scheme
+from ._base import QuantizedLayer
+from ._products import host_product
+from ._weights import Weights
 
 
-class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
-    """``x @ weight.T + bias`` with quantized weights, for inference on the CPU.
+class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
+    """``x @ weight.T + bias`` with quantized weights. Gradients reach `x` and the bias.
 
     Parameters
     ----------
     weight
-        A `QuantizedArray` of shape ``(out_features, in_features)``. Only a preshuffled copy is
-        kept.
+        A `QuantizedArray` of shape ``(out_features, in_features)``, on the layer's device. Only a
+        preshuffled copy is kept.
     bias
-        One value per output, or None. It is copied.
+        One value per output, or None. It is copied into a frozen parameter, which
+        ``layer.bias.requires_grad_()`` makes trainable.
     activations
         A scheme to quantize each input with, or None to multiply it as it is. ``"int8_b32"``
         takes the integer kernels.
@@ -36,7 +40,6 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     def __init__(
         self, weight: QuantizedArray, bias: Any = None, *, activations: Scheme | str | None = None
     ) -> None:
-        super().__init__()
         if not isinstance(weight, QuantizedArray):
             raise TypeError(
                 f"weight must be a QuantizedArray, not {type(weight).__name__}; "
@@ -47,111 +50,59 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
                 f"weight has shape {weight.shape}, but expected (out_features, in_features), "
                 "neither of them 0"
             )
-        if weight.device != "cpu":
-            raise ValueError(f"weight is on {weight.device}; pass weight.to_device('cpu')")
-        self.out_features, self.in_features = weight.shape
         if bias is not None:
-            bias = bias.detach().clone() if torch.is_tensor(bias) else torch.tensor(bias)
-            if bias.shape != (self.out_features,):
+            bias = bias if torch.is_tensor(bias) else torch.tensor(bias)
+            if bias.shape != weight.shape[:1]:
                 raise ValueError(
-                    f"bias has shape {tuple(bias.shape)}, but expected ({self.out_features},): "
+                    f"bias has shape {tuple(bias.shape)}, but expected ({weight.shape[0]},): "
                     "one value per row of weight"
                 )
-        self.register_buffer("bias", bias)
-        self._activations = None if activations is None else as_scheme(activations)
-        self._hold(weight)
+            bias = bias.to(weight.device)
+        self._set_up(Weights(weight), bias, activations)
 
-    def _hold(self, weight: QuantizedArray) -> None:
-        self._scheme, self._transposed = weight.scheme, preshuffle(weight).T
+    @classmethod
+    def _sharing(cls, weights: Weights, bias: Any, activations: Scheme | str | None) -> Self:
+        """A layer on these very weights, which tied layers share."""
+        layer = cls.__new__(cls)
+        layer._set_up(weights, bias, activations)
+        return layer
+
+    def _set_up(self, weights: Weights, bias: Any, activations: Scheme | str | None) -> None:
+        # It is a Linear only so that tools such as peft know it for one, and has no float weights.
+        torch.nn.Module.__init__(self)
+        self.out_features, self.in_features = weights.shape
+        self.register_parameter("bias", _frozen(bias))
+        self._hold(weights, activations)
 
     @property
-    def weight(self) -> PreshuffledMatrix:
-        """The weights. ``weight.unshuffle()`` is the `QuantizedArray`."""
-        return self._transposed.T
+    def _transposed(self) -> Any:
+        return self._weights.transposed
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        # This runs hundreds of times a token. NumPy's reshapes cost a fraction of torch's, and
-        # only 2-D arrays take the repeat paths of `quantize` and `matmul`.
-        try:
-            x = (input if input.dtype is torch.float32 else _widened(input)).numpy()
-        except (RuntimeError, TypeError):
-            _explain(input)
-            raise
-        shape = x.shape
-        if not shape or shape[-1] != self.in_features:
-            raise ValueError(
-                f"input has shape {shape}, but its last size must be in_features={self.in_features}"
-            )
-        rows: Any = x.reshape(-1, shape[-1])
-        if self._activations is not None:
-            rows = quantize(rows, self._activations)
-        y = matmul(rows, self._transposed).reshape((*shape[:-1], self.out_features))
-        output = torch.from_numpy(y)
-        if (bias := self._buffers["bias"]) is not None:
-            output.add_(bias)
-        return output if input.dtype is output.dtype else output.to(input.dtype)
+        bias = self._parameters["bias"]
+        # Generation's case is recognized by NumPy, whose attributes cost a fraction of torch's.
+        if not is_compiling() and self._weights.on_host:
+            try:
+                x = input.numpy() if input.dtype is torch.float32 else None
+            except (RuntimeError, TypeError):  # it needs a gradient, or has no values here
+                x = None
+            if x is not None and x.size and x.shape[-1:] == (self.in_features,):
+                output = torch.from_numpy(host_product(x, self._weights, self._activations))
+                return output if bias is None else output.add_(bias)
+        output = self._product(input)
+        return (output if bias is None else output + bias).to(input.dtype)
 
     def extra_repr(self) -> str:
-        activations = self._activations and scheme_name(self._activations)
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, scheme={scheme_name(self._scheme)}, "
-            f"activations={activations}"
-        )
+        return f"{super().extra_repr()}, {self._described()}"
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        # The preshuffled layout depends on the processor, so the plain array is what is saved.
-        for key, tensor in _state.to_tensors(self.weight.unshuffle()).items():
-            destination[prefix + key] = tensor
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        ours = {
-            key.removeprefix(prefix): value
-            for key, value in state_dict.items()
-            if key.startswith(prefix + "weight_")
-        }
-        if not ours:
-            missing_keys.extend(prefix + key for key in _state.keys_for(self._scheme))
-        else:
-            try:
-                weight = _state.from_tensors(ours)
-                if weight.shape != self.weight.shape:
-                    raise ValueError(f"its shape is {weight.shape}, not {self.weight.shape}")
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"cannot load {prefix}weight: {error}")
-                return
-            self._hold(weight)
-        used = {prefix + key for key in _state.keys_for(self._scheme)}
-        rest = {key: value for key, value in state_dict.items() if key not in used}
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_transposed" in state:  # older pickles hold a preshuffled matrix, and a buffer
+            del self._scheme, self.__dict__["_transposed"]
+            self._hold(Weights(state["_transposed"].T.unshuffle()), self._activations)
+            self._parameters["bias"] = _frozen(self._buffers.pop("bias"))
 
 
-def _widened(input: torch.Tensor) -> torch.Tensor:
-    if not input.is_floating_point():
-        raise TypeError(f"input is {input.dtype}, but must be floating point; pass input.float()")
-    return input if input.dtype is torch.float64 else input.float()
-
-
-def _explain(input: torch.Tensor) -> None:
-    """Raise the reason why NumPy cannot view `input`, if it is a usual one."""
-    if input.device.type != "cpu":
-        raise ValueError(
-            f"input is on {input.device}, but QuantizedLinear runs on the CPU; pass input.cpu()"
-        ) from None
-    if input.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            "input requires a gradient, but QuantizedLinear is for inference; "
-            "call the model under torch.no_grad() or torch.inference_mode()"
-        ) from None
+def _frozen(bias: torch.Tensor | None) -> torch.nn.Parameter | None:
+    """So that inference needs no `torch.no_grad()` on this layer's account."""
+    return None if bias is None else torch.nn.Parameter(bias.detach().clone(), requires_grad=False)

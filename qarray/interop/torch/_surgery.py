@@ -1,45 +1,56 @@
-"""`quantize_model`: putting `QuantizedLinear` layers in the place of a model's own."""
+"""`quantize_model`: putting quantized layers in the place of a model's own."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..._array import QuantizedArray, quantize
 from ..._ops.inputs import host_array
-from ..._scheme import Scheme, as_scheme
-from ._layers import LayerFilter, choose_layers, matrix_of, weight_name
-from ._linear import QuantizedLinear
+from ..._scheme import Scheme
+from ._layers import Choice, Layer, LayerFilter, Schemes, weight_name
+from ._replacing import replace_layers, replacements_for
 
 
 def quantize_model(
     model: torch.nn.Module,
-    scheme: Scheme | str,
+    scheme: Schemes,
     *,
     layers: LayerFilter = None,
     method: str = "auto",
     importance: Mapping[str, Any] | None = None,
     activations: Scheme | str | None = None,
 ) -> torch.nn.Module:
-    """Replace `model`'s Linear and Conv1D layers with `QuantizedLinear`, and return `model`.
+    """Quantize `model`'s linear layers and experts in place, on their devices, and return `model`.
 
     The model lets go of their float weights. After an error it is unchanged.
 
     Parameters
     ----------
-    scheme, method
-        As for `qarray.quantize`. Blocks run along each layer's inputs.
+    scheme
+        As for `qarray.quantize`, with blocks along each layer's inputs. Or a mapping of regular
+        expressions to schemes: a layer takes the first that is found in its name, and stays float
+        if there is none, or its scheme is None.
     layers
         A regular expression to search each layer's name for, or a function of ``(name, layer)``.
-        By default, all but the output head and layers that are tied to an embedding. If one of
-        those is selected it gets a quantized copy, and the embedding keeps the float weights.
+        By default, all but embeddings, layers tied to them and task heads, unless a pattern of
+        `scheme` names those. A selected embedding shares its words with the head that is tied to
+        it. A tied head that is selected alone gets a quantized copy.
+    method
+        As for `qarray.quantize`.
     importance
         One weight per input column under each weight's name, as from `gather_importance`.
     activations
         As for `QuantizedLinear`.
+
+    Warns
+    -----
+    RuntimeWarning
+        If most of the selected weights are in modules that cannot be quantized.
 
     Examples
     --------
@@ -47,35 +58,37 @@ def quantize_model(
     >>> quantize_model(model, "q4_0")[0]
     QuantizedLinear(in_features=64, out_features=8, bias=True, scheme=q4_0, activations=None)
     """
-    scheme, chosen = as_scheme(scheme), choose_layers(model, layers)
-    if "" in chosen:
+    choice = Choice(model, scheme, layers)
+    if "" in choice.layers:
         raise ValueError(
-            "model is itself a linear layer, which cannot be replaced in place; "
+            "model is itself a layer, which cannot be replaced in place; "
             "wrap it in torch.nn.Sequential, or make a QuantizedLinear"
         )
     if importance is not None:
-        _check_coverage(importance, [weight_name(name) for name in chosen])
+        products = [name for name, layer in choice.layers.items() if layer.kind != "embedding"]
+        _check_coverage(importance, [weight_name(name) for name in products])
         if method == "auto":
             method = "search"
+    choice.warn_if_mostly_left()
 
-    # Layers that share their float weights share the quantized ones.
-    matrices = {name: matrix_of(layer) for name, layer in chosen.items()}
-    tied: dict[Any, list[str]] = {}
-    for name, matrix in matrices.items():
-        tied.setdefault((matrix.data_ptr(), matrix.shape, matrix.stride()), []).append(name)
-    replacements: dict[torch.nn.Module, QuantizedLinear] = {}
-    for names in tied.values():
-        weight = _quantized(matrices[names[0]], names, scheme, method, importance or {})
-        for layer in (chosen[name] for name in names):
-            replacement = QuantizedLinear(weight, layer.bias, activations=activations)
-            replacement._transposed = replacements.get(chosen[names[0]], replacement)._transposed
-            replacements[layer] = replacement.train(layer.training)
-
-    for name, layer in chosen.items():
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, replacements[layer])
-    _leave_fused_paths(model)
+    replacements: dict[str, torch.nn.Module] = {}
+    for tied in _tied_groups(choice):
+        first = next(iter(tied))
+        matrix, its_scheme = tied[first].matrix, choice.schemes[first]
+        array = _quantized(matrix, list(tied), its_scheme, method, importance or {})
+        replacements |= replacements_for(tied, array, activations)
+    replace_layers(model, replacements)
     return model
+
+
+def _tied_groups(choice: Choice) -> list[dict[str, Layer]]:
+    """Layers that share their float weights and their scheme share the quantized weights."""
+    groups: dict[Any, dict[str, Layer]] = {}
+    matrices = {name: layer.matrix for name, layer in choice.layers.items()}  # all alive at once
+    for name, matrix in matrices.items():
+        key = matrix.device, matrix.data_ptr(), matrix.shape, matrix.stride(), choice.schemes[name]
+        groups.setdefault(key, {})[name] = choice.layers[name]
+    return list(groups.values())
 
 
 def _check_coverage(importance: Mapping[str, Any], names: list[str]) -> None:
@@ -85,7 +98,7 @@ def _check_coverage(importance: Mapping[str, Any], names: list[str]) -> None:
             "see gather_importance()"
         )
     missing = [name for name in names if name not in importance]
-    if missing == names:
+    if missing and missing == names:
         raise ValueError(
             f"importance has none of the selected weights, such as {names[0]!r}; its first name "
             f"is {next(iter(importance), None)!r}; gather it from this model"
@@ -106,31 +119,30 @@ def _quantized(
     method: str,
     importance: Mapping[str, Any],
 ) -> QuantizedArray:
+    """`matrix` is the `[out, in]` or `[experts, out, in]` weights of the layers called `names`."""
     keys = [key for key in map(weight_name, names) if key in importance]
+    shapes = dict.fromkeys([(matrix.shape[-1],), (*matrix.shape[:-2], matrix.shape[-1])])
     try:
-        if matrix.device.type != "cpu":
-            raise ValueError(f"it is on {matrix.device}; load the model on the CPU")
+        if matrix.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"it is on {matrix.device}; load the model on the CPU or a CUDA GPU")
         vectors = [host_array(importance[key], "importance") for key in keys]
         for vector in vectors:
-            if vector.shape != matrix.shape[1:]:
+            if vector.shape not in shapes:
                 raise ValueError(
-                    f"importance has shape {vector.shape}, but expected ({matrix.shape[1]},): "
-                    "one weight per input column"
+                    f"importance has shape {vector.shape}, but expected "
+                    f"{' or '.join(map(str, shapes))}: one weight per input column"
                 )
-        total = sum(vectors) if vectors else None
+        total = sum(vector[..., None, :] for vector in vectors) if vectors else None
+        scheme = _for_each_matrix(scheme) if matrix.ndim > 2 else scheme
         return quantize(matrix, scheme, method=method, importance=total)
     except ValueError as error:
         raise ValueError(f"cannot quantize {weight_name(names[0])}: {error}") from None
 
 
-def _leave_fused_paths(model: torch.nn.Module) -> None:
-    """torch's encoder has fused paths that read float weights instead of calling the layers."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.TransformerEncoderLayer) and _is_quantized(module):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, torch.nn.TransformerEncoder) and _is_quantized(module):
-            module.use_nested_tensor = False
-
-
-def _is_quantized(module: torch.nn.Module) -> bool:
-    return any(isinstance(each, QuantizedLinear) for each in module.modules())
+def _for_each_matrix(scheme: Scheme) -> Scheme:
+    """What spans a whole tensor spans one expert, which so gets the bits that it would alone."""
+    if scheme.block is None:
+        scheme = replace(scheme, block=(-1, -1))
+    if scheme.two_level and scheme.global_block is None:
+        scheme = replace(scheme, global_block=(-1, -1))
+    return scheme

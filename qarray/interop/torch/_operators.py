@@ -1,0 +1,74 @@
+"""The layers' products as torch operators, for autograd, `torch.compile` and `torch.export`.
+
+Exported programs name them, so their schemas stay as they are.
+"""
+
+from __future__ import annotations
+
+import json
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ..._scheme import Scheme
+from ._products import lookup, product
+from ._weights import find, layout_of, scheme_record
+
+# `torch.library.custom_op` would add checks that cost as much as a small product.
+_library = torch.library.Library("qarray", "DEF")
+_library.define(
+    "product(Tensor x, Tensor[] stored, str format, str activations, Tensor? indices, "
+    "bool backward) -> Tensor"
+)
+_library.define("lookup(Tensor indices, Tensor[] stored, str format, ScalarType dtype) -> Tensor")
+PRODUCT, LOOKUP = torch.ops.qarray.product.default, torch.ops.qarray.lookup.default
+
+
+def spelled(activations: Scheme | None) -> str:
+    """A scheme as an operator takes it."""
+    return "" if activations is None else json.dumps(scheme_record(activations))
+
+
+@lru_cache(maxsize=64)
+def _scheme(text: str) -> Scheme | None:
+    return Scheme(**json.loads(text)) if text else None
+
+
+def _product(
+    x: torch.Tensor, stored: Any, format: str, activations: str, indices: Any, backward: bool
+) -> torch.Tensor:
+    return product(x, find(stored, format), _scheme(activations), indices, backward)
+
+
+def _fake_product(
+    x: torch.Tensor, stored: Any, format: str, activations: str, indices: Any, backward: bool
+) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], layout_of(format).shape[-1 if backward else -2]))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, stored, ctx.format, _, indices, ctx.reversed = inputs
+    ctx.save_for_backward(indices, *stored)
+
+
+def _gradient(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+    """It passes straight through the rounding of the activations."""
+    indices, *stored = ctx.saved_tensors
+    of_x = PRODUCT(grad, stored, ctx.format, "", indices, not ctx.reversed)
+    return of_x, [None] * len(stored), None, None, None, None
+
+
+def _lookup(indices: torch.Tensor, stored: Any, format: str, dtype: torch.dtype) -> torch.Tensor:
+    return lookup(indices, find(stored, format), dtype)
+
+
+def _fake_lookup(indices: torch.Tensor, stored: Any, format: str, dtype: Any) -> torch.Tensor:
+    return indices.new_empty((*indices.shape, layout_of(format).shape[-1]), dtype=dtype)
+
+
+_library.impl("product", _product, "CompositeExplicitAutograd")
+_library.impl("lookup", _lookup, "CompositeExplicitAutograd")
+torch.library.register_fake(PRODUCT, _fake_product, lib=_library)
+torch.library.register_fake(LOOKUP, _fake_lookup, lib=_library)
+torch.library.register_autograd(PRODUCT, _gradient, setup_context=_remember, lib=_library)
