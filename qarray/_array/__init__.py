@@ -6,8 +6,9 @@ from .preshuffled import PreshuffledMatrix, preshuffle
 from .products import matmul
 from .quantized import QuantizedArray, _restore, dequantize
 from .quantizing import quantize
+from .rotating import hadamard
 
 __all__ = [
     "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "_restore", "dequantize", "from_codes",
-    "from_words", "matmul", "preshuffle", "quantize",
+    "from_words", "hadamard", "matmul", "preshuffle", "quantize",
 ]  # fmt: skip

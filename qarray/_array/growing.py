@@ -12,7 +12,7 @@ from .. import _display, backends
 from .._common import FLOAT32, KERNEL_DTYPES, Array, DType, Shape, as_integer
 from .._float_mode import keeps_subnormals
 from .._ops.inputs import check_same_device, host_array, output_dtype, real_array
-from .._ops.quantize import quantize
+from .._ops.quantize import quantize, rounding_of
 from .._ops.supplied import Supplied
 from .._parts import Layout, Parts, axis_last
 from .._scheme import Scheme, as_scheme, scheme_name
@@ -21,7 +21,8 @@ from .quantized import QuantizedArray
 
 LEAST_ROOM = 16  # positions
 WORTH_COPYING = 1 << 16  # values; a strided token takes longer to cut into matrices than to copy
-_KEYWORDS = ("axis", "method", "importance", *Supplied._fields, "check_finite")
+_KEYWORDS = ("axis", "method", "importance", *Supplied._fields, "check_finite", "overflow")
+_WHOLE_ONLY = {"rounding": "nearest", "seed": None, "hessian": None}  # with their defaults
 
 
 class GrowingArray:
@@ -70,6 +71,12 @@ class GrowingArray:
         device: str = "cpu",
         **options: Any,
     ) -> None:
+        for name, default in _WHOLE_ONLY.items():
+            if (value := options.pop(name, default)) is not default and str(value) != default:
+                raise ValueError(
+                    f"{name}= depends on the whole array, so appends cannot use it; quantize the "
+                    "pieces with it, and join them with np.concatenate"
+                )
         for name in options.keys() - _KEYWORDS:
             raise TypeError(f"{name}= is not a keyword of quantize; use {', '.join(_KEYWORDS)}")
         for name in "importance", *Supplied._fields:
@@ -81,7 +88,10 @@ class GrowingArray:
         longer = Layout.along(axis, as_scheme(scheme), _resized(shape, along, 2), dtype)
         _check_independent(longer, along, options)
         given = Supplied(*map(options.get, Supplied._fields))
-        supplied: Any = _Repeated(given, longer, along) if given.given() else None
+        rounding = rounding_of("nearest", options.get("overflow", "raise"), None)
+        supplied: Any = (
+            _Repeated(given, longer, along, rounding.saturates) if given.given() else None
+        )
 
         self._along, self._options, self._backend = along, options, backends.for_device(device)
         self._fixed = shape[:along], shape[along + 1 :]
@@ -93,6 +103,7 @@ class GrowingArray:
             importance=options.get("importance"),
             supplied=supplied,
             checked=options.get("check_finite", True),
+            rounding=rounding,
         )
         self._length = 0
         self._view: QuantizedArray | None = None
@@ -182,15 +193,15 @@ class GrowingArray:
 class _Repeated:
     """`Supplied` terms for one position, which are checked once and repeated for each append."""
 
-    def __init__(self, terms: Supplied, layout: Layout, along: int) -> None:
+    def __init__(self, terms: Supplied, layout: Layout, along: int, clamps: bool) -> None:
         one = layout._replace(shape=_resized(layout.shape, along, 1))
-        self._given, self._stored = terms.given(), terms.stored(one, exact=False)
+        self._given, self._stored = terms.given(), terms.stored(one, False, clamps)
         self._along, self._in_lines = along, axis_last(one.ndim, one.axis).index(along)
 
     def given(self) -> frozenset[str]:
         return self._given
 
-    def stored(self, layout: Layout, exact: bool) -> dict[str, Array]:
+    def stored(self, layout: Layout, exact: bool, clamps: bool) -> dict[str, Array]:
         count = layout.shape[self._along]
         return {
             name: array.repeat(count, self._in_lines) if array.ndim else array.copy()

@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from .._float_mode import keeps_subnormals
+from .._ops import feedback
 from .._ops import quantize as operation
 from .._ops.inputs import real_array
 from .._ops.supplied import Supplied
 from .._scheme import Scheme
 from .quantized import QuantizedArray
+
+_NEAREST, _RAISE = "nearest", "raise"
 
 
 @keeps_subnormals
@@ -26,6 +29,10 @@ def quantize(
     zero_points: Any = None,
     offsets: Any = None,
     check_finite: bool = True,
+    rounding: str = _NEAREST,
+    seed: int | None = None,
+    overflow: str = _RAISE,
+    hessian: Any = None,
 ) -> QuantizedArray:
     """Encode each value of `x` as the code nearest to it under its block's stored scale.
 
@@ -53,6 +60,15 @@ def quantize(
     check_finite
         If false, a block that would have raised an error decodes to NaN instead, nothing
         warns, and a GPU is not waited for.
+    rounding, seed
+        ``"stochastic"`` takes one of a value's two neighbours in the table, the nearer the
+        likelier, so that it is unbiased within its block's range. The noise depends only on
+        `seed` and the value's index. With no seed, each call draws one.
+    overflow
+        ``"saturate"`` clamps a scale that its type cannot hold, and so clips that block.
+    hessian
+        ``X.T @ X`` of the inputs that `x` will multiply, ``[K, K]`` along `axis`. Each column is
+        then rounded against the errors already made, for the least error in that product.
 
     Raises
     ------
@@ -70,5 +86,10 @@ def quantize(
     if not (scales is global_scale is global_offset is zero_points is offsets is None):
         supplied = Supplied(scales, global_scale, zero_points, offsets, global_offset)
     x = real_array(x, "x")
-    parts = operation.quantize(x, scheme, axis, method, importance, supplied, check_finite)
-    return QuantizedArray(parts)
+    options = scheme, axis, method, importance, supplied, check_finite
+    if rounding is _NEAREST and overflow is _RAISE and seed is None and hessian is None:
+        return QuantizedArray(operation.quantize(x, *options))
+    rounds = operation.rounding_of(rounding, overflow, seed)
+    if hessian is None:
+        return QuantizedArray(operation.quantize(x, *options, rounds, seed))
+    return QuantizedArray(feedback.quantize(x, hessian, *options, rounds))

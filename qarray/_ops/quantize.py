@@ -16,13 +16,26 @@ from .._parts import Layout, Parts, as_lines, axis_last
 from .._parts.parts import FIELDS
 from .._scheme import Scheme, as_scheme, rules, scale_type_of, scheme_name
 from .._scheme.blocks import check_axis
-from .._scheme.rules import Rule, auto_method, make_rule
+from .._scheme.noise import Noise, keys_of
+from .._scheme.rules import NEAREST, Rounding, Rule, auto_method, make_rule
 from ..backends.protocol import Backend, Dense, Quantize, QuantizeProblem
 from .inputs import first_where
 from .plans import planned
 from .supplied import WIDER_SCALE, Supplied, checked_importance
 
 METHODS = ("auto", "peak", "ceil", "search")
+
+
+def rounding_of(rounding: Any, overflow: Any, seed: Any) -> Rounding:
+    for argument, value, known in (
+        ("rounding", rounding, ("nearest", "stochastic")),
+        ("overflow", overflow, ("raise", "saturate")),
+    ):
+        if not isinstance(value, str) or value not in known:
+            raise unknown_name(argument, value, known)
+    if seed is not None and rounding != "stochastic":
+        raise ValueError(f"seed={seed!r} has no effect; drop it, or pass rounding='stochastic'")
+    return Rounding(rounding == "stochastic", overflow == "saturate")
 
 
 class _Call(NamedTuple):
@@ -43,6 +56,8 @@ def quantize(
     importance: Any,
     supplied: Supplied | None,
     checked: bool,
+    rounding: Rounding = NEAREST,
+    seed: Any = None,
 ) -> Parts:
     if type(scheme) is not str:
         scheme = as_scheme(scheme)
@@ -61,17 +76,21 @@ def quantize(
             )
         importance = _on_device(backend, importance, x.shape, check_axis(axis, x.ndim))
         method, weights = "search", Dense.of(importance)
-    options = (scheme, axis, method, given, weights, bool(checked))
+    options = (scheme, axis, method, given, weights, bool(checked), rounding)
     key = ("quantize", backend, x.shape, x.strides, x.dtype, options)
     layout, lines, allocators, rule, fill = planned(key, _plan, backend, x, *options)
 
     parts = Parts(lines, *map(operator.call, allocators))
     if supplied:
-        for name, array in supplied.stored(layout, exact=False).items():
+        for name, array in supplied.stored(layout, False, rounding.saturates).items():
             setattr(parts, name, backend.from_host(array))
     as_given = lines is layout
     if fill:
-        flags = fill(x if as_given else as_lines(x, layout.axis), parts, importance)
+        values = x if as_given else as_lines(x, layout.axis)
+        if rule.stochastic:
+            flags = fill(values, parts, importance, Noise(keys_of(seed), layout.axis))
+        else:
+            flags = fill(values, parts, importance)
         if checked and flags != rules.HELD:
             _report(flags, x, layout.scheme, rule)
     elif not rule.global_given:
@@ -90,6 +109,7 @@ def _plan(
     given: frozenset[str] | None,
     importance: Dense | None,
     checked: bool,
+    rounding: Rounding,
 ) -> _Call:
     scheme, axis, given = as_scheme(scheme), check_axis(axis, x.ndim), given or frozenset()
     dtype = next((half for half in (FLOAT16, BFLOAT16) if x.dtype.type is half.type), FLOAT32)
@@ -101,7 +121,9 @@ def _plan(
         math.prod(layout.block_shape),
     )
     global_given, weighted = "global_scale" in given, importance is not None
-    rule = make_rule(scheme, method, dtype, global_given, affine_given, block_size, weighted)
+    rule = make_rule(
+        scheme, method, dtype, global_given, affine_given, block_size, weighted, rounding
+    )
     problem = QuantizeProblem(Dense.of(as_lines(x, axis)), lines, rule, importance, checked)
     pieces = lines.stored()
     allocators = [backend.allocator(*pieces[n]) if n in pieces else NoneType for n in FIELDS]
@@ -158,7 +180,7 @@ def _report(flags: int, x: Array, scheme: Scheme, rule: Rule) -> None:
             advice = WIDER_SCALE
         raise ValueError(
             f"x is too large for {name}: it needs {term} above {stored.largest:g}, "
-            f"the largest {stored.name}; {advice}"
+            f"the largest {stored.name}; {advice}. overflow='saturate' clips x instead"
         )
     if flags & rules.UNDERFLOW and not flags & rules.HELD:
         narrow = scheme.global_type == "float16" and not rule.global_given

@@ -31,14 +31,17 @@ class Supplied(NamedTuple):
     def given(self) -> frozenset[str]:
         return frozenset(name for name, term in self._asdict().items() if term is not None)
 
-    def stored(self, layout: Layout, exact: bool) -> dict[str, Array]:
-        """As new host arrays of `layout.pieces()`. Unless `exact`, they may be rounded."""
+    def stored(self, layout: Layout, exact: bool, clamps: bool = False) -> dict[str, Array]:
+        """As new host arrays of `layout.pieces()`. Unless `exact`, they may be rounded.
+
+        With `clamps`, a scale or an offset that is too large takes the end of its type.
+        """
         scheme, grid, found = layout.scheme, layout.grid, {}
         self._check_levels(scheme)
         if self.scales is not None:
-            found["scale_bits"] = stored_bits(self.scales, grid, scheme, "scales", exact)
+            found["scale_bits"] = stored_bits(self.scales, grid, scheme, "scales", exact, clamps)
         if self.offsets is not None:
-            found["affine"] = stored_bits(self.offsets, grid, scheme, "offsets", exact)
+            found["affine"] = stored_bits(self.offsets, grid, scheme, "offsets", exact, clamps)
         if self.zero_points is not None:
             element, points = layout.element, _on_grid(self.zero_points, grid, "zero_points")
             points = integers_within(points, *element.code_range, "zero_points")
@@ -113,11 +116,16 @@ def _looks_like_bits(given: Array, stored: ScaleType) -> bool:
     return given.dtype.kind == "u" or bool((np.abs(given.astype(np.int64)) >= normal).any())
 
 
-def stored_bits(value: Any, grid: Shape, scheme: Scheme, argument: str, exact: bool) -> Array:
+def stored_bits(
+    value: Any, grid: Shape, scheme: Scheme, argument: str, exact: bool, clamps: bool = False
+) -> Array:
     """Scales or offsets in the scale type: rounded to nearest, or refused unless `exact`."""
     stored = scale_type_of(scheme)
     given = _on_grid(value, grid, argument)
     if stored.integers:
+        if clamps:  # the sign of an unsigned type is still refused
+            least = stored.integers[0] or -np.inf
+            given = _finite_float32(given, argument).clip(least, stored.integers[-1])
         return _stored_integers(given, stored, argument, exact)
     if _looks_like_bits(given, stored):
         raise TypeError(
@@ -130,7 +138,7 @@ def stored_bits(value: Any, grid: Shape, scheme: Scheme, argument: str, exact: b
     elif not stored.signed:
         refuse(values < 0, values, argument, f"{stored.name} is never negative; use 'e4m3'")
         values = np.abs(values)  # -0.0 would set the sign bit
-    too_large = np.abs(values) > rounding_limit(scheme)
+    too_large = np.abs(values) > (np.inf if clamps else rounding_limit(scheme))
     refuse(too_large, values, argument, f"{stored.name} ends at {stored.largest:g}; {WIDER_SCALE}")
     least = stored.smallest if stored.exponent_only else -stored.largest
     bits = stored.to_bits(np.clip(values, least, stored.largest))

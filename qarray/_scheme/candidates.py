@@ -81,6 +81,27 @@ def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int, weigh
     return np.array(found, np.float32)
 
 
+def trials(scheme: Scheme, reach: float, flips: bool, block_size: int) -> Array:
+    """The ranges that error feedback tries for a block, each under the peak rule.
+
+    A row has a factor of the signed peak or, if the scheme is affine, the parts of the range that
+    are given up at its two ends. Rounding with feedback wanders, so wide ranges are tried too.
+    """
+    stored, extra = scale_type_of(scheme), max(math.log2(block_size) - 5, 0)
+    signs = (False, True) if flips else (False,)
+    if scheme.affine:
+        step = min(1 / (len(element_of(scheme).levels) - 1), 0.2) * (1 + extra / 2)
+        insets = np.minimum(step * np.linspace(-0.9, 0.9, 7), 0.4)
+        return np.array([(low, high) for low in insets for high in insets], np.float32)
+    if stored.exponent_only:
+        found = [Candidate(factor) for factor in (1, 2, 0.5)]
+    elif stored.fine or stored.integers:
+        found = _landings(scheme, reach, signs, (1.75, 1.2 + 0.6 * extra), 48)
+    else:
+        found = [Candidate(2 ** (k / 9), negate=sign) for sign in signs for k in range(-4, 9)]
+    return np.array([[-each.factor if each.negate else each.factor] for each in found], np.float32)
+
+
 def _symmetric(
     scheme: Scheme, reach: float, signs: tuple[bool, ...], extra: float
 ) -> list[Candidate]:

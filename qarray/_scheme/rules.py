@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -42,14 +42,15 @@ class Rule:
     global_given: bool  # the output already holds its global scales and offsets
     affine_given: bool  # the output already holds its zero points or offsets
     rounds_up: bool  # take the next stored scale where the nearest would clip
+    stochastic: bool  # a value takes either neighbour, by `noise`; its scale is chosen as ever
     flips: bool  # a scale turns negative to put the peak on the table's longer end
     reach: float  # the table value that a block's peak, or an affine block's span, maps to
     exponent: int  # the exponent of `reach`, for the OCP floor rule
     global_top: float  # the inner scale that the global scale gives the largest block
     global_flips: bool  # a global term takes the sign that makes that inner term negative
     tilt: float  # integer offsets have one sign, so a range starts at or below `tilt` times its end
-    scale_limit: float  # a wanted scale above this overflows
-    offset_limit: float  # a wanted offset above this overflows
+    scale_limit: float  # a wanted scale above this overflows; infinite if it saturates
+    offset_limit: float  # likewise for a wanted offset
     offset_cap: float  # the largest stored offset that is finite in the array's dtype
     value_limit: float  # the least magnitude that rounds to infinity in the array's dtype
     candidates: Array | None  # what a search tries after the peak rule; see `candidates`
@@ -99,6 +100,16 @@ def _tilt(scheme: Scheme) -> float:
     return float(np.float32(element.bottom / element.top))
 
 
+class Rounding(NamedTuple):
+    """`quantize`'s `rounding` and `overflow`."""
+
+    stochastic: bool = False
+    saturates: bool = False
+
+
+NEAREST = Rounding()
+
+
 @lru_cache(maxsize=1024)
 def make_rule(
     scheme: Scheme,
@@ -108,6 +119,7 @@ def make_rule(
     affine_given: bool,
     block_size: int = 1,
     weighted: bool = False,
+    rounding: Rounding = NEAREST,
 ) -> Rule:
     element, scale = element_of(scheme), scale_type_of(scheme)
     flips = not scheme.affine and scale.signed and element.top != -element.bottom
@@ -134,14 +146,15 @@ def make_rule(
         global_given=global_given,
         affine_given=affine_given,
         rounds_up=rounds_up,
+        stochastic=rounding.stochastic,
         flips=flips,
         reach=reach,
         exponent=math.frexp(reach)[1] - 1,
         global_top=global_top,
         global_flips=global_flips,
         tilt=_tilt(scheme) if scheme.affine == "offset" and scale.integers else 0.0,
-        scale_limit=float(np.float32(scale_limit)),
-        offset_limit=rounding_limit(scheme),
+        scale_limit=math.inf if rounding.saturates else float(np.float32(scale_limit)),
+        offset_limit=math.inf if rounding.saturates else rounding_limit(scheme),
         offset_cap=_offset_cap(scheme, dtype),
         value_limit=math.inf if dtype == np.float32 else _halfway_past_largest(dtype),
         candidates=tried,

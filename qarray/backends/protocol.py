@@ -1,4 +1,4 @@
-"""What a back end provides: its arrays, and a plan for each of three problems.
+"""What a back end provides: its arrays, a plan for each of three problems, and two plain kernels.
 
 A problem is a hashable description of a call, and a plan is a function that makes any call of that
 description. The front end validates, allocates and keeps the plans. A problem is never empty, and
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from .._common import Array, DType, Shape
 from .._parts import Layout, Parts
 from .._parts.stacks import matrix_at
+from .._scheme import Scheme
 from .._scheme.rules import Rule
 
 
@@ -109,7 +110,27 @@ class MatmulProblem(NamedTuple):
     indexed: bool = False
 
 
-Quantize: TypeAlias = Callable[[Array, Parts, Any], int]  # (x, out, importance) to `rules`' flags
+class Trials(NamedTuple):
+    """Some columns of weights, to round with error feedback under each of several scalings.
+
+    Under a trial, column j rounds `wanted[j] + Σ shares[i, j] · (wanted[i] − rounded[i])`, summed
+    over i < j in order, and costs `pivots[j] · (units · its rounding error)²`. Each row keeps its
+    cheapest trial, or the first if none has a finite cost. Where that would give a value beyond
+    `limit`, it rounds `original` instead. Arrays are float32, with rows last and contiguous.
+    """
+
+    original: Array  # [columns, rows]
+    wanted: Array  # [columns, rows]
+    shares: Array  # [columns, columns]
+    pivots: Array  # [columns]
+    units: Array  # [rows]
+    scales: Array  # [trials, columns or 1, rows], with the global scales folded in
+    shifts: Array  # the zero points or offsets, likewise; ignored if there are none
+    limit: float
+
+
+# (x, out, importance), and a `Noise` if the rule is stochastic, to `rules`' flags
+Quantize: TypeAlias = Callable[..., int]
 Dequantize: TypeAlias = Callable[[Parts, Array], None]  # (source, out)
 Matmul: TypeAlias = Callable[..., Any]  # (a, b, out), and then any indices
 
@@ -168,6 +189,18 @@ class Backend(Protocol):
 
     def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
         """A product of two matrices that is summed in float64, if there is a kernel for it."""
+
+    def round_with_feedback(
+        self, scheme: Scheme, trials: Trials, rounded: Array, picks: Array
+    ) -> None:
+        """Fill `rounded`, like `wanted`, with decoded values, and int32 `picks` with the trials."""
+
+    def hadamard(self, x: Array, before: Array, after: Array, out: Array) -> None:
+        """`out = after · (H @ (before · x))` along the middle axis of C-contiguous 3-D arrays.
+
+        `H` is Sylvester's matrix of ±1, applied in float32 as butterflies of growing distance.
+        `x` and `out` are float32, float16 or bfloat16, and the factors are float32 vectors.
+        """
 
     def preshuffle(self, parts: Parts) -> Shuffled:
         """Arrange a matrix or a stack, which may be empty or packed along any axis, for matmul."""

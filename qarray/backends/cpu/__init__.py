@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
+from ..._common import Array
 from ..._parts import Parts
+from ..._scheme import Scheme
 from ..batches import each_matrix
 from ..host_arrays import HostArrays
 from ..protocol import (
@@ -15,8 +17,9 @@ from ..protocol import (
     Quantize,
     QuantizeProblem,
     Shuffled,
+    Trials,
 )
-from . import dequantize, matmul, memory, quantize
+from . import dequantize, matmul, memory, quantize, rounding
 from .batch_plan import plan_batch
 from .jit import threads
 from .jit.isa import Isa, supported
@@ -45,6 +48,14 @@ class CpuBackend(HostArrays):
 
     def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
         return matmul.plan_float64(self.isa, problem)
+
+    def round_with_feedback(
+        self, scheme: Scheme, trials: Trials, rounded: Array, picks: Array
+    ) -> None:
+        rounding.round_with_feedback(self.isa, scheme, trials, rounded, picks)
+
+    def hadamard(self, x: Array, before: Array, after: Array, out: Array) -> None:
+        rounding.hadamard(self.isa, x, before, after, out)
 
     def preshuffle(self, parts: Parts) -> Shuffled:
         return Panels.of(self, self.isa, parts)

@@ -29,7 +29,7 @@ def plan_dequantize(isa: Isa, problem: DequantizeProblem) -> Dequantize:
 
     def run(parts: Parts, out: Array) -> None:
         for stack in stacks(Sheet(parts, out)):
-            for sheet, dense, _ in stack:
+            for sheet, dense, *_ in stack:
                 if in_place(dense):
                     plan_whole(sheet.layout, dense.shape, dense.dtype)(sheet, dense)
                     continue

@@ -57,7 +57,7 @@ class StackScorer(NamedTuple):
         stored, (grid_rows, across) = stored_argument(parts.layout)(parts), parts.scale_bits.shape
         touched = min(ceil_div(SEGMENT, width) + 1, across)  # the most blocks that a unit meets
         total = np.zeros((terms, grid_rows, across + touched))
-        for _, x, importance in self.stack:
+        for _, x, importance, _ in self.stack:
             for row, column, tile in tiles(x, 1, SEGMENT):
                 (rows, columns), weights = tile.shape, ABSENT
                 if importance is not None:

@@ -13,10 +13,12 @@ import numpy as np
 
 from ..._common import Array, DType, Shape, ceil_div, round_up
 from ..._parts import Layout, Parts
+from ..._scheme.noise import Noise
 from ..._scheme.rules import SPOILED, Rule
 from ..protocol import Quantize, QuantizeProblem
 from ..reference.search import search_scales
 from .codec.formats import SEGMENT, STEP, format_of
+from .codec.stochastic import Draws
 from .codec.stored import ABSENT, stored_argument
 from .jit.compiler import compiled
 from .jit.emitter import CACHE_LINE
@@ -63,15 +65,16 @@ def plan_quantize(isa: Isa, problem: QuantizeProblem) -> Quantize:
     dtype, weighted = kernel_dtype(x), importance is not None
     in_lines = all(min(pair) == 1 for pair in zip(out.levels[0][:-1], out.shape, strict=False))
     quantizer = cache(lambda matrix: _Quantizer(isa, matrix, rule, dtype, weighted, in_lines))
-    matrix = _as_one_matrix(problem) if in_place(x) and not weighted else None
+    matrix = _as_one_matrix(problem) if in_place(x) and not (weighted or rule.stochastic) else None
     if matrix and quantizer(matrix).unit:
         return quantizer(matrix).plan_whole(reshapes=out.ndim != 2)
     finds_global = out.scheme.two_level and not rule.global_given
 
-    def run(x: Array, out: Parts, importance: Array | None) -> int:
-        whole, records = Sheet(out, x, importance), outer.blank_records(out.layout.global_grid)
+    def run(x: Array, out: Parts, importance: Array | None, noise: Noise | None = None) -> int:
+        whole = Sheet(out, x, importance, noise and Draws.of(noise, out))
+        records = outer.blank_records(out.layout.global_grid)
         for stack, views in _with_records(whole, records) if finds_global else ():
-            for parts, dense, _ in (
+            for parts, dense, *_ in (
                 () if quantizer(stack[0].parts.layout).measures_globals else stack
             ):
                 if parts.layout.global_shape is None and runs_across(dense):  # any order will do
@@ -98,6 +101,11 @@ def _with_records(whole: Sheet, records: Array) -> Iterator[tuple[list[Sheet], A
     for stack, (first, *_) in zip(stacks(whole), stacks(shadow), strict=True):
         assert first.parts.global_scale is not None
         yield stack, first.parts.global_scale
+
+
+def _from(draws: Draws | None, row: int, column: int) -> tuple[Array, ...]:
+    """The noise of a piece that starts here, if there is any."""
+    return (draws.places[row:, column:], draws.table) if draws else ()
 
 
 def _spoil(out: Parts, records: Array, flags: int) -> int:
@@ -226,8 +234,8 @@ class _Quantizer:
     def stack(self, stack: list[Sheet], records: Array) -> int:
         if self.unit is None or len(stack) > 1:
             return self._stage_by_stage(stack, records)
-        (parts, x, importance), flags = stack[0], 0
-        if importance is None and runs_across(x) and (launch := self._across):
+        (parts, x, importance, draws), flags = stack[0], 0
+        if importance is None and not draws and runs_across(x) and (launch := self._across):
             return launch(x, self._stored(parts), records)
         whole = in_place(x) and (importance is None or in_place(importance))
         for row, column, tile in [(0, 0, x)] if whole else tiles(x, *self.unit):
@@ -237,7 +245,8 @@ class _Quantizer:
                     self._isa, importance[row:, column:][: len(tile), : tile.shape[1]]
                 )
             launch = self._plan(FUSED, tile.shape, self.unit, (row, column))
-            flags |= launch((readable(self._isa, tile), weights), self._stored(parts), records)
+            source = readable(self._isa, tile), weights, *_from(draws, row, column)
+            flags |= launch(source, self._stored(parts), records)
         return flags
 
     def _stage_by_stage(self, stack: list[Sheet], records: Array) -> int:
@@ -246,10 +255,12 @@ class _Quantizer:
         run = (1, LONG_RUN if self._format.block == "line" else SEGMENT)
 
         def over_values(stage: int) -> None:
-            for parts, dense, _ in stack:
+            for parts, dense, _, draws in stack:
                 for row, column, piece in pieces(self._isa, dense):
                     launch = self._plan(stage, piece.shape, run, (row, column), ranges)
-                    launch((piece, ABSENT), self._stored(parts), records)
+                    launch(
+                        (piece, ABSENT, *_from(draws, row, column)), self._stored(parts), records
+                    )
 
         over_values(MEASURE)
         unit = (height, min(width * SEGMENT, first.shape[1]))
@@ -257,7 +268,10 @@ class _Quantizer:
         flags = choose((ABSENT, ABSENT), self._stored(first), records)
         if self._choice.searches:
             scorer = StackScorer(
-                self._isa, stack, self._choice._replace(flat=False), self._constants
+                self._isa,
+                stack,
+                self._choice._replace(flat=False, stochastic=False),
+                self._constants,
             )
             with np.errstate(all="ignore"):
                 search_scales(*ends_of(ranges), first, self._rule, scorer)

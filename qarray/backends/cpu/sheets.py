@@ -10,6 +10,7 @@ from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
 from ..._parts import Layout, Parts
 from ..protocol import Dense
 from .codec.formats import GRAINS, SEGMENT
+from .codec.stochastic import Draws
 
 STAGED_VALUES = 1 << 19  # the most that is converted or gathered at once; it stays in cache
 DTYPE_NAMES: dict[DType, str] = {dtype: dtype.name for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
@@ -27,16 +28,17 @@ def runs_across(matrix: Array) -> bool:
 
 
 class Sheet(NamedTuple):
-    """Parts, the dense values that they stand for, and perhaps those values' importance."""
+    """Parts, the dense values that they stand for, and perhaps their importance and noise."""
 
     parts: Parts
     dense: Array
     importance: Array | None = None
+    draws: Draws | None = None
 
     def viewed(self, parts: Parts, view: Callable[[Array], Array]) -> Sheet:
-        return Sheet(
-            parts, view(self.dense), None if self.importance is None else view(self.importance)
-        )
+        importance = None if self.importance is None else view(self.importance)
+        draws = self.draws and self.draws._replace(places=view(self.draws.places))
+        return Sheet(parts, view(self.dense), importance, draws)
 
 
 def _merges(array: Array, axis: int) -> bool:
@@ -61,7 +63,12 @@ def _merged(sheet: Sheet, axis: int) -> Sheet | None:
             return (*block[:axis], wide, *block[axis + 2 :])
         return (*block[:axis], min(tall, outer) * inner, *block[axis + 2 :]) * (wide >= inner)
 
-    arrays = sheet.dense, sheet.importance, *parts.arrays().values()
+    arrays = (
+        sheet.dense,
+        sheet.importance,
+        sheet.draws and sheet.draws.places,
+        *parts.arrays().values(),
+    )
     arrays = tuple(array for array in arrays if array is not None and array.ndim)
     if not (all(map(merged, parts.layout.levels)) and all(_merges(a, axis) for a in arrays)):
         return None

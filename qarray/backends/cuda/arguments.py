@@ -140,6 +140,30 @@ class Quantize(Structure):
     )
 
 
+class Stochastic(Structure):
+    _fields_ = _fields((Quantize, "quantize"), (Divisor, "length inner"), (c_uint32 * 2, "keys"))
+
+
+class Feedback(Structure):
+    _fields_ = _fields(
+        (Stored, "element"),
+        (c_void_p, "original wanted shares pivots units scales shifts rounded picks"),
+        (c_int64, "rows original_stride wanted_stride share_stride rounded_stride"),
+        (c_int64, "trial_stride term_stride"),
+        (c_int, "columns trials team"),
+        (c_float, "limit"),
+    )
+
+
+class Hadamard(Structure):
+    _fields_ = _fields(
+        (c_void_p, "x out before after"),
+        (c_int64, "lines"),
+        (Divisor, "inner"),
+        (c_int, "size_shift line_shift"),
+    )
+
+
 class Candidate(Structure):
     _fields_ = _fields((c_float, "factor inset headroom"), (c_int8, "nudge negate anchor slide"))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._common import Array, DType, Shape
 from ..._parts import Parts
+from ..._scheme import Scheme
 from ..batches import each_matrix
 from ..protocol import (
     Dequantize,
@@ -18,9 +19,10 @@ from ..protocol import (
     Quantize,
     QuantizeProblem,
     Shuffled,
+    Trials,
     Unshuffled,
 )
-from . import codec, matmul, stacks
+from . import codec, matmul, rounding, stacks
 from .gpu import Gpu
 from .shuffled import Tiled, can_tile
 
@@ -85,6 +87,16 @@ class CudaBackend:
 
     def plan_float64_matmul(self, problem: MatmulProblem) -> None:
         """cuBLAS takes these."""
+
+    def round_with_feedback(
+        self, scheme: Scheme, trials: Trials, rounded: Array, picks: Array
+    ) -> None:
+        with self.active():
+            rounding.round_with_feedback(self.gpu, scheme, trials, rounded, picks)
+
+    def hadamard(self, x: Array, before: Array, after: Array, out: Array) -> None:
+        with self.active():
+            rounding.hadamard(self.gpu, x, before, after, out)
 
     def _on_device(self, launch: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
         def run(*arrays: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._common import FLOAT32, UINT32, Array, DType, Shape, ceil_div
 from ..._parts import Parts
+from ..._scheme.noise import Noise
 from ..._scheme.rules import GLOBAL_RANGES, LEAST_INTEGER_SCALE, Rule
 from ..._scheme.scale_types import ScaleType
 from . import arguments, geometry
@@ -135,7 +136,13 @@ def _rule_argument(rule: Rule, scale: ScaleType, global_type: str) -> arguments.
 
 
 def quantize(
-    gpu: Gpu, rule: Rule, check: bool, x: Array, out: Parts, importance: Array | None
+    gpu: Gpu,
+    rule: Rule,
+    check: bool,
+    x: Array,
+    out: Parts,
+    importance: Array | None,
+    noise: Noise | None = None,
 ) -> int:
     x = as_floats(x)
     terms = _rule_argument(rule, out.scale_type, out.scheme.global_type)
@@ -151,6 +158,8 @@ def quantize(
         _quantize_in_one_pass(gpu, job, x, out, where, teams)
     else:
         _quantize_in_passes(gpu, job, x, out, where, rule, importance)
+    if noise:
+        _encode_stochastically(gpu, job, x, out, where, noise)
     if spoiled is not None:
         _over_global_blocks(gpu, "spoil_globals", job, out)
     return int(np.bitwise_or.reduce(gpu.download(flags))) if check else 0
@@ -219,6 +228,23 @@ def _quantize_in_passes(
     gpu.launch(kernel, job, ceil_div(cells, threads), threads)
     if rule.method == "search":
         search_scales(gpu, job, x, importance, out, rule)
+    traits, launch = _over_runs(job, x, out, where)
+    gpu.launch(Kernel("encode_runs", traits), job, *launch)
+
+
+def _over_runs(
+    job: arguments.Quantize, x: Array, out: Parts, where: Geometry
+) -> tuple[Traits, tuple[int, int, int]]:
+    """An encoder's traits, and its blocks, threads and shared bytes."""
     vector, shared_bytes, runs = _reading(job, where, x.dtype)
     traits = traits_for(out.layout, x.dtype, vector, RUN if where.edges_divide_by(RUN) else 1)
-    gpu.launch(Kernel("encode_runs", traits), job, ceil_div(runs, threads), threads, shared_bytes)
+    return traits, (ceil_div(runs, QUANTIZE_THREADS), QUANTIZE_THREADS, shared_bytes)
+
+
+def _encode_stochastically(
+    gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts, where: Geometry, noise: Noise
+) -> None:
+    traits, launch = _over_runs(job, x, out, where)
+    inner = math.prod(x.shape[noise.axis : -1])
+    noisy = arguments.Stochastic(job, divisor(x.shape[-1]), divisor(inner), noise.keys)
+    gpu.launch(Kernel("round_stochastic", traits), noisy, *launch)

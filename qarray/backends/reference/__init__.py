@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from ..._common import Array
-from ..._parts import Parts, axis_last
+from ..._parts import Parts, as_lines, axis_last
 from ..._parts.packing import pack, unpack
+from ..._scheme.noise import Noise, uniform
 from ..._scheme.rules import SPOILED, Rule
 from ..batches import each_matrix
 from ..host_arrays import HostArrays
@@ -26,7 +27,18 @@ from ..protocol import (
     Shuffled,
     Unshuffled,
 )
-from .codec import F32, ONE, ZERO, decode, encode, per_block, per_global_block, per_value
+from . import feedback, hadamard
+from .codec import (
+    F32,
+    ONE,
+    ZERO,
+    decode,
+    encode,
+    encode_stochastically,
+    per_block,
+    per_global_block,
+    per_value,
+)
 from .scales import choose_globals, choose_scales
 from .search import ExactScorer, search_scales
 
@@ -38,7 +50,17 @@ def _finite_ranges(x: Array, out: Parts) -> tuple[Array, Array]:
     return np.where(np.isnan(least), ZERO, least), np.where(np.isnan(most), ZERO, most)
 
 
-def _quantize(rule: Rule, x: Array, out: Parts, importance: Array | None) -> int:
+def _encode(rule: Rule, x: Array, out: Parts, noise: Noise | None) -> Array:
+    if noise is None:
+        return encode(x, out.element, per_value(out))
+    draws = uniform(noise.keys, x.size).reshape(np.moveaxis(x, -1, noise.axis).shape)
+    draws = as_lines(draws, noise.axis)
+    return encode_stochastically(x, out.element, per_value(out), draws, rule.value_limit)
+
+
+def _quantize(
+    rule: Rule, x: Array, out: Parts, importance: Array | None, noise: Noise | None = None
+) -> int:
     with np.errstate(all="ignore"):
         x = x.astype(F32)
         if out.global_scale is not None and not rule.global_given:
@@ -48,7 +70,7 @@ def _quantize(rule: Rule, x: Array, out: Parts, importance: Array | None) -> int
         if rule.method == "search":
             weights = ONE if importance is None else importance
             search_scales(least, most, out, rule, ExactScorer(x, weights))
-        out.words[...] = pack(encode(x, out.element, per_value(out)), out.element.bits)
+        out.words[...] = pack(_encode(rule, x, out, noise), out.element.bits)
     if out.global_scale is not None and out.scale_type.integers:  # which have no NaN of their own
         out.global_scale[per_global_block(np.logical_or, flags & SPOILED > 0, out)] = np.nan
     return int(np.bitwise_or.reduce(flags, axis=None))
@@ -76,6 +98,9 @@ def _matmul(a: Any, b: Any, out: Array) -> None:
 
 
 class ReferenceBackend(HostArrays):
+    round_with_feedback = staticmethod(feedback.round_with_feedback)
+    hadamard = staticmethod(hadamard.hadamard)
+
     def plan_quantize(self, problem: QuantizeProblem) -> Quantize:
         return partial(_quantize, problem.rule)
 

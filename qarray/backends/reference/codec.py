@@ -60,9 +60,36 @@ def divided(x: Array, scale: Array) -> Array:
     return np.where(np.abs(scale) > 0, x / scale, ZERO)  # zero under a zero or NaN scale
 
 
+def _quotient(x: Array, scaling: Scaling) -> Array:
+    return divided(x if scaling.offset is None else x - scaling.offset, scaling.scale)
+
+
 def encode(x: Array, element: Element, scaling: Scaling) -> Array:
     """The bit patterns of the codes nearest to `x`."""
-    quotient = divided(x if scaling.offset is None else x - scaling.offset, scaling.scale)
+    return _nearest(_quotient(x, scaling), element, scaling)
+
+
+def encode_stochastically(
+    x: Array, element: Element, scaling: Scaling, noise: Array, limit: float
+) -> Array:
+    """Either neighbour, the nearer the likelier. The nearest if that one decodes beyond `limit`."""
+    point = ZERO if scaling.zero_point is None else scaling.zero_point
+    wanted = np.clip(_quotient(x, scaling), F32(element.bottom) - point, F32(element.top) - point)
+    if element.is_integer:
+        below, above = np.floor(wanted), np.floor(wanted) + ONE
+    else:
+        levels = element.levels.astype(F32)
+        rank = np.searchsorted(levels, wanted, side="right") - 1
+        below, above = levels[rank], levels[np.minimum(rank + 1, len(levels) - 1)]
+    level = np.where(noise * (above - below) < wanted - below, above, below)
+    fields = _nearest(
+        np.copysign(level, wanted) if element.kind == "float" else level, element, scaling
+    )
+    finite = np.abs(decode(fields, element, scaling)) < limit
+    return np.where(finite, fields, encode(x, element, scaling))
+
+
+def _nearest(quotient: Array, element: Element, scaling: Scaling) -> Array:
     if element.kind == "codebook":
         thresholds, codes = element.ladder
         return codes[np.searchsorted(thresholds, quotient, side="left")]

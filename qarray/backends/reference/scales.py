@@ -75,7 +75,8 @@ def round_scale(span: Array, reach: Array, outer: Array, scheme: Scheme, rule: R
     elif rule.rounds_up:
         bits = (wanted.view(np.uint32) >> 23).astype(np.int64)
     else:
-        exponent = ((span / outer).view(np.uint32) >> 23).astype(np.int64)
+        near, far = ((each / outer).view(np.uint32) >> 23 for each in (span, span * F32(2**-100)))
+        exponent = np.where(near < 255, near, far + 100).astype(np.int64)  # a quotient may overflow
         bits = np.clip(exponent - rule.exponent, 0, stored.largest_bits)
     if rule.rounds_up:
         scale = np.abs(stored.to_float(bits.astype(stored.storage))) * outer
@@ -103,7 +104,8 @@ def round_offset(
     room = np.floor(np.minimum(divided(F32(rule.offset_cap), np.abs(outer)), F32(256)))
     steps = divided(wanted, outer) + F32(slide)
     bits = stored.to_bits(np.clip(steps, np.maximum(first, -room), np.minimum(last, room)))
-    return bits, wanted < np.minimum((first - HALF) * outer, (last + HALF) * outer)
+    beyond = wanted < np.minimum((first - HALF) * outer, (last + HALF) * outer)
+    return bits, beyond & (rule.offset_limit < np.inf)
 
 
 def fit_affine(

@@ -62,9 +62,7 @@ class Encoder:
         self._format, self._bottom, self._top = format, bottom, top
         if format.kind == "codebook":
             table, by_cell = table.view(F32), format.celled and g.isa.permute_size >= CELL_COUNT
-            self._rank = (
-                _rank_by_cell(g, table) if by_cell else _rank_by_tree(g, table, format.bits)
-            )
+            self.rank = _rank_by_cell(g, table) if by_cell else _rank_by_tree(g, table, format.bits)
             self._code_of_rank = g.isa.lookup(table + SORTED_CODES, 2**format.bits)
 
     def fields(self, values: Value, scaling: Scaling) -> Value:
@@ -74,16 +72,28 @@ class Encoder:
         if self._format.affine == "offset":
             return self.nearest(quotient(values - scaling.affine, scaling.scale))
         point = scaling.affine
-        clipped = quotient(values, scaling.scale).max(self._bottom - point).min(self._top - point)
-        return (clipped + ROUNDER + point).view(I32)
+        return self.of_clipped(self.clipped(quotient(values, scaling.scale), point), point)
+
+    def clipped(self, quotients: Value, point: Value | None = None) -> Value:
+        """To the table's range, less any zero point."""
+        if point is None:
+            return quotients.max(self._bottom).min(self._top)
+        return quotients.max(self._bottom - point).min(self._top - point)
+
+    @staticmethod
+    def of_clipped(quotients: Value, point: Value | None = None) -> Value:
+        """The nearest integer codes."""
+        return (quotients + ROUNDER if point is None else quotients + ROUNDER + point).view(I32)
 
     def nearest(self, quotients: Value) -> Value:
         kind = self._format.kind
         if kind in ("int", "uint"):
-            return (quotients.max(self._bottom).min(self._top) + ROUNDER).view(I32)
+            return self.of_clipped(self.clipped(quotients))
         if kind != "codebook":
             return floats.encode_saturating(quotients, kind)
-        rank = self._rank(quotients)
+        return self.of_rank(self.rank(quotients))
+
+    def of_rank(self, rank: Value) -> Value:
         return rank if self._format.ordered else self._code_of_rank(rank).view(I32)
 
 

@@ -7,15 +7,17 @@ ranges meet in a shared grid. Likewise, global blocks that no unit holds are mea
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple
 
 from ..codec import floats
-from ..codec.decode import LineScales
-from ..codec.encode import Encoder, pack_step
+from ..codec.decode import LineScales, Scaling
+from ..codec.encode import pack_step
 from ..codec.floats import EXPONENT_MASK, STORAGE, order_key
 from ..codec.formats import SEGMENT, STEP, Format
+from ..codec.stochastic import StochasticEncoder
 from ..codec.stored import Stored
-from ..jit.emitter import Bundle, Emitter, Matrix, PaddedSink, PaddedSource
+from ..jit.emitter import Bundle, Emitter, Matrix, PaddedSink, PaddedSource, data_of
 from ..jit.vectors import F32, I32, Integer, Pointer, Value, Variable, width_of
 from ..scales.choose import Choice, Chooser
 from ..scales.outer import RECORD, OuterTerms
@@ -33,7 +35,10 @@ def _load(g: Emitter, source: Pointer, dtype: str) -> Value:
 
 
 class Source(Bundle):
-    """The values, and their importance in the same shape if the search is weighted."""
+    """The values, and their importance in the same shape if the search is weighted.
+
+    Stochastic encoding also has the two arrays of `Draws`.
+    """
 
     def __init__(self, arrays: Value) -> None:
         super().__init__(arrays)
@@ -137,7 +142,7 @@ def quantize(
             ahead = ((right - left) * (width_of(item) // 8)).min(16 * READ_AHEAD)
             ahead = (stages & MEASURE > 0).select(ahead + READ_AHEAD, READ_AHEAD)
             ahead = tall.select(x.row_stride * ROWS_AHEAD, ahead)
-            _encode(g, format, chooser.encoder, out, patch, ahead)
+            _encode(g, format, _fields_of(g, format, chooser, source), out, patch, ahead)
     g.report(flags.value.reduce(Value.__or__))
 
 
@@ -154,13 +159,21 @@ def _measure_globals(
             (record + end).store(keys.value.reduce(extreme))
 
 
+Fields = Callable[[Value, Scaling, Value, Value], Value]  # (values, scaling, row, column)
+
+
+def _fields_of(g: Emitter, format: Format, chooser: Chooser, source: Source) -> Fields:
+    nearest, limit = chooser.encoder, chooser.rule.value_limit
+    if not chooser.choice.stochastic:
+        return lambda values, scaling, *_: nearest.fields(values, scaling)
+    encoder = StochasticEncoder(
+        g, format, nearest, Matrix(source.items[2]), data_of(source.items[3])
+    )
+    return lambda values, scaling, *at: encoder.fields(values, scaling, encoder.noise(*at), limit)
+
+
 def _encode(
-    g: Emitter,
-    format: Format,
-    encoder: Encoder,
-    out: Stored,
-    patch: Patch,
-    ahead: Value,
+    g: Emitter, format: Format, fields_of: Fields, out: Stored, patch: Patch, ahead: Value
 ) -> None:
     scales, bits = LineScales(g, format, out), format.bits
     with g.loop(patch.top, patch.bottom) as row:
@@ -174,7 +187,12 @@ def _encode(
                 at = step * STEP
                 g.prefetch(values + at, STEP, ahead)
                 fields = [
-                    encoder.fields(_load(g, source.at(at) + i, patch.dtype), scales.at(at, i))
+                    fields_of(
+                        _load(g, source.at(at) + i, patch.dtype),
+                        scales.at(at, i),
+                        row,
+                        start + at + i,
+                    )
                     for i in range(0, STEP, g.lanes)
                 ]
                 sink.at(step * bits).store(pack_step(fields, bits))

@@ -55,6 +55,7 @@ class Choice(NamedTuple):
 
     dtype: str
     rounds_up: bool
+    stochastic: bool
     scales_given: bool
     affine_given: bool
     searches: bool
@@ -73,8 +74,9 @@ def choice_of(lines: Layout, rule: Rule, dtype: str, weighted: bool) -> Choice:
     flat = searches and height == 1 and format.grain > 1 and format.block == "grain"
     joint = siblings(lines.scheme) * searches * (not rule.global_given)
     return Choice(
-        dtype, rule.rounds_up, given, rule.affine_given, searches, weighted, flat, joint, peak_only
-    )
+        dtype, rule.rounds_up, rule.stochastic, given, rule.affine_given,
+        searches, weighted, flat, joint, peak_only,
+    )  # fmt: skip
 
 
 class Chooser:
@@ -168,7 +170,14 @@ class Chooser:
         elif rounds_up:
             bits = wanted.view(I32) >> 23
         else:
-            exponent = ((span / outer[0]).view(I32) >> 23) - self.rule.exponent.to(I32)
+            exponent = span.view(I32) >> 23
+            if self._format.outer:  # under which the quotient may overflow
+                near, far = (
+                    (each / outer[0]).view(I32) >> 23
+                    for each in (span, span.max(2.0**-26) * 2.0**-100)
+                )
+                exponent = (near < 255).select(near, far + 100)
+            exponent -= self.rule.exponent.to(I32)
             bits = exponent.max(0).min(stored.largest_bits)
         if rounds_up:
             clips = abs(self.scale_of(bits, outer)).to(F64) * reach.to(F64) < span.to(F64)
@@ -181,7 +190,7 @@ class Chooser:
         room = quotient(self.rule.offset_cap, abs(outer)).min(256.0).to(I32).to(F32)
         steps = (quotient(wanted, outer) + slide).max((0.0 - room).max(first)).min(room.min(last))
         overflow = wanted < (outer * (first - 0.5)).min(outer * (last + 0.5))
-        return _nearest(steps).to(I32).to(I8), overflow
+        return _nearest(steps).to(I32).to(I8), overflow & (self.rule.offset_limit <= FLOAT32_MAX)
 
     def fit_affine(
         self, low: Value, high: Value, scale: Value, outer: list[Value]

@@ -129,15 +129,18 @@ struct Codec {
     return nearest(KIND == SMALL_FLOAT ? copysignf(exact, rough) : exact, scaling);  // keeps -0.0
   }
 
-  DEVICE u32 nearest(float wanted, const Scaling& scaling) const {
-    if (KIND == CODEBOOK) {
-      int rung = 0;
+  // The rank of a codebook's nearest value.
+  DEVICE int rung_of(float wanted) const {
+    int rung = 0;
 #pragma unroll
-      for (int bit = BITS - 1; bit >= 0; bit--) {
-        if (wanted > codebook->thresholds[rung + (1 << bit) - 1]) rung += 1 << bit;
-      }
-      return codebook->codes[rung];
+    for (int bit = BITS - 1; bit >= 0; bit--) {
+      if (wanted > codebook->thresholds[rung + (1 << bit) - 1]) rung += 1 << bit;
     }
+    return rung;
+  }
+
+  DEVICE u32 nearest(float wanted, const Scaling& scaling) const {
+    if (KIND == CODEBOOK) return codebook->codes[rung_of(wanted)];
     if (KIND == SMALL_FLOAT) {
       const u32 sign = __float_as_uint(wanted) >> 31 << (BITS - 1);
       return sign | to_small_float(fminf(fabsf(wanted), top), BITS, MANTISSA);

@@ -12,7 +12,7 @@ KERNEL(128, 4) encode_runs(ARGUMENT Quantize job) {
   Scaling scaling = load_scaling(codec, job.out, walk.cell, walk.cell, globals_of(job, run, 0));
   PackedRun packed;
   if (GROUP == RUN) {
-    packed.encode_group(values, 0, codec, scaling, !job.rule.given);
+    packed.encode_group(values, 0, codec, scaling, job.rule.bounds_quotients());
   } else {
 #pragma unroll
     for (int i = 0; i < RUN; i++) {

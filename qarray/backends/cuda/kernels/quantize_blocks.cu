@@ -56,7 +56,8 @@ KERNEL(MAX_THREADS, 1) quantize_blocks(ARGUMENT Quantize job) {
     mark_spoiled(job, globals, choice.flags);
     if (member == 0) store_choice(job.out, first_cell + start / GROUP, choice);
     flags |= choice.flags;
-    packed.encode_group(values, start, local, local.scaling(choice.scale, choice.affine), true);
+    packed.encode_group(values, start, local, local.scaling(choice.scale, choice.affine),
+                        job.rule.bounds_quotients());
   }
   packed.store(job.out.words, run);
   report_flags(job.flags, flags);

@@ -14,6 +14,10 @@ struct Rule {
   float least_global, most_global, least_integer_scale;
   float largest, farthest, smallest;
   u32 largest_bits, sign_bit, nan_bits;
+
+  DEVICE bool saturates() const { return !is_finite(scale_limit); }
+  // Whether a block's scale is sure to keep its quotients near the table's range.
+  DEVICE bool bounds_quotients() const { return !given && !saturates(); }
 };
 
 struct Range {
@@ -111,7 +115,10 @@ DEVICE float wanted_scale(Demand demand, const Codec& codec) {
 DEVICE u32 round_scale(Demand demand, float wanted, float global_scale, const Rule& rule) {
   wanted = fminf(wanted, rule.farthest);
   if (SCALE == E8M0 && !rule.rounds_up) {
-    const int exponent = __float_as_uint(demand.span / global_scale) >> 23;
+    int exponent = __float_as_uint(demand.span / global_scale) >> 23;
+    if (exponent == 255) {  // a small global scale, under which the quotient overflows
+      exponent = (__float_as_uint(demand.span * 0x1p-100f / global_scale) >> 23) + 100;
+    }
     return lesser<int>(greater(exponent - rule.exponent, 0), rule.largest_bits);
   }
   u32 bits = SCALE == E8M0 ? __float_as_uint(wanted) >> 23 : to_bits(wanted, SCALE);
@@ -138,7 +145,7 @@ DEVICE bool round_offset(Choice& choice, float wanted, float slide, const Codec&
   const float room = (int)fminf(codec.quotient(rule.offset_cap, fabsf(outer)), 256.0f);
   const float steps = codec.quotient(wanted, outer) + slide;
   choice.affine = to_bits(clip(steps, fmaxf(first, -room), fminf(last, room)), SCALE);
-  return wanted < fminf((first - 0.5f) * outer, (last + 0.5f) * outer);
+  return !rule.saturates() && wanted < fminf((first - 0.5f) * outer, (last + 0.5f) * outer);
 }
 
 // Sets the zero point or offset that puts the block's end on the table's. True if it overflows.

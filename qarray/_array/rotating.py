@@ -1,0 +1,84 @@
+"""`hadamard`."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from .. import backends
+from .._common import FLOAT32, FLOAT64, KERNEL_DTYPES, Array, as_integer
+from .._float_mode import keeps_subnormals
+from .._ops.inputs import is_torch_tensor, real_array
+from .._scheme.blocks import check_axis
+from .._scheme.noise import keys_of, uniform
+from ..backends.reference.hadamard import hadamard as in_array_operations
+from .torch_tensors import as_tensor
+
+LARGEST_BLOCK = 8192
+
+
+@keeps_subnormals
+def hadamard(
+    x: Any, block: int, *, axis: int = -1, seed: int | None = None, inverse: bool = False
+) -> Any:
+    """Rotate each run of `block` values along `axis` by an orthonormal Hadamard matrix.
+
+    This spreads an outlier over its block. Rotating both operands of a product alike, along the
+    axis that it sums over, leaves the product unchanged.
+
+    Parameters
+    ----------
+    x
+        Dense real numbers. Floats of 16 bits or more keep their dtype, and others become float32.
+        Sums are in float32, or float64 for float64, and are the same on every device.
+    block
+        A power of two, up to 8192, that divides the axis.
+    seed
+        If given, the values first take random signs, which are the same in every block.
+    inverse
+        Undo the transform that the other arguments describe.
+
+    Examples
+    --------
+    >>> hadamard([8.0, 0.0, 0.0, 0.0], 4)
+    array([4., 4., 4., 4.])
+    """
+    values = real_array(x, "x")
+    axis, block = check_axis(axis, values.ndim), as_integer(block, "block")
+    length = values.shape[axis] if values.ndim else 1
+    if not 0 < block <= LARGEST_BLOCK or block & (block - 1):
+        raise ValueError(f"block is {block}, but must be a power of two from 1 to {LARGEST_BLOCK}")
+    if length % block:
+        raise ValueError(
+            f"block is {block}, which does not divide the {length} values along axis {axis} of "
+            f"shape {values.shape}; use block={length & -length}, or pad both operands with zeros"
+        )
+    signs = np.ones(block)
+    if seed is not None:
+        signs[uniform(keys_of(seed), block) < 0.5] = -1
+    # Shrinking first keeps every sum within the range of the result.
+    factors = np.full(block, block**-0.5), np.ones(block)
+    before, after = (factors[0], signs) if inverse else (factors[0] * signs, factors[1])
+    result = _transformed(values, axis, before, after)
+    return as_tensor(result, x) if is_torch_tensor(x) else result
+
+
+def _transformed(x: Array, axis: int, before: Array, after: Array) -> Array:
+    """The result lies in memory as `x` does, so a transposed array is not copied."""
+    backend, dtype = backends.for_array(x), x.dtype.newbyteorder("=")
+    wide = dtype.kind == "f" and dtype.itemsize > 4
+    dtype = FLOAT64 if wide else dtype if dtype in KERNEL_DTYPES else FLOAT32
+    order = sorted(range(x.ndim), key=lambda i: -abs(x.strides[i]))
+    with backend.active():
+        x = x.transpose(order).astype(dtype, order="C", copy=False)
+        out = backend.empty(x.shape, dtype)
+        if x.size:
+            shape = -1, len(before), prod(x.shape[order.index(axis) + 1 :]) if order else 1
+            factors = (
+                backend.from_host(f.astype(FLOAT64 if wide else FLOAT32)) for f in (before, after)
+            )
+            transform: Any = in_array_operations if wide else backend.hadamard
+            transform(x.reshape(shape), *factors, out.reshape(shape))
+    return out.transpose([order.index(i) for i in range(x.ndim)])

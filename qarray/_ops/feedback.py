@@ -1,0 +1,228 @@
+"""Quantizing with error feedback: each column is rounded against the errors already made.
+
+The ordinary quantizer goes first. It checks the input, chooses the global terms, and gives each
+block terms to start from. Then the columns go by in groups, as `hessian` orders them. A short
+block of one row is a group, which tries other terms too; any other block keeps the first ones.
+At the end, the rounded values are encoded under the terms that were kept.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .. import backends
+from .._common import FLOAT32, Array, Shape, ceil_div
+from .._parts import Layout, Parts, as_lines
+from .._scheme import Scheme
+from .._scheme.blocks import check_axis
+from .._scheme.candidates import trials
+from .._scheme.rules import Rounding, Rule, make_rule
+from ..backends.protocol import Backend, Dense, QuantizeProblem, Trials
+from . import quantize as ordinary
+from .hessian import Factors, Hessian
+from .plans import planned
+from .supplied import Supplied
+
+LONGEST_TRIED = 256  # the longest block that tries other terms
+GROUP = 32  # columns that are rounded at once under fixed terms
+PANEL = 128  # columns that take all earlier errors in one product
+SLAB_VALUES, BAND = 1 << 23, 64  # the weights that are worked on at once; rows transposed at once
+
+
+def quantize(
+    x: Array,
+    hessian: Any,
+    scheme: Scheme | str,
+    axis: Any,
+    method: Any,
+    importance: Any,
+    supplied: Supplied | None,
+    checked: bool,
+    rounding: Rounding,
+) -> Parts:
+    if importance is not None:
+        raise ValueError("hessian's diagonal is the importance already; drop importance")
+    if rounding.stochastic:
+        raise ValueError("hessian chooses every code, so rounding='stochastic' cannot; drop one")
+    backend, axis = backends.for_array(x), check_axis(axis, x.ndim)
+    values = as_lines(x, axis)
+    if not isinstance(hessian, Hessian):
+        hessian = Hessian(hessian, backend, values.shape[-1])
+    searches = isinstance(method, str) and method in ("auto", "search")
+    searches = searches and not (supplied and supplied.scales is not None)
+    if searches:
+        importance = hessian.importance.reshape([-1 if i == axis else 1 for i in range(x.ndim)])
+    first = ordinary.quantize(x, scheme, axis, method, importance, supplied, checked, rounding)
+    if x.size:
+        with backend.active(), np.errstate(all="ignore"):
+            _improve(backend, values, first.lines(), hessian, searches)
+    return first
+
+
+def _improve(backend: Backend, x: Array, out: Parts, hessian: Hessian, searches: bool) -> None:
+    *others, length = out.shape
+    *height, width = map(min, out.block_shape, out.shape)
+    tries = searches and math.prod(height) == 1 and width <= LONGEST_TRIED
+    factors = hessian.factors(width if tries else None, GROUP)
+    rows = math.prod(others)
+    x, rounded = x.reshape(rows, length), backend.empty((rows, length), FLOAT32)
+    given = make_rule(out.scheme, "given", out.dtype, True, out.affine is not None)
+    order, inverse = map(backend.from_host, (factors.order, np.argsort(factors.order)))
+
+    count = ceil_div(rows, ceil_div(rows, max(SLAB_VALUES // length, 1024)))
+    for top in range(0, rows, count):
+        slab = range(top, min(top + count, rows))
+        columns = backend.empty((length, len(slab)), FLOAT32)
+        bands = [slice(at, at + BAND) for at in range(0, len(slab), BAND)]
+        for band in bands:
+            columns[:, band] = x[top : slab.stop][band].take(order, axis=1).T
+        terms = (_Tried if tries else _Terms)(backend, out, slab)
+        _round_in_turn(backend, columns, factors, terms, given.value_limit)
+        terms.keep()
+        for band in bands:
+            rounded[top : slab.stop][band] = columns[:, band].take(inverse, axis=0).T
+    _fill(backend, rounded.reshape(out.shape), out, given)
+
+
+def _round_in_turn(
+    backend: Backend, columns: Array, factors: Factors, terms: _Terms, limit: float
+) -> None:
+    """Replace `columns`, which is `[K, rows]` in the factors' order, with their rounded values."""
+    xp, (order, edges, weights, pivots) = backend.xp, factors
+    errors, picks = xp.empty_like(columns), backend.empty(columns.shape[1:], np.dtype(np.int32))
+    first = last = 0
+    for start, stop in pairwise(edges):
+        if stop > last:
+            first, last = (
+                start,
+                next(edge for edge in edges if edge >= min(start + PANEL, edges[-1])),
+            )
+            panel = columns[first:last] + (
+                weights[first:last, :first] @ errors[:first] if first else 0
+            )
+        here, wanted = slice(start, stop), panel[start - first : stop - first]
+        if start > first:
+            wanted += weights[here, first:start] @ errors[first:start]
+        low, high = wanted.min(axis=0), wanted.max(axis=0)
+        units = 1 / xp.maximum(xp.maximum(high, -low), 2.0**-126)
+        tried = terms.tried(order[here], low, high)
+        block = Trials(
+            columns[here], wanted, weights[here, here], pivots[here], units, *tried, limit
+        )
+        rounded = xp.empty_like(wanted)
+        backend.round_with_feedback(terms.scheme, block, rounded, picks)
+        terms.pick(picks)
+        xp.subtract(columns[here], rounded, out=errors[here])
+        columns[here] = rounded
+
+
+def _fill(backend: Backend, x: Array, out: Parts, rule: Rule) -> None:
+    problem = QuantizeProblem(Dense.of(x), out.layout, rule, None, False)
+    planned((backend, problem), backend.plan_quantize, problem)(x, out, None)
+
+
+def _cells(rows: range, shape: Shape, block: Shape) -> Array:
+    """For each of these lines of an array, the line of a grid of blocks that stands over it."""
+    places = np.unravel_index(np.arange(rows.start, rows.stop), (1, *shape[:-1]))[1:]
+    cells = np.zeros(len(rows), np.intp)
+    for place, extent, edge in zip(places, shape, block, strict=False):
+        cells = cells * ceil_div(extent, edge) + place // edge
+    return cells
+
+
+class _Terms:
+    """The stored terms of some lines, as grids with those lines last. They stay as they are."""
+
+    def __init__(self, backend: Backend, parts: Parts, rows: range) -> None:
+        self._backend, self._parts, self._rows, self.scheme = backend, parts, rows, parts.scheme
+        outer = parts.layout.global_shape or parts.shape
+        self._width, self._global_width = parts.block_shape[-1], outer[-1]
+        self._inner = self._transposed(parts.block_shape, parts.scale_bits, parts.affine)
+        self._outer = self._transposed(outer, parts.global_scale, parts.global_offset)
+
+    def _transposed(self, block: Shape, *grids: Array | None) -> list[Array]:
+        cells = self._backend.from_host(_cells(self._rows, self._parts.shape, block))
+        across = ceil_div(self._parts.shape[-1], block[-1])
+        return [grid.reshape(-1, across)[cells].T.copy() for grid in grids if grid is not None]
+
+    def _widened(self, inner: list[Array], outer: list[Array]) -> tuple[Array, Array]:
+        zero_points = self.scheme.affine == "zero_point"
+        terms = [
+            bits.astype(FLOAT32)
+            if index and zero_points
+            else self._backend.widen(bits, self._parts)
+            for index, bits in enumerate(inner)
+        ]
+        for term, factor in zip(terms, outer, strict=False):
+            term *= factor.astype(FLOAT32, copy=False)
+        return terms[0], terms[-1]
+
+    def tried(self, columns: Array, low: Array, high: Array) -> tuple[Array, Array]:
+        """`Trials`' scales and shifts, for columns whose best float values have this range."""
+        inner, outer = (
+            [grid[self._backend.from_host(columns // width)][None] for grid in grids]
+            for grids, width in ((self._inner, self._width), (self._outer, self._global_width))
+        )
+        return self._widened(inner, outer)
+
+    def pick(self, picks: Array) -> None:
+        """Each line's choice among the last trials."""
+
+    def keep(self) -> None:
+        """Store what was picked."""
+
+
+class _Tried(_Terms):
+    """Terms that may change. The first trial is the stored one; the peak rule makes the others."""
+
+    def __init__(self, backend: Backend, parts: Parts, rows: range) -> None:
+        super().__init__(backend, parts, rows)
+        scheme, saturating = parts.scheme, Rounding(saturates=True)
+        self._rule = rule = make_rule(scheme, "peak", parts.dtype, True, False, rounding=saturating)
+        changes = trials(scheme, rule.reach, rule.flips, min(self._width, parts.shape[-1]))
+        (count, ends), lines = changes.shape, len(rows)
+        self._changes, self._lines = backend.from_host(changes), backend.xp.arange(lines)
+        # Each trial's range is a block of its own, under its line's global terms.
+        outer = (count, ends) if scheme.two_level else None
+        layout = Layout(scheme, (count, lines * ends), 1, (1, ends), parts.dtype, outer)
+        self._ranges = backend.empty((count, lines, ends), FLOAT32)
+        self._bits = [backend.empty((1 + count, lines), grid.dtype) for grid in self._inner]
+        words = backend.empty(*layout.stored()["words"])
+        self._proposed = Parts(layout, words, *(bits[1:] for bits in self._bits))
+
+    def tried(self, columns: Array, low: Array, high: Array) -> tuple[Array, Array]:
+        xp, changes, ranges = self._backend.xp, self._changes, self._ranges
+        self._block, cell = int(columns[0]) // self._width, int(columns[0]) // self._global_width
+        if self.scheme.affine:
+            ranges[..., 0] = low + changes[:, :1] * (high - low)
+            ranges[..., 1] = high - changes[:, 1:] * (high - low)
+        elif self._parts.element.kind == "uint":
+            xp.multiply(changes, xp.maximum(high, 0), out=ranges[..., 0])
+        else:
+            xp.multiply(changes, xp.where(-low >= high, low, high), out=ranges[..., 0])
+        outer = [grid[cell : cell + 1] for grid in self._outer]
+        # Copies, since a range that is not finite spoils its global scale.
+        copies = {
+            name: grid.copy()
+            for name, grid in zip(("global_scale", "global_offset"), outer, strict=False)
+        }
+        proposed = replace(self._proposed, **copies)
+        _fill(self._backend, ranges.reshape(proposed.shape), proposed, self._rule)
+        for bits, grid in zip(self._bits, self._inner, strict=True):
+            bits[0] = grid[self._block]
+        return self._widened([bits[:, None] for bits in self._bits], outer)
+
+    def pick(self, picks: Array) -> None:
+        for bits, grid in zip(self._bits, self._inner, strict=True):
+            grid[self._block] = bits[picks, self._lines]
+
+    def keep(self) -> None:
+        rows = slice(self._rows.start, self._rows.stop)
+        arrays = self._parts.arrays()
+        for name, grid in zip(("scale_bits", "affine"), self._inner, strict=False):
+            arrays[name].reshape(-1, len(grid))[rows] = grid.T

@@ -1,0 +1,47 @@
+"""Launching the two kernels that prepare better rounding: error feedback, and rotation."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..._common import FLOAT32, Array, ceil_div
+from ..._parts import Layout
+from ..._scheme import Scheme, element_of
+from ..protocol import Trials
+from .codec.formats import format_of, table_of
+from .jit.compiler import compiled
+from .jit.isa import Isa
+from .jit.threads import Launch
+from .kernels import feedback
+from .kernels.hadamard import Groups
+from .kernels.hadamard import hadamard as hadamard_kernel
+from .sheets import DTYPE_NAMES
+
+UNIT_VALUES = 1 << 15
+
+
+def round_with_feedback(
+    isa: Isa, scheme: Scheme, trials: Trials, rounded: Array, picks: Array
+) -> None:
+    element, (columns, rows) = element_of(scheme), rounded.shape
+    assert columns <= feedback.MOST_COLUMNS
+    # The terms come as floats, so only the element and the kind of affine term change the code.
+    format = format_of(Layout(scheme, (1, 1), 1, (1, 1), FLOAT32))
+    format = format._replace(scale="float32", outer=None, grain=1, block="other")
+    kernel = compiled(feedback.round_with_feedback, isa, format=format)
+    ends = np.array([element.bottom, element.top, trials.limit], FLOAT32)
+    work = rounded.size * (len(trials.scales) + 2) * (4 + columns // 8)
+    launch = Launch(kernel, ceil_div(rows, feedback.VECTORS * isa.lanes), work)
+    launch((*trials[:-1], table_of(element), ends), rounded, picks)
+
+
+def hadamard(isa: Isa, x: Array, before: Array, after: Array, out: Array) -> None:
+    outer, size, inner = x.shape
+    kernel = compiled(hadamard_kernel, isa, size=size, across=inner > 1, dtype=DTYPE_NAMES[x.dtype])
+    if inner > 1:
+        groups = Groups(inner, max(UNIT_VALUES // size, isa.lanes))
+        units = outer * ceil_div(inner, groups.span)
+    else:
+        before, after = (np.resize(each, max(size, isa.lanes)) for each in (before, after))
+        groups, units = Groups(x.size, UNIT_VALUES), ceil_div(x.size, UNIT_VALUES)
+    Launch(kernel, units, 2 * x.size, before, after, groups)(x, out)
