@@ -5,30 +5,39 @@ from __future__ import annotations
 import html
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from . import backends
 from ._array import QuantizedArray, quantize
-from ._common import FLOAT32, Array
+from ._common import FLOAT32, Array, unknown_name, warn
+from ._display import brief_name, short_name
 from ._float_mode import keeps_subnormals
 from ._loss import Loss, measure
-from ._ops.inputs import real_array
+from ._ops.inputs import host_array, real_array
+from ._ops.supplied import checked_importance
 from ._scheme import Scheme, as_scheme, scheme_name
 from ._text import html_table, text_table
 from .backends.protocol import Backend
 
 # One of each family. Every scheme costs a compilation the first time it is used.
 DEFAULT_SCHEMES = ("q8_0", "fp8_row", "q4_0", "nf4", "nvfp4", "mxfp4")
+RULES = ("auto", "peak", "ceil", "search", "importance")
+Schemes: TypeAlias = Iterable[Scheme | str] | Mapping[str, Scheme | str] | Scheme | str
 _REPEATS, _ENOUGH_SECONDS = 5, 0.02
 
 
 @dataclass(frozen=True)
 class Row:
-    """One format's results. `clipped` and `flushed` are shares of all values, from 0 to 1."""
+    """One format's results. `clipped` and `flushed` are shares of all values, from 0 to 1.
+
+    `weighted_sqnr_db` weighs each squared value and error by its importance, if any was given.
+    """
 
     scheme: str
     bits_per_value: float
@@ -40,6 +49,12 @@ class Row:
     quantize_seconds: float
     dequantize_seconds: float
     matmul_seconds: float
+    weighted_sqnr_db: float | None = None
+
+
+class _Format(NamedTuple):
+    scheme: Scheme
+    rule: str  # a method, "importance", or empty for `compare`'s own
 
 
 class _Trial(NamedTuple):
@@ -55,31 +70,39 @@ def _row(scheme: str, trials: list[_Trial]) -> Row:
     for trial in trials:
         loss = loss.plus(trial.loss)
     nbytes = sum(trial.nbytes for trial in trials)
+    quantizing, decoding, multiplying = map(sum, zip(*(t.seconds for t in trials), strict=True))
     return Row(
         scheme, 8 * nbytes / loss.values, nbytes, loss.sqnr_db, loss.max_error,
         loss.clipped / loss.values, loss.flushed / loss.values,
-        *(sum(trial.seconds[i] for trial in trials) for i in range(3)),
+        quantizing, decoding, multiplying, loss.weighted_sqnr_db,
     )  # fmt: skip
 
 
 class Comparison(Mapping[str, Row]):
-    """A `Row` by scheme or its name, over all the tensors. It prints as a table.
+    """A `Row` by its label or its scheme, over all the tensors. It prints as a table.
 
     `tensors` has the same for each tensor, and `size` counts the values.
     """
 
-    def __init__(self, trials: dict[str, dict[str, _Trial]]) -> None:
-        self._trials = trials
-        schemes = next(iter(trials.values()))
-        self._rows = {name: _row(name, [t[name] for t in trials.values()]) for name in schemes}
+    _schemes: Mapping[str, Scheme] = MappingProxyType({})  # by label; older pickles lack it
+
+    def __init__(self, trials: dict[str, dict[str, _Trial]], schemes: Mapping[str, Scheme]) -> None:
+        self._trials, self._schemes = trials, dict(schemes)
+        labels = next(iter(trials.values()))
+        self._rows = {name: _row(name, [t[name] for t in trials.values()]) for name in labels}
         self.size = sum(next(iter(t.values())).loss.values for t in trials.values())
 
     @property
     def tensors(self) -> dict[str, Comparison]:
-        return {name: Comparison({name: trials}) for name, trials in self._trials.items()}
+        return {
+            name: Comparison({name: each}, self._schemes) for name, each in self._trials.items()
+        }
 
     def __getitem__(self, scheme: Scheme | str) -> Row:
-        return self._rows[scheme_name(scheme) if isinstance(scheme, Scheme) else scheme]
+        if not isinstance(scheme, Scheme):
+            return self._rows[scheme]
+        labels = [label for label, its in self._schemes.items() if its == scheme]
+        return self._rows[labels[0] if len(labels) == 1 else scheme_name(scheme)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rows)
@@ -87,14 +110,29 @@ class Comparison(Mapping[str, Row]):
     def __len__(self) -> int:
         return len(self._rows)
 
+    def _labels(self) -> dict[str, str]:
+        """What to show for each row. A scheme that has no name of its own gets a brief one."""
+        shown = {label: label for label in self}
+        for label, scheme in self._schemes.items():
+            if label == repr(scheme):
+                shown[label] = brief_name(scheme)
+        counts, seen = Counter(shown.values()), Counter[str]()
+        for label, name in shown.items():
+            if counts[name] > 1 and name != label:  # as two codebooks of one size are
+                seen[name] += 1
+                shown[label] = f"{name} #{seen[name]}"
+        return shown
+
     def _cells(self) -> list[list[str]]:
-        header = ["scheme", "bits", "SQNR dB", "max error", "clipped", "flushed"]
-        cells = [[*header, "quantize", "dequantize", "matmul"]]
-        for row in self.values():
+        weighted = any(row.weighted_sqnr_db is not None for row in self.values())
+        header = ["scheme", "bits", "SQNR dB", *["weighted dB"] * weighted, "max error", "clipped"]
+        cells = [[*header, "flushed", "quantize", "dequantize", "matmul"]]
+        for label, row in zip(self._labels().values(), self.values(), strict=True):
             seconds = row.quantize_seconds, row.dequantize_seconds, row.matmul_seconds
-            sizes = f"{row.bits_per_value:.2f}", f"{row.sqnr_db:.2f}", f"{row.max_error:.3g}"
-            shares = f"{row.clipped:.2%}", f"{row.flushed:.2%}"
-            cells.append([row.scheme, *sizes, *shares, *map(_milliseconds, seconds)])
+            figures = [row.bits_per_value, row.sqnr_db, *[row.weighted_sqnr_db] * weighted]
+            sizes = ["-" if figure is None else f"{figure:.2f}" for figure in figures]
+            errors = f"{row.max_error:.3g}", f"{row.clipped:.2%}", f"{row.flushed:.2%}"
+            cells.append([label, *sizes, *errors, *map(_milliseconds, seconds)])
         return cells
 
     def _caption(self) -> str:
@@ -116,10 +154,11 @@ def _milliseconds(seconds: float) -> str:
 
 def compare(
     x: Any,
-    schemes: Iterable[Scheme | str] | Scheme | str = DEFAULT_SCHEMES,
+    schemes: Schemes = DEFAULT_SCHEMES,
     *,
     axis: int = -1,
     method: str = "auto",
+    importance: Any = None,
 ) -> Comparison:
     """Quantize `x` in each scheme, and report size, error and time.
 
@@ -129,13 +168,19 @@ def compare(
         An array, or a mapping of arrays by name, such as `load` returns. A mapping is read a
         tensor at a time, and its results are totals.
     schemes
-        Presets' names or `Scheme` objects.
+        Presets' names or `Scheme` objects, or a mapping of your own labels to them. A name may
+        end in its own rule for scales: ``:auto``, ``:peak``, ``:ceil``, ``:search`` or
+        ``:importance``.
     axis, method
         As for `quantize`.
+    importance
+        As for `quantize`, or a mapping of such by tensor name. It guides the schemes that end in
+        ``:importance``, or if none does, all that name no rule. Every row then also gets an SQNR
+        that is weighted by it.
 
     Returns
     -------
-    A mapping from each scheme's name to its results, which prints as a table.
+    A mapping from each scheme's name or label to its results, which prints as a table.
 
     Examples
     --------
@@ -144,21 +189,50 @@ def compare(
     (4.5, True)
     """
     tensors = x.items() if isinstance(x, Mapping) else [("x", x)]
-    return compare_each(tensors, schemes, axis=axis, method=method)
+    return compare_each(tensors, schemes, axis=axis, method=method, importance=importance)
+
+
+def formats_of(schemes: Schemes) -> dict[str, _Format]:
+    """Each row's scheme and rule, by its label."""
+    listed = [schemes] if isinstance(schemes, str | Scheme) else schemes
+    if not isinstance(listed, Mapping):
+        listed = {s if isinstance(s, str) else scheme_name(as_scheme(s)): s for s in listed}
+    if not listed:
+        raise ValueError("schemes is empty; name at least one, such as 'q4_0'")
+    formats = {}
+    for label, item in listed.items():
+        if not isinstance(label, str):
+            raise TypeError(f"each label in schemes must be a string, not {label!r}")
+        name, colon, rule = item.partition(":") if isinstance(item, str) else (item, "", "")
+        if colon and rule not in RULES:
+            raise unknown_name("rule", rule, RULES)
+        formats[label] = _Format(as_scheme(name), rule)
+    return formats
+
+
+def _settled(formats: dict[str, _Format], method: str, weighted: bool) -> dict[str, _Format]:
+    asking = [label for label, each in formats.items() if each.rule == "importance"]
+    if asking and not weighted:
+        raise ValueError(
+            f"{asking[0]!r} needs importance, but none was given; "
+            "pass importance= to qarray.compare, or use ':search'"
+        )
+    usual = "importance" if weighted and not asking and method in ("auto", "search") else method
+    return {label: each._replace(rule=each.rule or usual) for label, each in formats.items()}
 
 
 @keeps_subnormals
 def compare_each(
     tensors: Iterable[tuple[str, Any]],
-    schemes: Iterable[Scheme | str] | Scheme | str,
+    schemes: Schemes,
     starting: Callable[[str], None] = lambda scheme: None,
-    **options: Any,
+    *,
+    axis: int = -1,
+    method: str = "auto",
+    importance: Any = None,
 ) -> Comparison:
     """`compare` over named tensors. `starting` hears of each scheme before it is tried."""
-    listed = [schemes] if isinstance(schemes, str | Scheme) else schemes
-    chosen = {scheme_name(scheme): scheme for scheme in map(as_scheme, listed)}
-    if not chosen:
-        raise ValueError("schemes is empty; name at least one, such as 'q4_0'")
+    formats = _settled(formats_of(schemes), method, importance is not None)
     trials: dict[str, dict[str, _Trial]] = {}
     compiled: set[tuple[Any, ...]] = set()
     for name, tensor in tensors:
@@ -166,23 +240,37 @@ def compare_each(
         if not x.size:
             continue
         trials[name] = {}
-        for label, scheme in chosen.items():
+        weights = importance.get(name) if isinstance(importance, Mapping) else importance
+        for label, each in formats.items():
             starting(label)
             # Which kernels a call needs depends on the geometry and the type as well.
-            kind = scheme, x.shape, x.strides, x.dtype, backends.for_array(x).device
+            kind = each, x.shape, x.strides, x.dtype, backends.for_array(x).device, weights is None
             try:
-                trials[name][label] = _try(x, scheme, kind not in compiled, options)
+                trials[name][label] = _try(x, each, axis, weights, kind not in compiled)
             except ValueError as error:
-                raise ValueError(f"tensor {name!r} in {label}: {error}") from None
+                shown = short_name(each.scheme) if label == repr(each.scheme) else label
+                raise ValueError(f"tensor {name!r} in {shown}: {error}") from None
             compiled.add(kind)
     if not trials:
         raise ValueError("x has no values to compare; pass an array that is not empty")
-    return Comparison(trials)
+    if isinstance(importance, Mapping) and (missing := [n for n in trials if n not in importance]):
+        problem = (
+            f"importance lacks {len(missing)} of {len(trials)} tensors, such as {missing[0]!r}"
+        )
+        if len(missing) == len(trials):
+            raise ValueError(f"{problem}; give it the names that x has")
+        warn(f"{problem}; their values count alike, and are left out of the weighted SQNR")
+    return Comparison(trials, {label: each.scheme for label, each in formats.items()})
 
 
-def _try(x: Array, scheme: Scheme, cold: bool, options: dict[str, Any]) -> _Trial:
-    backend = backends.for_array(x)
-    q, quantizing = _timed(backend, cold, lambda: quantize(x, scheme, **options))
+def _try(x: Array, format: _Format, axis: int, importance: Any, cold: bool) -> _Trial:
+    backend, options = backends.for_array(x), dict[str, Any](axis=axis, method=format.rule)
+    if importance is not None:
+        importance = host_array(importance, "importance")
+        checked_importance(importance, x.shape)
+    if format.rule == "importance":
+        options |= {"method": "search", "importance": importance}
+    q, quantizing = _timed(backend, cold, lambda: quantize(x, format.scheme, **options))
     lines = QuantizedArray(q._operand.lines())
     decoded = backend.empty(lines.shape, FLOAT32)
     _, decoding = _timed(backend, cold, lambda: lines.dequantize(out=decoded))
@@ -191,7 +279,7 @@ def _try(x: Array, scheme: Scheme, cold: bool, options: dict[str, Any]) -> _Tria
     vector = backend.from_host(vector)
     _, multiplying = _timed(backend, cold, lambda: vector @ weights)
     values = np.moveaxis(backend.to_host(decoded), -1, q.axis)
-    loss = measure(backend.to_host(x), values, q.to_device("cpu")._operand)
+    loss = measure(backend.to_host(x), values, q.to_device("cpu")._operand, importance)
     return _Trial(loss, q.nbytes, (quantizing, decoding, multiplying))
 
 

@@ -17,7 +17,8 @@ from ._ops.indexing import getitem
 from ._ops.operand import backend_of
 from ._ops.repacking import codes_of, moved_to
 from ._parts import Parts
-from ._scheme import Scheme, scheme_name
+from ._scheme import Scheme, element_of, presets, scheme_name
+from ._scheme.scheme import block_text
 from ._text import byte_size, html_table
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 4, 8
@@ -30,6 +31,16 @@ def short_name(scheme: Scheme) -> str:
     if isinstance(scheme.element, str):
         return name
     return name.replace(repr(scheme.element), f"<codebook of {len(scheme.element)}>")
+
+
+def brief_name(scheme: Scheme) -> str:
+    """The preset's name, or the fields as in `uint4/128 float16 zero_point`."""
+    if (name := scheme_name(scheme)) in presets:
+        return name
+    words = [scheme.scale, "two_level" if scheme.two_level else None, scheme.affine]
+    if scheme.global_block is not None or scheme.global_type != "float32":
+        words[1] = f"under {scheme.global_type}/{block_text(scheme.global_block)}"
+    return " ".join([f"{element_of(scheme).name}/{block_text(scheme.block)}", *filter(None, words)])
 
 
 def _dimensions(shape: Shape) -> str:

@@ -24,6 +24,8 @@ class Loss(NamedTuple):
     max_error: float = 0.0
     clipped: int = 0
     flushed: int = 0
+    weighted_signal: float = 0.0
+    weighted_noise: float = 0.0
 
     def plus(self, other: Loss) -> Loss:
         return Loss(
@@ -33,13 +35,25 @@ class Loss(NamedTuple):
             max(self.max_error, other.max_error),
             self.clipped + other.clipped,
             self.flushed + other.flushed,
+            self.weighted_signal + other.weighted_signal,
+            self.weighted_noise + other.weighted_noise,
         )
 
     @property
     def sqnr_db(self) -> float:
-        if not self.noise:
-            return math.inf
-        return 10 * math.log10(self.signal / self.noise) if self.signal else -math.inf
+        return _decibels(self.signal, self.noise)
+
+    @property
+    def weighted_sqnr_db(self) -> float | None:
+        if not (self.weighted_signal or self.weighted_noise):
+            return None
+        return _decibels(self.weighted_signal, self.weighted_noise)
+
+
+def _decibels(signal: float, noise: float) -> float:
+    if not noise:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal else -math.inf
 
 
 def tiles(parts: Parts, axis: int = 0) -> Iterator[tuple[tuple[slice, ...], Parts]]:
@@ -76,7 +90,7 @@ def block_terms(parts: Parts) -> tuple[Array, Array]:
     return slope, -slope * parts.affine
 
 
-def measure(x: Array, decoded: Array, parts: Parts) -> Loss:
+def measure(x: Array, decoded: Array, parts: Parts, importance: Array | None = None) -> Loss:
     """Compare `x` with `decoded`, the values of `parts`.
 
     A value is clipped if it lies more than half a step past the end of its block's range, so
@@ -87,6 +101,8 @@ def measure(x: Array, decoded: Array, parts: Parts) -> Loss:
     lines = parts.lines()
     order = axis_last(lines.ndim, parts.axis)
     x, decoded = (np.atleast_1d(array).transpose(order) for array in (x, decoded))
+    if importance is not None:
+        importance = np.broadcast_to(importance, parts.shape or (1,)).transpose(order)
     total = Loss()
     for index, tile in tiles(lines):
         want, got = x[index].astype(np.float64), decoded[index]
@@ -107,5 +123,9 @@ def measure(x: Array, decoded: Array, parts: Parts) -> Loss:
             int(np.count_nonzero(outside)),
             int(np.count_nonzero(flushed)),
         )
+        if importance is not None:
+            weights = importance[index].ravel()
+            signal, noise = (np.einsum("i,i,i", weights, v, v) for v in (want.ravel(), error))
+            loss = loss._replace(weighted_signal=float(signal), weighted_noise=float(noise))
         total = total.plus(loss)
     return total

@@ -19,20 +19,24 @@ from ._loss import block_terms, repeated, tiles
 from ._ops.inputs import host_array
 from ._ops.repacking import codes_of
 from ._scheme import element_of
-from ._text import optional_module
+from ._text import optional_module, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 __all__ = ["code_usage", "element_grid", "error_map", "error_vs_bits", "scale_map"]
 
+_SIZE = 6.4, 3.4  # inches
+_MOST_LINES = 32  # more would hide what they are drawn over
 _MAP_CELLS = 256  # along each side; a larger map is pooled, so that no outlier is dropped
 
 
-def _axes(ax: Axes | None, title: str, xlabel: str, ylabel: str) -> Axes:
+def _axes(
+    ax: Axes | None, title: str, xlabel: str, ylabel: str, size: tuple[float, float] = _SIZE
+) -> Axes:
     if ax is None:
         pyplot = optional_module("matplotlib.pyplot", "plot", "qarray.plot")
-        ax = pyplot.subplots(figsize=(6.4, 3.4), layout="constrained")[1]
+        ax = pyplot.subplots(figsize=size, layout="constrained")[1]
     ax.set_title(title, fontsize="medium", wrap=True)
     ax.set(xlabel=xlabel, ylabel=ylabel)
     return ax
@@ -54,11 +58,26 @@ def _with_original(x: Any, q: QuantizedArray) -> tuple[Array, QuantizedArray]:
 
 
 def element_grid(x: Any, q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
-    """The element type's values, as lines over a histogram of `x` in units of its scales."""
+    """The element type's values, as lines over a histogram of `x` in units of its scales.
+
+    Many values are drawn as a comb under it, and those of a wide float on a logarithmic axis.
+    """
     x, q = _with_original(x, q)
-    table = q._operand.element.levels
-    margin = 0.12 * (table[-1] - table[0])
-    edges = np.linspace(table[0] - margin, table[-1] + margin, 181)
+    element = q._operand.element
+    table, finest = element.levels, np.diff(element.levels).min()
+    ax = _axes(ax, f"{short_name(q.scheme)}: grid over the data", "value / scale", "% of values")
+    if element.is_float and element.top > 256 * finest:
+        # Linear as far as the values are evenly spaced, which is through the first normal octave.
+        even = table[1:][np.diff(table) == finest].max()
+        ax.set_xscale("symlog", linthresh=even, linscale=0.5)
+        powers = 10.0 ** np.arange(math.floor(math.log10(element.top)), math.log10(even) + 0.2, -1)
+        powers = powers[:: ceil_div(len(powers), 4) or 1]
+        ticks = [*-powers, 0, *powers]
+        ax.set_xticks(ticks, [f"{tick:g}".replace("-", "−") for tick in ticks], fontsize="small")
+    warp = ax.xaxis.get_transform()
+    low, high = warp.transform(table[[0, -1]])
+    margin = (0.12 if len(table) <= _MOST_LINES else 0.04) * (high - low)
+    edges = warp.inverted().transform(np.linspace(low - margin, high + margin, 181))
     counts = np.zeros(len(edges) - 1)
     for index, tile in tiles(q._operand):
         slope, intercept = (repeated(term, tile) for term in block_terms(tile))
@@ -66,13 +85,13 @@ def element_grid(x: Any, q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
             scaled = (x[index].astype(np.float64) - intercept) / slope
         # Whatever is off the chart counts in its outermost bins.
         counts += np.histogram(scaled[np.isfinite(scaled)].clip(edges[0], edges[-1]), edges)[0]
-    ax = _axes(ax, f"{short_name(q.scheme)}: grid over the data", "value / scale", "% of values")
-    ax.stairs(100 * counts / q.size, edges, fill=True, color="C0", alpha=0.8, label="data")
-    ax.vlines(
-        table, 0, 1, transform=ax.get_xaxis_transform(), color="C1",
-        linewidth=1 if len(table) <= 64 else 0.3, label=f"{element_of(q.scheme).name} values",
-    )  # fmt: skip
-    ax.legend(loc="upper right", fontsize="small", framealpha=0.95)
+    shares = 100 * counts / q.size
+    ax.stairs(shares, edges, fill=True, color="C0", alpha=0.8, label="data")
+    top, comb = 1.2 * shares.max() or 1, len(table) > _MOST_LINES
+    ends, width = ((-0.1 * top, -0.02 * top), 0.6) if comb else ((0, top), 1)
+    ax.vlines(table, *ends, color="C1", linewidth=width, label=f"{element.name} values")
+    ax.set(xlim=edges[[0, -1]], ylim=(-0.12 * top * comb, top))
+    ax.legend(loc="upper center", ncols=2, fontsize="small", framealpha=0.95)
     return ax
 
 
@@ -130,19 +149,44 @@ def error_map(x: Any, q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
     return _heat_map(ax, np.abs(error, out=error), "|error|", logarithmic=False)
 
 
+def _legend_text(label: str) -> str:
+    """Short, and with no dollar that matplotlib would take for mathematics."""
+    text = printable(label)
+    return (text if len(text) <= 48 else f"{text[:32]}…{text[-15:]}").replace("$", r"\$")
+
+
 def error_vs_bits(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     """Each format of a `qarray.compare` result, as SQNR against bits per value."""
     if not isinstance(comparison, Comparison):
         raise TypeError(f"comparison must come from compare(), not a {type(comparison).__name__}")
-    rows = sorted(comparison.values(), key=lambda row: -row.sqnr_db)
-    ax = _axes(ax, "error against size", "bits per value", "SQNR, dB (higher is better)")
+    rows, names = sorted(comparison.values(), key=lambda row: -row.sqnr_db), comparison._labels()
+    labels = [
+        _legend_text(names[row.scheme])
+        + (f"  {row.sqnr_db:.1f} dB" if row.max_error else "  exact")
+        for row in rows
+    ]
+    # A new figure grows by its legend, so that the axes keep their size.
+    columns = ceil_div(len(rows), 24 if ax is None else 16)
+    width = 4.8 + columns * (0.5 + 0.068 * max(map(len, labels)))
+    size = width, max(_SIZE[1], 0.6 + 0.185 * ceil_div(len(rows), columns))
+    ax = _axes(ax, "error against size", "bits per value", "SQNR, dB (higher is better)", size)
     # A legend in order of height, since formats of one size sit too close to label in place.
+    points = []
     for number, row in enumerate(rows):
-        label = f"{row.scheme}  {row.sqnr_db:.1f} dB" if row.max_error else f"{row.scheme}  exact"
-        ax.plot(row.bits_per_value, row.sqnr_db, "osD^vP*"[number % 7], label=label, alpha=0.9)
+        style: dict[str, Any] = {"fillstyle": "none", "markeredgewidth": 1.4, "markersize": 7}
+        height = row.sqnr_db
+        if math.isinf(height):  # on the frame, as it has no place inside
+            height = float(height > 0)
+            style |= {"transform": ax.get_xaxis_transform(), "clip_on": False}
+        marker = "osD^vP*"[number % 7]
+        points += ax.plot(row.bits_per_value, height, marker, label=labels[number], **style)
+    # Formats of all but equal size would spread over the whole axis, as if they differed.
+    sizes = [row.bits_per_value for row in rows]
+    margin = max(0.06 * (max(sizes) - min(sizes)), 0.25)
+    ax.set_xlim(min(sizes) - margin, max(sizes) + margin)
     ax.grid(alpha=0.3)
     ax.legend(
-        loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small",
-        ncols=ceil_div(len(rows), 12),
+        points, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small",
+        ncols=columns, borderaxespad=0.2,
     )  # fmt: skip
     return ax

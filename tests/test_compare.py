@@ -162,3 +162,58 @@ def test_a_comparison_is_indexed_by_a_scheme_as_by_its_name():
         table = qa.compare(normal(8, 64), [custom, "q4_0"])
     assert table[custom] is table[repr(custom)]
     assert table[qa.presets["q4_0"]] is table["q4_0"]
+
+
+def test_names_take_a_rule_and_a_block_and_a_mapping_gives_labels():
+    x = varied(8, 128)
+    table = qa.compare(x, {"<mine>": "nvfp4:search", "small": "int4_g128@32"})
+    assert table["<mine>"].sqnr_db == pytest.approx(
+        sqnr(x, qa.quantize(x, "nvfp4", method="search"))
+    )
+    assert table[qa.presets["q4_0"]] is table["small"]
+    assert "&lt;mine&gt;" in table._repr_html_()
+    assert list(qa.compare(x, ["q4_0", "q4_0:ceil"])) == ["q4_0", "q4_0:ceil"]
+    with pytest.raises(ValueError, match="unknown rule 'serch': did you mean 'search'"):
+        qa.compare(x, "q4_0:serch")
+    with pytest.raises(ValueError, match="'q4_0:importance' needs importance"):
+        qa.compare(x, "q4_0:importance")
+
+
+def test_importance_guides_the_rows_that_ask_or_else_all_and_weighs_every_error():
+    x, importance = varied(8, 64), np.exp(2 * normal(64))
+
+    def weighted(**options):
+        return sqnr(x * importance**0.5, qa.quantize(x, "q4_0", **options) * importance**0.5)
+
+    guided = pytest.approx(weighted(importance=importance))
+    table = qa.compare(x, ["q4_0", "q4_0:importance"], importance=importance)
+    assert [row.weighted_sqnr_db for row in table.values()] == [pytest.approx(weighted()), guided]
+    assert "weighted dB" in repr(table)
+    with pytest.warns(RuntimeWarning, match="lacks 1 of 2 tensors, such as 'b'"):
+        table = qa.compare({"a": x, "b": x}, "q4_0", importance={"a": importance})
+    assert table["q4_0"].weighted_sqnr_db == guided
+    with pytest.raises(ValueError, match="give it the names that x has"):
+        qa.compare({"a": x}, "q4_0", importance={"b": importance})
+
+
+def test_a_table_does_not_spell_out_codebooks_but_tells_them_apart():
+    schemes = [qa.Scheme(tuple(np.linspace(-1, 1, 16) ** power), block=32) for power in (1, 3)]
+    lines = repr(qa.compare(normal(4, 32), schemes)).splitlines()
+    assert [line[:22] for line in lines[1:3]] == [f"codebook/32 float32 #{n}" for n in (1, 2)]
+    assert max(map(len, lines)) < 120
+
+
+def test_the_command_takes_rules_and_blocks(model, capsys):
+    report = json.loads(run(capsys, model, "--json", "--schemes", "q4_0@16:search,q4_0")[1])
+    found = [(row["scheme"], row["bits_per_value"]) for row in report["schemes"]]
+    assert found == [("q4_0@16:search", 5), ("q4_0", 4.5)]
+
+
+def test_formats_lists_every_preset_with_its_true_size(capsys):
+    assert main(["formats"]) == 0
+    rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()}
+    assert rows.keys() > qa.presets.keys()
+    assert rows["nvfp4"] == ["4.50", "e2m1", "16", "ue4m3", "float32/tensor", "-", "peak"]
+    main(["formats", "--json"])
+    listed = json.loads(capsys.readouterr().out)["q4_k"]
+    assert listed["bits_per_value"] == qa.quantize(np.zeros(256), "q4_k").bits_per_value

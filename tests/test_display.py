@@ -120,3 +120,25 @@ def test_error_against_bits_has_a_point_for_each_format(ax):
     table = qa.compare(varied(8, 64), ["q4_0", "q8_0"])
     points = [line.get_xydata()[0].tolist() for line in qa.plot.error_vs_bits(table, ax=ax).lines]
     assert points == [[8.5, table["q8_0"].sqnr_db], [4.5, table["q4_0"].sqnr_db]]
+
+
+def test_many_schemes_of_one_size_keep_the_axes_wide_and_an_exact_one_shows(ax):
+    schemes = {f"_${n}^": qa.Scheme("int4", block=32, two_level=n % 2 == 0) for n in range(14)}
+    table = qa.compare(np.resize([8, 1, 2.0], (8, 64)) / 8, schemes | {"lossy": "nf4@32"})
+    axes = qa.plot.error_vs_bits(table)
+    axes.figure.canvas.draw()
+    legend = axes.get_legend()
+    assert len(legend.get_texts()) == 15
+    assert axes.figure.bbox.contains(*legend.get_window_extent().p1)
+    assert axes.bbox.width > 3.5 * axes.figure.dpi
+    assert np.ptp(axes.get_xlim()) >= 0.5
+    assert all(axes.figure.bbox.overlaps(line.get_window_extent()) for line in axes.lines)
+    pytest.importorskip("matplotlib.pyplot").close(axes.figure)
+
+
+@pytest.mark.parametrize(("scheme", "scale"), [("q8_0", "linear"), ("fp8_row", "symlog")])
+def test_an_8_bit_grid_lies_under_the_data(ax, scheme, scale):
+    x = varied(8, 250)
+    qa.plot.element_grid(x, qa.quantize(x, scheme), ax=ax)
+    assert max(segment[:, 1].max() for segment in ax.collections[0].get_segments()) < 0
+    assert (ax.get_xscale(), ax.patches[0].get_data()[0].sum()) == (scale, pytest.approx(100))

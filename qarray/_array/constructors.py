@@ -16,7 +16,7 @@ from .._parts import Layout, Parts, per_inner_block
 from .._parts.packing import clear_padding, pack
 from .._scheme import Scheme, as_scheme, element_of, scheme_name
 from .._scheme.blocks import check_axis
-from .._scheme.elements import SMALL_FLOATS
+from .._scheme.elements import ML_DTYPES
 from .quantized import QuantizedArray
 
 
@@ -58,7 +58,7 @@ def from_codes(
     scheme, given = as_scheme(scheme), real_array(codes, "codes")
     element, values = element_of(scheme), host_array(given, "codes")
     axis = check_axis(axis, values.ndim)
-    if values.dtype.type is SMALL_FLOATS.get(element.name):
+    if values.dtype.type is ML_DTYPES.get(element.name):
         values = values.view(np.uint8)
     elif values.size and not element.is_integer and values.dtype.kind not in "iu":
         raise TypeError(

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._text import printable
-from . import compare, convert, doctor, evaluate, inspect
+from . import compare, convert, doctor, evaluate, formats, inspect
 
 COMMANDS = {
     "compare": compare,
     "convert": convert,
     "doctor": doctor,
     "evaluate": evaluate,
+    "formats": formats,
     "inspect": inspect,
 }
 

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from .._common import FLOAT32, Array
-from .._compare import DEFAULT_SCHEMES, Comparison, compare_each
+from .._compare import DEFAULT_SCHEMES, Comparison, compare_each, formats_of
 from .._files.entries import Entry
+from .._scheme import presets
 from .._text import printable
 from . import sources
 from .progress import Progress
@@ -35,7 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--schemes",
         metavar="A,B,...",
         default=",".join(DEFAULT_SCHEMES),
-        help="presets, or 'all' (default: %(default)s)",
+        help="presets or 'all', each with an optional @BLOCK, and :peak, :ceil or :search "
+        "(default: %(default)s)",
     )
     sources.add_tensor_filter(parser)
     parser.add_argument(
@@ -45,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    schemes, wanted = sources.scheme_names(options.schemes), sources.tensor_filter(options.tensors)
+    schemes, wanted = _labels(options.schemes), sources.tensor_filter(options.tensors)
     if options.source is None:
         source, entries = _BUILT_IN, {"gaussian": Entry(_BUILT_IN_SHAPE, FLOAT32, _gaussian)}
         table, skipped = _compare(source, entries, wanted, schemes, options.axis)
@@ -62,6 +64,14 @@ def run(options: argparse.Namespace) -> int:
         if skipped:
             print(f"skipped {len(skipped)} that are not floating-point matrices")
     return 0
+
+
+def _labels(text: str) -> list[str]:
+    labels = []
+    for item in text.replace(",", " ").split():
+        name, colon, rule = item.partition(":")
+        labels += [each + colon + rule for each in (presets if name == "all" else [name])]
+    return list(formats_of(labels))
 
 
 def _gaussian() -> Array:
@@ -113,6 +123,7 @@ def _compare(
 def _as_json(table: Comparison) -> dict[str, Any]:
     rows = [dataclasses.asdict(row) for row in table.values()]
     for row in rows:
+        del row["weighted_sqnr_db"]  # the command takes no importance
         if not math.isfinite(row["sqnr_db"]):  # JSON has no infinity
             row["sqnr_db"] = None
     return {"size": table.size, "schemes": rows}

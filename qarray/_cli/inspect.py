@@ -7,9 +7,8 @@ import json
 import math
 from typing import Any
 
+from .._display import brief_name
 from .._files.entries import Entry
-from .._scheme import Scheme, element_of, presets
-from .._scheme.blocks import Block
 from .._text import byte_size, printable, text_table
 from . import sources
 
@@ -71,24 +70,7 @@ def _describe(entry: Entry) -> dict[str, Any]:
         "shape": entry.shape,
         "dtype": None if entry.dtype is None else entry.dtype.name,
         "stored_as": entry.stored_as,
-        "scheme": layout and _short_name(layout.scheme),
+        "scheme": layout and brief_name(layout.scheme),
         **_sizes(size if known else 0, entry.stored_bytes, nbytes),
         "problem": entry.problem or None,
     }
-
-
-def _short_name(scheme: Scheme) -> str:
-    """The preset's name, or the fields as in `uint4/128 float16 zero_point`."""
-    for name, preset in presets.items():
-        if scheme == preset:
-            return name
-    words = [scheme.scale, "two_level" if scheme.two_level else None, scheme.affine]
-    if scheme.global_block is not None or scheme.global_type != "float32":
-        words[1] = f"under {scheme.global_type}/{_extent(scheme.global_block)}"
-    return " ".join([f"{element_of(scheme).name}/{_extent(scheme.block)}", *filter(None, words)])
-
-
-def _extent(block: Block) -> str:
-    if isinstance(block, tuple):
-        return "x".join(map(str, block))
-    return {None: "tensor", -1: "row"}.get(block, str(block))

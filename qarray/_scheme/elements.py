@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal
@@ -21,7 +22,18 @@ SMALL_FLOATS = {
     "e5m2": ml_dtypes.float8_e5m2,
 }
 
+ML_DTYPES = {
+    **SMALL_FLOATS,
+    "e3m4": ml_dtypes.float8_e3m4,
+    "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+    "e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
+}
+_FIELDS = {f"e{x}m{y}": (x, y) for x in range(1, 8) for y in range(8 - x)}
+# Kernels have arithmetic for `SMALL_FLOATS` alone, and take these as they take any codebook.
+TABLED_FLOATS = tuple(name for name in _FIELDS | ML_DTYPES if name not in SMALL_FLOATS)
+
 CODEBOOKS: dict[str, tuple[float, ...]] = {
+    "binary": (-1, 1),
     # bitsandbytes' NormalFloat, from the QLoRA paper
     "nf4": (
         -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
@@ -42,6 +54,7 @@ NAMES = (
     *SMALL_FLOATS,
     *CODEBOOKS,
 )
+ALL_NAMES = (*NAMES, *TABLED_FLOATS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +74,10 @@ class Element:
     @property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float" or self.name in TABLED_FLOATS
 
     @property
     def code_dtype(self) -> DType:
@@ -84,13 +101,22 @@ class Element:
         """A codebook's `(thresholds, codes)`: a value above i thresholds encodes as `codes[i]`.
 
         Each threshold is the midpoint of two neighbours, rounded down to float32, so that
-        comparing in float32 is exact and a tie goes to the lower value.
+        comparing in float32 is exact and a tie goes to the lower value. A float's tie goes to the
+        even code instead, and what rounds to zero from below keeps its sign.
         """
-        values, codes = np.unique(self.table.astype(np.float64), return_index=True)
-        midpoints = (values[:-1] + values[1:]) / 2
+        table = self.table.astype(np.float64)
+        if self.is_float:
+            order = np.lexsort((~np.signbit(table), table))
+            codes = order[np.isfinite(table[order])]
+        else:
+            codes = np.unique(table, return_index=True)[1]
+        midpoints = (table[codes[:-1]] + table[codes[1:]]) / 2
         rounded = midpoints.astype(np.float32)
+        too_high = rounded > midpoints
+        if self.is_float:
+            too_high |= codes[1:] % 2 == 0
         below = np.nextafter(rounded, np.float32(-np.inf))
-        return np.where(rounded > midpoints, below, rounded), codes.astype(np.uint8)
+        return np.where(too_high, below, rounded), codes.astype(np.uint8)
 
 
 def _element(name: str, kind: Kind, values: Array, symmetric: bool = False) -> Element:
@@ -101,16 +127,34 @@ def _element(name: str, kind: Kind, values: Array, symmetric: bool = False) -> E
     return Element(name, kind, table, -top if symmetric else float(finite.min()), top)
 
 
-@lru_cache(maxsize=len(NAMES))
+def _finite_floats(exponent_bits: int, mantissa_bits: int) -> Array:
+    """A sign, an exponent and a mantissa, with subnormals and no infinity or NaN."""
+    exponent, mantissa = np.divmod(
+        np.arange(2 ** (exponent_bits + mantissa_bits)), 2**mantissa_bits
+    )
+    bias = 2 ** (exponent_bits - 1) - 1
+    significands = (exponent > 0) + mantissa / 2**mantissa_bits
+    magnitudes = significands * 2.0 ** (np.maximum(exponent, 1) - bias)
+    return np.concatenate([magnitudes, -magnitudes])
+
+
+@lru_cache(maxsize=len(ALL_NAMES))
 def named_element(name: str) -> Element:
-    if name not in NAMES:
-        raise unknown_name("element", name, NAMES)
+    if name not in ALL_NAMES:
+        if re.fullmatch(r"e\d+m\d+", name):
+            raise ValueError(
+                f"element {name!r} is out of range: eXmY has a sign, X exponent bits and Y "
+                "mantissa bits, so use X of 1 or more and X + Y of 7 or less"
+            )
+        raise unknown_name("element", name, ALL_NAMES)
     if name in CODEBOOKS:
         return _element(name, "codebook", CODEBOOKS[name])
-    if name in SMALL_FLOATS:
-        dtype = SMALL_FLOATS[name]
+    if name in ML_DTYPES:
+        dtype = ML_DTYPES[name]
         codes = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8)
-        return _element(name, "float", codes.view(dtype))
+        return _element(name, "float" if name in SMALL_FLOATS else "codebook", codes.view(dtype))
+    if name in _FIELDS:
+        return _element(name, "codebook", _finite_floats(*_FIELDS[name]))
     size = 2 ** int(name.strip("uints"))
     if name.startswith("u"):
         return _element(name, "uint", np.arange(size))

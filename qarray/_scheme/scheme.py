@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from .._common import unknown_name
+from .._common import Array, unknown_name
 from .._float_mode import keeps_subnormals
 from .blocks import Block, check_block
-from .elements import Element, codebook_element, custom_element, named_element
+from .elements import ALL_NAMES, Element, codebook_element, custom_element, named_element
 from .scale_types import GLOBAL_TYPES, OFFSET_TYPES, SCALE_TYPES, ScaleType
 
 AFFINE_KINDS = ("zero_point", "offset")
@@ -34,8 +35,9 @@ class Scheme:
     ----------
     element
         ``int2`` to ``int8`` (full range), ``int2s`` to ``int8s`` (symmetric), ``uint2`` to
-        ``uint8``, ``e2m1``, ``e2m3``, ``e3m2``, ``e4m3``, ``e5m2``, a named codebook (``nf4``,
-        ``iq4_nl``, ``cb4``) or a tuple of 2^bits floats.
+        ``uint8``, a float ``eXmY`` of up to 8 bits, such as ``e2m1`` or ``e4m3``, ``e4m3fnuz``,
+        ``e5m2fnuz``, a named codebook (``binary``, ``nf4``, ``iq4_nl``, ``cb4``) or a tuple of
+        2^bits floats.
     block
         The values that share a scale. ``None`` is the whole tensor, an integer is that many
         along the packed axis, and a tuple is a right-aligned rectangle. ``-1`` is a whole axis.
@@ -88,6 +90,16 @@ class Scheme:
         # A codebook is compared by its bytes, since 0.0 == -0.0 but they decode differently.
         name = self.element if isinstance(self.element, str) else element.table.tobytes()
         store("_key", (name, self.block, *self._options().values()))
+
+    @property
+    def bits(self) -> int:
+        """The element's width. An array's `bits_per_value` counts its scales too."""
+        return element_of(self).bits
+
+    @property
+    def values(self) -> Array:
+        """The element's table: a read-only float32 for each code's bit pattern."""
+        return element_of(self).table.view()
 
     def _check_affine(self, element: Element) -> None:
         if self.affine is not None and self.affine not in AFFINE_KINDS:
@@ -213,11 +225,42 @@ presets: Mapping[str, Scheme] = MappingProxyType(
 _PRESET_NAMES = {scheme: name for name, scheme in presets.items()}
 
 
+_WHOLE_BLOCKS = {"row": -1, "tensor": None}
+
+
+def block_text(block: Block) -> str:
+    """A block as it is written after a name's ``@``."""
+    if isinstance(block, tuple):
+        return "x".join(map(str, block))
+    return next((word for word, whole in _WHOLE_BLOCKS.items() if block == whole), str(block))
+
+
+def _with_block(text: str) -> Scheme:
+    """The scheme of ``NAME@BLOCK``."""
+    name, _, block = text.partition("@")
+    if name not in presets and name in ALL_NAMES:
+        users = [each for each, preset in presets.items() if preset.element == name]
+        others = f", or use a preset of it: {', '.join(users)}" if users else ""
+        raise ValueError(
+            f"scheme {text!r} names an element, but a scheme also needs a block and a scale type; "
+            f"make one with qarray.Scheme({name!r}, block=32){others}"
+        )
+    if name not in presets:
+        raise unknown_name("scheme", name, presets)
+    if block in _WHOLE_BLOCKS:
+        return replace(presets[name], block=_WHOLE_BLOCKS[block])
+    if not re.fullmatch(r"-?[0-9]{1,20}(x-?[0-9]{1,20})*", block):
+        raise ValueError(
+            f"scheme {text!r} has no block after its '@'; "
+            f"write {name}@64, {name}@128x128, {name}@row or {name}@tensor"
+        )
+    edges = tuple(map(int, block.split("x")))
+    return replace(presets[name], block=edges if len(edges) > 1 else edges[0])
+
+
 def as_scheme(scheme: Scheme | str) -> Scheme:
     if isinstance(scheme, str):
-        if scheme not in presets:
-            raise unknown_name("scheme", scheme, presets)
-        return presets[scheme]
+        return presets.get(scheme) or _with_block(scheme)
     if not isinstance(scheme, Scheme):
         raise TypeError(f"scheme must be a Scheme or a preset's name, not {scheme!r}")
     return scheme

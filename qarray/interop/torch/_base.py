@@ -9,7 +9,8 @@ from typing import Any, Self
 import torch
 
 from ..._array import PreshuffledMatrix
-from ..._scheme import Scheme, as_scheme, scheme_name
+from ..._display import short_name
+from ..._scheme import Scheme, as_scheme
 from . import _state
 from ._operators import PRODUCT, spelled
 from ._products import product
@@ -58,8 +59,8 @@ class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]
             )
 
     def _described(self) -> str:
-        activations = self._activations and scheme_name(self._activations)
-        return f"scheme={scheme_name(self._weights.scheme)}, activations={activations}"
+        activations = self._activations and short_name(self._activations)
+        return f"scheme={short_name(self._weights.scheme)}, activations={activations}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`to`, `cuda`, `half` and the like say what they want only by doing it to a tensor."""

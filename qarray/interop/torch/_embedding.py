@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._scheme import scheme_name
+from ..._display import short_name
 from ._base import QuantizedLayer, combined, is_recorded
 from ._operators import LOOKUP
 from ._products import lookup
@@ -48,4 +48,4 @@ class QuantizedEmbedding(QuantizedLayer, torch.nn.Embedding):  # type: ignore[mi
         return lookup(input, weights, weights.dtype)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, scheme={scheme_name(self._weights.scheme)}"
+        return f"{super().extra_repr()}, scheme={short_name(self._weights.scheme)}"
