@@ -19,6 +19,7 @@ from ._scheme import Scheme, presets
 
 if _typing.TYPE_CHECKING:
     from . import plot as plot
+    from . import testing as testing
     from ._compare import compare
     from ._files import load, save
 
@@ -42,14 +43,20 @@ __all__ = [
     "save",
 ]
 
-_ON_FIRST_USE = {"compare": "._compare", "load": "._files", "save": "._files", "plot": ".plot"}
+_ON_FIRST_USE = {
+    "compare": "._compare",
+    "load": "._files",
+    "save": "._files",
+    "plot": ".plot",
+    "testing": ".testing",
+}
 
 
 def __getattr__(name: str) -> object:
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = _import_module(_ON_FIRST_USE[name], __name__)
-    return module if name == "plot" else getattr(module, name)
+    return getattr(module, name) if name in __all__ else module
 
 
 def __dir__() -> list[str]:

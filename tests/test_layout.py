@@ -17,7 +17,7 @@ TREES = {
 # As in docs/architecture.md. A module or package imports only from those before it.
 LAYERS = """
     _common _text _float_mode _scheme _parts backends _ops _display _array _preshuffled
-    _loss _compare plot _files interop _doctor _cli __main__ __init__
+    _loss _compare plot testing _files interop _doctor _cli __main__ __init__
 """.split()  # noqa: SIM905
 # These load Numba, CuPy or torch, and so are the only ones that a function may import.
 HEAVY = ("backends.cpu", "backends.cuda", "_files.bits.loops", "interop.torch", "_doctor")
@@ -78,7 +78,7 @@ def test_the_public_names():
         "quantize", "save",
     ]  # fmt: skip
     public = {name for name in dir(qa) if not name.startswith("_")}
-    assert public - {"backends", "interop"} == {*qa.__all__, "plot"}
+    assert public - {"backends", "interop"} == {*qa.__all__, "plot", "testing"}
     assert all(getattr(qa, name) is not None for name in public)
 
 
