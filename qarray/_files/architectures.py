@@ -6,7 +6,8 @@ import json
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +35,29 @@ class Architecture(NamedTuple):
 
 def ask_transformers(config: Mapping[str, Any], tensors: Mapping[str, Entry]) -> Architecture:
     """If transformers is absent or does not know the model, a LookupError says so."""
+    with building(config) as model:
+        return _survey(model, tensors)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' reports and progress bars."""
+    logging = optional_module("transformers", "torch", "building a model").logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def building(config: Mapping[str, Any]) -> Iterator[Any]:
+    """The model with no weights. Any failure to make it or to look it over is a LookupError."""
     names = config.get("architectures")
     if not isinstance(names, list) or not names:
         raise LookupError("config.json names no architecture")
@@ -42,18 +66,14 @@ def ask_transformers(config: Mapping[str, Any], tensors: Mapping[str, Entry]) ->
         transformers = optional_module("transformers", "torch", "finding its layers")
     except ImportError as error:
         raise LookupError(error) from error
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return _survey(_skeleton(str(names[0]), _without_fetching(config)), tensors)
+        with quietly():
+            yield _skeleton(str(names[0]), _without_fetching(config))
     except Exception as error:  # these have no common base, and run to paragraphs
         raise LookupError(
             f"transformers {transformers.__version__} cannot build {names[0]!r} "
             f"({type(error).__name__})"
         ) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 def _without_fetching(value: Any) -> Any:

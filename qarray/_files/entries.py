@@ -46,6 +46,7 @@ class Entry(NamedTuple):
     problem: str = ""  # why it cannot be read
     ggml_blocks: Callable[[], Array] | None = None  # lets any GGUF type be copied to a GGUF file
     ggml_tensors: dict[str, Entry] | None = None  # or what to copy, if blocks are not all of it
+    regrouped: tuple[Array, Entry] | None = None  # a column order, and the smaller entry in it
 
 
 def unreadable(source: object, name: str, problem: str, like: Entry) -> Entry:

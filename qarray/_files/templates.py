@@ -26,7 +26,7 @@ _TRANSFORMING_KEY = re.compile(
     r"|adapter|(has_)?pre_quant_scale",
     re.IGNORECASE,
 )
-_TRANSFORMING_TENSOR = re.compile(r"(pre_quant_scale|smooth_scales?|\.act\.scales)$")
+_TRANSFORMING_TENSOR = re.compile(r"(pre_quant_scale|smooth_scales?|\.act\.scales|\.input_order)$")
 
 
 class Template(NamedTuple):
@@ -52,7 +52,7 @@ def template_of(model: Path | None) -> Template:
         return Template(_gguf_metadata(model), {}, [], settings)
     config = folders.read_json(folder / folders.CONFIG)
     settings += _take_settings(config)
-    return Template(_gguf_metadata(model), config, list(_side_files(folder)), settings)
+    return Template(_gguf_metadata(model), config, list(side_files(folder)), settings)
 
 
 def _gguf_metadata(model: Path) -> gguf.Metadata:
@@ -75,7 +75,7 @@ def _take_settings(section: dict[str, Any]) -> list[Any]:
     return taken + [settings for value in inner for settings in _take_settings(value)]
 
 
-def _side_files(folder: Path) -> Iterator[Path]:
+def side_files(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         weights = path.name.endswith(_NOT_COPIED) or path.name.startswith(".")
         if (path.is_file() and not weights) or path.name == _CHAT_TEMPLATES:

@@ -24,7 +24,14 @@ from .containers.atomic import replacing, replacing_folder
 from .containers.raw import is_shape
 from .containers.safetensors import DTYPES
 from .entries import Entry, layout_of
-from .formats import compressed_tensors_folder, compressed_tensors_writer, gguf_writer, native
+from .formats import (
+    compressed_tensors_folder,
+    compressed_tensors_writer,
+    engines,
+    gguf_writer,
+    native,
+    state_dict,
+)
 from .reading import as_path, open_model
 from .templates import WEIGHT_FILES, Template, refuse_transforms, template_of
 
@@ -108,7 +115,8 @@ def save(
         that ends in .gguf, else ``"qarray"``.
     like
         The model to take the rest from: a GGUF file's metadata, or a folder's config and tokenizer.
-        A folder that is saved into keeps its own by default.
+        A folder that is saved into keeps its own by default. The `state_dict` of a model from
+        `quantize_model` needs one, to be saved as ``"compressed-tensors"``.
 
     Raises
     ------
@@ -127,7 +135,11 @@ def save(
     if model is None and folder and (target / folders.CONFIG).is_file():
         model = target
     template = template_of(model)
-    tensors = {name: _entry(name, value) for name, value in arrays.items()}
+    # Only our own layers know a state dict's tensors, so another tool must get whole weights.
+    from_layers = writer is not WRITERS["qarray"] and bool(state_dict.layer_prefixes(arrays))
+    if from_layers:
+        arrays = state_dict.joined(arrays)
+    tensors = {name: entry_of(name, value) for name, value in arrays.items()}
     if model is not None:
         if not writer.has_needs(template):
             raise ValueError(
@@ -138,7 +150,30 @@ def save(
     if writer.linear_only and any(entry.layout for entry in tensors.values()):
         with suppress(LookupError):  # the caller chose the layers, so names will do
             template = template._replace(architecture=ask_transformers(template.config, tensors))
+    if from_layers:
+        _refuse_unusable(writer, tensors, template)
     write(target, writer, tensors, template, folder=folder)
+
+
+def _refuse_unusable(writer: Writer, tensors: Mapping[str, Entry], like: Template) -> None:
+    """A quantized model's state dict is saved to be run, so what would be a warning is an error."""
+    if not writer.linear_only:
+        problem = (
+            "llama.cpp has its own names and orders of rows; use `qarray convert` on a GGUF file"
+        )
+    elif not like.config:
+        problem = (
+            f"the folder needs the model's {folders.CONFIG}; pass like=, the float model's folder"
+        )
+    elif not like.architecture:
+        problem = "transformers cannot build the model that like= describes, to check its layers"
+    else:
+        problem = next(engines.transformers_gaps(tensors, like.architecture), "")
+    if problem:
+        raise ValueError(
+            f"arrays is a quantized model's state dict, which this format cannot take: {problem}. "
+            "qarray.interop.torch.save_model keeps any such model"
+        )
 
 
 def write(
@@ -195,7 +230,7 @@ def _check_draft(draft: Path, tensors: Mapping[str, Entry]) -> None:
                 )
 
 
-def _entry(name: str, value: Any) -> Entry:
+def entry_of(name: str, value: Any) -> Entry:
     if not isinstance(name, str):
         raise TypeError(f"each name in arrays must be a string, not {name!r}")
     if isinstance(value, QuantizedArray):

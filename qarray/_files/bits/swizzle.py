@@ -11,6 +11,7 @@ import math
 import numpy as np
 
 from ..._common import Array, Shape, round_up
+from ...backends import is_device_array
 
 TILE_ROWS, TILE_COLUMNS = 128, 4
 _BAND = 32  # rows that are this far apart lie side by side
@@ -23,8 +24,17 @@ def swizzled_shape(shape: Shape) -> Shape:
     return round_up(shape[0], TILE_ROWS), round_up(shape[1], TILE_COLUMNS)
 
 
+def _check_array(value: object, argument: str) -> None:
+    if not (isinstance(value, np.ndarray) or is_device_array(value)):
+        raise TypeError(
+            f"{argument} must be a NumPy or CuPy array, such as q.scale_bits, not "
+            f"{type(value).__name__}; for tensors, see swizzle= in to_torch() and from_torch()"
+        )
+
+
 def swizzle(grid: Array) -> Array:
     """A NumPy or CuPy matrix of scales as flat tiles, padded with zero bits."""
+    _check_array(grid, "grid")
     rows, columns = swizzled_shape(grid.shape)
     padded = np.zeros_like(grid, shape=(rows, columns), order="C")
     padded[: grid.shape[0], : grid.shape[1]] = grid
@@ -35,6 +45,7 @@ def swizzle(grid: Array) -> Array:
 
 def unswizzle(flat: Array, shape: Shape) -> Array:
     """The matrix of `shape` that `swizzle` turned into `flat`."""
+    _check_array(flat, "flat")
     rows, columns = padded = swizzled_shape(shape)
     if flat.size != math.prod(padded):
         raise ValueError(

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..._common import Array, ceil_div
+from ..._common import UINT32, Array, ceil_div
 from ..._parts import Layout
+from ..._parts.packing import pack, unpack
 from ..._scheme import Scheme
 from ..entries import Entry
 from .checkpoint import Weight
@@ -43,7 +44,16 @@ def entry(
             for field, piece in pieces().items()
         }
 
-    return weight.entry(f"{stored_as}, act-order", spread, per_value)
+    def by_group() -> dict[str, Array]:
+        stored, bits = pieces(), layout.element.bits
+        words = stored["words"].view(UINT32).reshape(layout.word_shape)
+        return stored | {"words": pack(unpack(words, bits, columns).take(order, -1), bits)}
+
+    found = weight.entry(f"{stored_as}, act-order", spread, per_value)
+    order = np.argsort(groups, kind="stable")
+    if not np.array_equal(groups[order], np.arange(columns) // edge):
+        return found
+    return found._replace(regrouped=(order, weight.entry(stored_as, layout, by_group)))
 
 
 def _gathered(grid: Array, groups: Array) -> Array:

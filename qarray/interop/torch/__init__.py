@@ -1,11 +1,24 @@
-"""torch models on qarray's kernels. Needs the `torch` extra."""
+"""torch models on qarray's kernels, and our arrays for torch's. Needs the `torch` extra."""
 
 from ..._text import optional_module as _optional_module
 
 _optional_module("torch", "torch", "qarray.interop.torch")
 
+from ._faking import fake_quantize  # noqa: E402
 from ._importance import gather_importance  # noqa: E402
 from ._linear import QuantizedLinear  # noqa: E402
+from ._loading import load_model  # noqa: E402
+from ._operands import from_torch, to_torch  # noqa: E402
+from ._saving import save_model  # noqa: E402
 from ._surgery import quantize_model  # noqa: E402
 
-__all__ = ["QuantizedLinear", "gather_importance", "quantize_model"]
+__all__ = [
+    "QuantizedLinear",
+    "fake_quantize",
+    "from_torch",
+    "gather_importance",
+    "load_model",
+    "quantize_model",
+    "save_model",
+    "to_torch",
+]

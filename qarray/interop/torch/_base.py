@@ -10,8 +10,8 @@ import torch
 
 from ..._array import PreshuffledMatrix
 from ..._display import short_name
+from ..._files.formats import state_dict as _state
 from ..._scheme import Scheme, as_scheme
-from . import _state
 from ._operators import PRODUCT, spelled
 from ._products import product
 from ._weights import Weights
@@ -70,8 +70,8 @@ class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # The preshuffled layout depends on the processor, so the plain array is what is saved.
-        for key, tensor in _state.to_tensors(self._weights.array().to_device("cpu")).items():
-            destination[prefix + key] = tensor
+        for key, array in _state.to_tensors(self._weights.array().to_device("cpu")).items():
+            destination[prefix + key] = torch.from_numpy(array)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(

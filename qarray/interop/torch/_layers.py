@@ -33,6 +33,10 @@ class Layer(NamedTuple):
     def parameter(self) -> torch.Tensor:
         return getattr(self.module, self.attribute)
 
+    def key(self, name: str) -> str:
+        """The parameter's key in a state dict, if the layer is called `name`."""
+        return name if self.kind == "stack" else weight_name(name)
+
     @property
     def is_transposed(self) -> bool:
         """Whether the parameter is `[..., in, out]`, as in GPT-2's Conv1D."""
@@ -57,8 +61,9 @@ def float_layers(model: torch.nn.Module) -> dict[str, Layer]:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     modules, found = dict(model.named_modules(remove_duplicate=False)), {}
     for name, module in modules.items():
-        # A subclass with a `forward` of its own may compute anything.
+        # A subclass with a `forward` of its own may compute anything. Falcon's is known.
         linear = type(module).forward is torch.nn.Linear.forward or _is_conv1d(module)
+        linear |= type(module).__name__ == "FalconLinear"
         # This parent reads its child's weights and never calls it.
         if linear and not isinstance(modules[name.rpartition(".")[0]], torch.nn.MultiheadAttention):
             found[name] = Layer("linear", module)
@@ -226,7 +231,7 @@ def _candidates(model: torch.nn.Module) -> dict[str, Layer]:
     }
 
 
-def _is_pretrained(module: torch.nn.Module) -> bool:
+def is_pretrained(module: torch.nn.Module) -> bool:
     return hasattr(type(module), "base_model_prefix")
 
 
@@ -234,9 +239,9 @@ def _heads(model: torch.nn.Module, layers: set[torch.nn.Module]) -> set[torch.nn
     """The modules that turn a model's features into the answers for its task."""
     named = [*_answers(model, "get_output_embeddings"), *_answers(model, "get_classifier")]
     heads = {each for head in named if isinstance(head, torch.nn.Module) for each in head.modules()}
-    for task in filter(_is_pretrained, model.modules()):
+    for task in filter(is_pretrained, model.modules()):
         if any(_TASK_MODEL.search(kind.__name__) for kind in type(task).__mro__):
-            bodies = [each for each in task.modules() if each is not task and _is_pretrained(each)]
+            bodies = [each for each in task.modules() if each is not task and is_pretrained(each)]
             if inside := {each for body in bodies for each in body.modules()}:
                 heads |= set(task.modules()) - inside
     children = dict(model.named_children())

@@ -103,6 +103,14 @@ class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
             self._parameters["bias"] = _frozen(self._buffers.pop("bias"))
 
 
+class ReorderedLinear(QuantizedLinear):
+    """For act-order weights, whose groups are blocks only once the columns are in `input_order`."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        fits = input.ndim and input.shape[-1] == self.in_features  # or else it is refused
+        return super().forward(input.index_select(-1, self.input_order) if fits else input)
+
+
 def _frozen(bias: torch.Tensor | None) -> torch.nn.Parameter | None:
     """So that inference needs no `torch.no_grad()` on this layer's account."""
     return None if bias is None else torch.nn.Parameter(bias.detach().clone(), requires_grad=False)

@@ -16,12 +16,12 @@ from ._products import lookup, product
 from ._weights import find, layout_of, scheme_record
 
 # `torch.library.custom_op` would add checks that cost as much as a small product.
-_library = torch.library.Library("qarray", "DEF")
-_library.define(
+library = torch.library.Library("qarray", "DEF")
+library.define(
     "product(Tensor x, Tensor[] stored, str format, str activations, Tensor? indices, "
     "bool backward) -> Tensor"
 )
-_library.define("lookup(Tensor indices, Tensor[] stored, str format, ScalarType dtype) -> Tensor")
+library.define("lookup(Tensor indices, Tensor[] stored, str format, ScalarType dtype) -> Tensor")
 PRODUCT, LOOKUP = torch.ops.qarray.product.default, torch.ops.qarray.lookup.default
 
 
@@ -67,8 +67,8 @@ def _fake_lookup(indices: torch.Tensor, stored: Any, format: str, dtype: Any) ->
     return indices.new_empty((*indices.shape, layout_of(format).shape[-1]), dtype=dtype)
 
 
-_library.impl("product", _product, "CompositeExplicitAutograd")
-_library.impl("lookup", _lookup, "CompositeExplicitAutograd")
-torch.library.register_fake(PRODUCT, _fake_product, lib=_library)
-torch.library.register_fake(LOOKUP, _fake_lookup, lib=_library)
-torch.library.register_autograd(PRODUCT, _gradient, setup_context=_remember, lib=_library)
+library.impl("product", _product, "CompositeExplicitAutograd")
+library.impl("lookup", _lookup, "CompositeExplicitAutograd")
+torch.library.register_fake(PRODUCT, _fake_product, lib=library)
+torch.library.register_fake(LOOKUP, _fake_lookup, lib=library)
+torch.library.register_autograd(PRODUCT, _gradient, setup_context=_remember, lib=library)

@@ -1,4 +1,4 @@
-"""A quantized matrix as plain tensors, for a `state_dict`. Saved models depend on this layout."""
+"""A quantized layer in a torch `state_dict`. Saved models depend on this layout."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..._array import QuantizedArray, from_words
 from ..._common import Array
+from ..._ops.inputs import host_array
 from ..._scheme import Scheme, scale_type_of
 from ..._scheme.scheme import oldest_version, stored_fields
 
@@ -29,14 +29,14 @@ def keys_for(scheme: Scheme) -> list[str]:
     return keys
 
 
-def _tensor(array: Array) -> torch.Tensor:
+def _signed(array: Array) -> Array:
     array = np.array(array, order="C")
     if array.dtype.kind == "u" and array.itemsize > 1:  # torch barely supports these types
         array = array.view(f"i{array.itemsize}")
-    return torch.from_numpy(array)
+    return array
 
 
-def to_tensors(q: QuantizedArray) -> dict[str, torch.Tensor]:
+def to_tensors(q: QuantizedArray) -> dict[str, Array]:
     version = oldest_version(q.scheme)
     record = {
         "version": version,
@@ -45,19 +45,19 @@ def to_tensors(q: QuantizedArray) -> dict[str, torch.Tensor]:
         "axis": q.axis,
         "dtype": q.dtype.name,
     }
-    tensors = {FORMAT: _tensor(np.frombuffer(json.dumps(record).encode(), np.uint8))}
+    tensors = {FORMAT: _signed(np.frombuffer(json.dumps(record).encode(), np.uint8))}
     for key in keys_for(q.scheme)[1:]:
-        tensors[key] = _tensor(getattr(q, key.removeprefix("weight_")))
+        tensors[key] = _signed(getattr(q, key.removeprefix("weight_")))
     return tensors
 
 
-def from_tensors(tensors: Mapping[str, torch.Tensor]) -> QuantizedArray:
+def from_tensors(tensors: Mapping[str, Any]) -> QuantizedArray:
     """The inverse of `to_tensors`. Anything amiss is a `ValueError` or a `TypeError`."""
 
     def array(key: str) -> Array:
-        if not isinstance(tensors.get(key), torch.Tensor):
+        if not hasattr(tensors.get(key), "dtype"):
             raise ValueError(f"{key} is missing, or is not a tensor")
-        return tensors[key].numpy(force=True)
+        return host_array(tensors[key], key)
 
     scheme, layout = _parse(array(FORMAT).tobytes())
     bits, stored = array("weight_scale_bits"), scale_type_of(scheme)
@@ -79,3 +79,23 @@ def _parse(text: bytes) -> tuple[Scheme, dict[str, Any]]:
     raise ValueError(
         f"{FORMAT} is version {version!r}, but this reads up to {VERSION}; upgrade qarray"
     )
+
+
+def joined(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict with each quantized layer's tensors as one array, under its `weight`."""
+    arrays = dict(state)
+    for prefix in layer_prefixes(state):
+        own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        try:
+            array = from_tensors(own)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"cannot read {prefix}weight from the state dict: {error}") from None
+        for key in keys_for(array.scheme):
+            del arrays[prefix + key]
+        arrays[f"{prefix}weight"] = array
+    return arrays
+
+
+def layer_prefixes(state: Mapping[str, Any]) -> list[str]:
+    keys = (key for key in state if isinstance(key, str) and key.rpartition(".")[2] == FORMAT)
+    return [key.removesuffix(FORMAT) for key in keys]

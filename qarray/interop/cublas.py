@@ -1,0 +1,18 @@
+"""Block scales in the order that cuBLAS's and CUTLASS's block-scaled products read them.
+
+The grid is padded with zeros to tiles of 128 rows by 4 columns, each 512 consecutive scales.
+
+Examples
+--------
+>>> import numpy as np
+>>> grid = np.arange(6, dtype=np.uint8).reshape(2, 3)
+>>> flat = swizzle(grid)
+>>> flat.shape, flat[:4], flat[16:20]
+((512,), array([0, 1, 2, 0], dtype=uint8), array([3, 4, 5, 0], dtype=uint8))
+>>> bool((unswizzle(flat, (2, 3)) == grid).all())
+True
+"""
+
+from .._files.bits.swizzle import swizzle, unswizzle
+
+__all__ = ["swizzle", "unswizzle"]

@@ -1,0 +1,98 @@
+"""`fake_quantize`: a tensor's quantized values, as floats that still take a gradient."""
+
+from __future__ import annotations
+
+import ast
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._array import quantize
+from ..._array.torch_tensors import as_tensor
+from ..._scheme import Scheme
+from ..._scheme.scheme import stored_fields
+from ._operators import library
+from ._weights import NUMPY_DTYPES
+
+_FIELDS = stored_fields(2)
+library.define("fake_quantize(Tensor t, str settings, Tensor[] arrays) -> Tensor")
+_OPERATOR = torch.ops.qarray.fake_quantize.default
+
+
+def fake_quantize(t: torch.Tensor, scheme: Scheme | str, **options: Any) -> torch.Tensor:
+    """``quantize(t, scheme, **options).dequantize()`` as a tensor of `t`'s dtype and device.
+
+    The gradient passes straight through, to clipped values too.
+
+    Examples
+    --------
+    >>> t = torch.tensor([0.4, -8.0, 2.6], requires_grad=True)
+    >>> rounded = fake_quantize(t, "q4_0")
+    >>> rounded.sum().backward()
+    >>> rounded.detach(), t.grad
+    (tensor([ 0., -8.,  3.]), tensor([1., 1., 1.]))
+    """
+    if not isinstance(t, torch.Tensor) or t.dtype not in NUMPY_DTYPES:
+        raise TypeError(
+            f"t must be a torch tensor of 16, 32 or 64-bit floats, not "
+            f"{t.dtype if isinstance(t, torch.Tensor) else type(t).__name__}; "
+            "pass torch.as_tensor(t).float()"
+        )
+    if torch.compiler.is_compiling():
+        return _OPERATOR(t, *_for_a_graph(scheme, options))
+    if t.requires_grad and torch.is_grad_enabled():
+        return _StraightThrough.apply(t, scheme, options)
+    return _rounded(t, scheme, options)
+
+
+def _rounded(t: torch.Tensor, scheme: Scheme | str, options: dict[str, Any]) -> torch.Tensor:
+    t = t.detach()
+    values = quantize(t, scheme, **options).dequantize(dtype=NUMPY_DTYPES[t.dtype])
+    return as_tensor(values, t).contiguous()
+
+
+class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, t: torch.Tensor, scheme: Any, options: Any) -> torch.Tensor:
+        return _rounded(t, scheme, options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        return grad, None, None
+
+
+def _for_a_graph(scheme: Scheme | str, options: dict[str, Any]) -> tuple[str, list[torch.Tensor]]:
+    """An operator takes only tensors and constants, so all else goes as a Python literal."""
+    names = [name for name, v in options.items() if isinstance(v, torch.Tensor | np.ndarray)]
+    constants = [(name, value) for name, value in options.items() if name not in names]
+    fields = scheme if isinstance(scheme, str) else [getattr(scheme, name) for name in _FIELDS]
+    return repr((fields, constants, names)), [torch.as_tensor(options[name]) for name in names]
+
+
+@lru_cache(maxsize=64)
+def _parsed(settings: str) -> tuple[Scheme | str, dict[str, Any], list[str]]:
+    scheme, constants, names = ast.literal_eval(settings)
+    if not isinstance(scheme, str):
+        scheme = Scheme(**dict(zip(_FIELDS, scheme, strict=True)))
+    return scheme, dict(constants), names
+
+
+def _in_a_graph(t: torch.Tensor, settings: str, arrays: list[torch.Tensor]) -> torch.Tensor:
+    scheme, constants, names = _parsed(settings)
+    return _rounded(t, scheme, constants | dict(zip(names, arrays, strict=True)))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.count = len(inputs[-1])
+
+
+library.impl("fake_quantize", _in_a_graph, "CompositeExplicitAutograd")
+torch.library.register_fake(_OPERATOR, lambda t, *_: t.new_empty(t.shape), lib=library)
+torch.library.register_autograd(
+    _OPERATOR,
+    lambda ctx, grad: (grad, None, [None] * ctx.count),
+    setup_context=_remember,
+    lib=library,
+)
