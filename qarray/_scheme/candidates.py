@@ -105,11 +105,12 @@ def trials(scheme: Scheme, reach: float, flips: bool, block_size: int) -> Array:
 def _symmetric(
     scheme: Scheme, reach: float, signs: tuple[bool, ...], extra: float
 ) -> list[Candidate]:
-    stored = scale_type_of(scheme)
+    # The best scale for one or two bits may be three octaves below the peak's.
+    stored, few = scale_type_of(scheme), element_of(scheme).bits <= 2
     if stored.exponent_only:
-        return [Candidate(nudge=1), Candidate(nudge=-1)]
+        return [Candidate(nudge=nudge) for nudge in (1, -1, -2, -3)[: 4 if few else 2]]
     if not stored.fine:
-        nudges = range(-2 - round(extra), 7)
+        nudges = range(-24 if few else -2 - round(extra), 7)
         return [Candidate(1, nudge, sign) for sign in signs for nudge in nudges if nudge or sign]
     return _landings(scheme, reach, signs, (1.05, 0.7 + 0.6 * extra), 16)
 
@@ -196,7 +197,7 @@ def _long_symmetric(scheme: Scheme, signs: tuple[bool, ...], octaves: int) -> li
     element, stored = element_of(scheme), scale_type_of(scheme)
     if stored.exponent_only:
         return [Candidate(nudge=nudge) for nudge in range(1, -octaves - 1, -1) if nudge]
-    if element.kind == "float":
+    if element.is_float and element.bits > 2:
         # A float's error repeats in each octave, and dips wherever the largest values meet codes.
         density = min(2**element.bits // 2, 32) * (2 if element.bits == 8 else 1)
         density = max(density, 16) if stored.fine else 8

@@ -60,8 +60,11 @@ def auto_method(scheme: Scheme) -> Method:
     # These tables were fitted with a search in the loop, and integer scales are too coarse without.
     if scheme.element in ("iq4_nl", "cb4") or scale_type_of(scheme).integers:
         return "search"
-    # With fine codes, the clipping from a coarse scale that was rounded down dominates the error.
+    # With so few levels the best scale is far below the peak's, whose error can exceed the signal.
     element = element_of(scheme)
+    if element.bits <= 2:
+        return "search"
+    # With fine codes, the clipping from a coarse scale that was rounded down dominates the error.
     fine_codes = element.is_integer and element.bits >= 6
     return "ceil" if fine_codes and scheme.scale in ("e4m3", "ue4m3", "bfloat16") else "peak"
 

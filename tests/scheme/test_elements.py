@@ -7,7 +7,7 @@ import pytest
 import qarray as qa
 from qarray._scheme.elements import ML_DTYPES, TABLED_FLOATS
 
-from ..support.helpers import assert_same_bits, varied
+from ..support.helpers import assert_same_bits, normal, sqnr, varied
 from ..support.targets import REFERENCE
 
 
@@ -62,3 +62,14 @@ def test_each_back_end_encodes_and_multiplies(target, element):
     target.check_codec(np.nextafter(ties, ties + np.float32([[-1], [0], [1]])), scheme, scales=1.0)
     w = target.check_codec(varied(33, 100), scheme, method="peak")
     target.check_matmul(varied(1, 100), w.T, preshuffle=True)
+
+
+@pytest.mark.parametrize(
+    ("element", "best"), [("binary", 4.4), ("e1m0", 7.2), ("int2s", 7.2), ("int2", 8.2)]
+)
+@pytest.mark.parametrize("scale", ["float16", "ue4m3", "e8m0"])
+@pytest.mark.parametrize("block", [64, -1])
+def test_auto_nears_the_best_that_so_few_levels_can_do(element, best, scale, block):
+    """`best` is the SQNR of Gaussian values under the one scale that suits them."""
+    x, scheme = normal(4, 1024), qa.Scheme(element, block=block, scale=scale)
+    assert sqnr(x, REFERENCE.roundtrip(x, scheme)) > best - 0.6
