@@ -10,28 +10,43 @@ from contextlib import ExitStack
 from unittest import mock
 
 import torch
+import transformers
 
-from qarray.interop.torch import QuantizedLinear, _linear, quantize_model
+from qarray.interop.torch import _linear, _operators, _products, quantize_model
 from qarray.interop.torch._evaluation import (
     load_language_model,
     sharing_weights,
     token_times,
     torch_threads,
 )
-from qarray.interop.torch._layers import linear_layers
 
 from .timing import THREADS, processor, settle
 
 PROMPT = "The quickest way to make a language model smaller is to"
-STEPS, ROUNDS = 16, 2
+STEPS, ROUNDS = 16, 3
+WHOLE = {"scheme": "q4_0", "layers": ".*"}
 INT8 = {"activations": "int8_b32"}
+BEST = "`q4_0` with its head, int8 activations"
 VARIANTS = {
-    "`q4_0`": {"scheme": "q4_0"},
-    "`q4_0`, int8 activations": {"scheme": "q4_0", **INT8},
-    "`q4_0`, int8 activations, head too": {"scheme": "q4_0", "layers": ".*", **INT8},
-    "`cb4`, int8 activations, head too": {"scheme": "cb4", "layers": ".*", **INT8},
+    "`q4_0`, float head": {"scheme": "q4_0"},
+    "`q4_0` with its head": WHOLE,
+    BEST: WHOLE | INT8,
 }
-PARTS = ("Products", "Quantizing inputs", "Rest of the layers", "Output head", "All else", "Total")
+PARTS = ("Products", "Quantizing inputs", "Rest of the layers", "All else", "Total")
+
+
+class Compiled:
+    """A model whose one-token step is a single graph, which takes a cache of fixed size."""
+
+    def __init__(self, model):
+        self.model, self.step = model, torch.compile(model, fullgraph=True)
+        self.cache = transformers.StaticCache(config=model.config, max_cache_len=64)
+
+    def __call__(self, tokens, use_cache, past_key_values=None):
+        if past_key_values is None:
+            self.cache.reset()
+        run = self.model if past_key_values is None else self.step
+        return run(tokens.contiguous(), use_cache=use_cache, past_key_values=self.cache)
 
 
 def speeds(models, prompt, thread_counts):
@@ -39,7 +54,7 @@ def speeds(models, prompt, thread_counts):
     best = Counter()
     for _ in range(ROUNDS):
         for name, model in models.items():
-            for threads in thread_counts:
+            for threads in thread_counts[name]:
                 settle()
                 with torch_threads(threads):
                     speed = 1 / statistics.median(token_times(model, prompt, STEPS))
@@ -47,39 +62,36 @@ def speeds(models, prompt, thread_counts):
     return best
 
 
-def breakdown(model, prompt):
+def profile(model, prompt):
     """The median milliseconds of each of `PARTS` in a step."""
-    spent, head = Counter(), model.get_output_embeddings()
+    spent = Counter()
 
-    def timed(function, part):
+    def timed(owner, name, part):
+        function = getattr(owner, name)
+
         def call(*arguments):
             start = time.perf_counter()
             result = function(*arguments)
             spent[part] += time.perf_counter() - start
             return result
 
-        return call
+        return mock.patch.object(owner, name, call)
 
-    def head_alone(x, forward=head.forward):
-        before = spent.copy()
-        result = forward(x)
-        spent["matmul"], spent["quantize"] = before["matmul"], before["quantize"]
-        return result
-
-    quantized = [each for each in model.modules() if isinstance(each, QuantizedLinear)]
-    layers = [each for each in quantized or linear_layers(model).values() if each is not head]
-    patches = [(layer, "forward", timed(layer.forward, "layers")) for layer in layers]
-    patches += [(head, "forward", timed(head_alone, "head"))]
-    patches += [(_linear, f, timed(getattr(_linear, f), f)) for f in ("matmul", "quantize")]
+    patches = [timed(owner, "host_product", "products") for owner in (_linear, _products)]
+    patches.append(timed(_products, "_quantized", "quantizing"))
+    if isinstance(model, Compiled):  # torch's dispatch of the operator counts as all else
+        patches += [timed(_operators, name, "layers") for name in ("find", "product")]
+    else:
+        layers = [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
+        patches += [timed(layer, "forward", "layers") for layer in layers]
     steps = []
     with ExitStack() as stack:
         for patch in patches:
-            stack.enter_context(mock.patch.object(*patch))
+            stack.enter_context(patch)
         for total in token_times(model, prompt, STEPS + 1):
-            products = spent["matmul" if quantized else "layers"]
-            rest = spent["layers"] - products - spent["quantize"]
-            other = total - spent["layers"] - spent["head"]
-            steps.append((products, spent["quantize"], rest, spent["head"], other, total))
+            inner, layers = spent["products"] or spent["layers"], spent["layers"]
+            quantizing = spent["quantizing"]
+            steps.append((inner - quantizing, quantizing, layers - inner, total - layers, total))
             spent.clear()
     # The first step's counters also hold the prompt.
     return [1e3 * statistics.median(part) for part in zip(*steps[1:], strict=True)]
@@ -94,44 +106,34 @@ def print_table(header, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    source = parser.parse_args().model
-    model, tokenizer = load_language_model(source)
+    parser.add_argument("--compiled", action="store_true", help="only the best, and it compiled")
+    options = parser.parse_args()
+    model, tokenizer = load_language_model(options.model)
     prompt = torch.tensor(tokenizer.encode(PROMPT))
     models = {"float32": model}
-    for name, options in VARIANTS.items():
-        models[name] = quantize_model(sharing_weights(model), **options)
+    for name in [BEST] if options.compiled else VARIANTS:
+        models[name] = quantize_model(sharing_weights(model), **VARIANTS[name])
+    counts = dict.fromkeys(models, sorted({THREADS, 1}))
+    if options.compiled:  # each number of threads would be a graph of its own
+        models["The same, compiled"], counts["The same, compiled"] = Compiled(models[BEST]), [1]
 
-    counts = sorted({THREADS, 1}, reverse=True)
     speed = speeds(models, prompt, counts)
-    best = {name: max(counts, key=lambda threads: speed[name, threads]) for name in models}
-    baseline = speed["float32", best["float32"]]
-    print(
-        f"{source} on {processor()}, with torch {torch.__version__} and qarray's threads at "
-        f"{THREADS}.\nTokens per second, greedy, one sequence:\n"
-    )
-    print_table(
-        ["Linear layers", *(f"torch's threads: {n}" for n in counts), "Best over float32's best"],
-        [
-            [
-                name,
-                *(f"{speed[name, threads]:.1f}" for threads in counts),
-                f"{speed[name, best[name]] / baseline:.2f}×",
-            ]
-            for name in models
-        ],
-    )
-
+    best = {name: max(counts[name], key=lambda threads: speed[name, threads]) for name in models}
     rows = []
     for name, each in models.items():
         settle()
         with torch_threads(best[name]):
-            rows.append([name, *(f"{part:.1f}" for part in breakdown(each, prompt))])
+            parts = [f"{part:.1f}" for part in profile(each, prompt)]
+        tokens = speed[name, best[name]]
+        ratio = f"{tokens / speed['float32', best['float32']]:.2f}×"
+        rows.append([name, str(best[name]), f"{tokens:.1f}", ratio, *parts])
     print(
-        "\nMilliseconds per token, at each row's better setting. The first three columns are the\n"
-        "linear layers other than the head. *All else* is attention, norms, activation functions\n"
-        "and the model's own Python, which quantizing leaves as they are.\n"
+        f"{options.model} on {processor()}, with torch {torch.__version__} and qarray's threads at "
+        f"{THREADS}.\nGreedy, one sequence, over float32 in eager torch. The last five columns are "
+        "milliseconds per token,\nfrom a run with timers in it. *All else* is attention, norms and "
+        "the model's own Python.\n"
     )
-    print_table(["Linear layers", *PARTS], rows)
+    print_table(["Weights", "torch's threads", "Tokens per second", "Over float32", *PARTS], rows)
 
 
 if __name__ == "__main__":

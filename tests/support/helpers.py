@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import qarray as qa
+from qarray.testing import diff
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32_MAX = np.finfo(np.float32).max
@@ -67,4 +68,7 @@ def assert_same_array(got, want):
         if getattr(want, name) is None:
             assert getattr(got, name) is None, name
         else:
-            assert_same_bits(getattr(got, name), getattr(want, name))
+            try:
+                assert_same_bits(getattr(got, name), getattr(want, name))
+            except pytest.fail.Exception as failure:
+                pytest.fail(f"{name}: {failure}\n{diff(got, want)}")

@@ -9,6 +9,7 @@ import pytest
 import qarray as qa
 from qarray._scheme import element_of
 from qarray._scheme.blocks import grid_shape, spread
+from qarray.testing import assert_product, diff, hard_inputs
 
 from ...support.helpers import (
     FLOAT32_MAX,
@@ -187,3 +188,13 @@ def test_odd_block_sizes(target, block):
     q = target.check_codec(varied(3, 5000), qa.Scheme("int4", block=block, scale="float16"))
     for rows in 1, 9:
         target.check_matmul(normal(rows, 5000), q.T)
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp8", "q4_1"])
+def test_the_hard_inputs_that_kernel_authors_get(target, scheme):
+    activations = normal(1, 96)
+    for name, x in hard_inputs((5, 96), scheme).items():
+        q = target.quantize(x, scheme)
+        found = diff(q, REFERENCE.quantize(x, scheme), x)
+        assert found.equal, f"{name}: {found}"
+        assert_product(target.matmul(activations, q.T), activations, q.T)
