@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import statistics
 import time
 from collections import Counter
@@ -41,12 +42,14 @@ class Compiled:
     def __init__(self, model):
         self.model, self.step = model, torch.compile(model, fullgraph=True)
         self.cache = transformers.StaticCache(config=model.config, max_cache_len=64)
+        new = "cache" in inspect.signature(model.forward).parameters
+        self.keyword = "cache" if new else "past_key_values"
 
-    def __call__(self, tokens, use_cache, past_key_values=None):
-        if past_key_values is None:
+    def __call__(self, tokens, use_cache, **filled):
+        if not filled:
             self.cache.reset()
-        run = self.model if past_key_values is None else self.step
-        return run(tokens.contiguous(), use_cache=use_cache, past_key_values=self.cache)
+        run = self.step if filled else self.model
+        return run(tokens, use_cache=use_cache, **{self.keyword: self.cache})
 
 
 def speeds(models, prompt, thread_counts):
@@ -78,7 +81,7 @@ def profile(model, prompt):
         return mock.patch.object(owner, name, call)
 
     patches = [timed(owner, "host_product", "products") for owner in (_linear, _products)]
-    patches.append(timed(_products, "_quantized", "quantizing"))
+    patches.append(timed(_products._Quantizer, "__call__", "quantizing"))
     if isinstance(model, Compiled):  # torch's dispatch of the operator counts as all else
         patches += [timed(_operators, name, "layers") for name in ("find", "product")]
     else:

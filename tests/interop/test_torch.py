@@ -42,6 +42,16 @@ def test_the_output_has_the_type_of_a_strided_input(dtype):
     torch.testing.assert_close(layer(x), (x.double() @ w.T + layer.bias).to(dtype))
 
 
+def test_an_input_that_changes_in_place_is_quantized_again_and_a_nan_is_reported():
+    layer, x = layer_of(activations="int8_b32"), tensor(1, 64)
+    w = torch.from_numpy(layer.weight.unshuffle().dequantize())
+    for factor in 1, 1, -2, 0:
+        seen = torch.from_numpy(qa.quantize(x.mul_(factor), "int8_b32").dequantize())
+        assert_close(layer(x), seen @ w.T + layer.bias)
+    with pytest.raises(ValueError, match="holds nan"):
+        layer(x / 0)
+
+
 def test_bad_layers_and_inputs_are_explained():
     layer, q = layer_of(), qa.quantize(normal(4, 32), "q4_0")
     with pytest.raises(TypeError, match="weight must be a QuantizedArray"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,13 @@ from ..._array.torch_tensors import as_tensor
 from ..._common import FLOAT32, Array
 from ..._float_mode import keeps_subnormals
 from ..._ops.plans import planned
-from ..._parts import Parts
+from ..._parts import Layout, Parts
 from ..._scheme import Scheme
-from ...backends.protocol import MatmulProblem, described
+from ..._scheme.rules import HELD, auto_method, make_rule
+from ...backends.protocol import Backend, Dense, MatmulProblem, QuantizeProblem, described
 from ._weights import NUMPY_DTYPES, Weights
 
-_MOST_REMEMBERED = 1 << 16  # bytes of activations
-_last_quantized: tuple[Any, Any] = None, None
+_MOST_REMEMBERED = 1 << 14  # values of activations
 
 
 def product(
@@ -54,36 +54,56 @@ def host_product(x: Array, weights: Weights, activations: Scheme | None) -> Arra
     """
     rows = x.reshape(-1, x.shape[-1])
     key = rows.shape, rows.strides, id(activations)
-    if activations is not None:
-        rows = _quantized(rows, activations)
     if (plan := weights.plans.get(key)) is None:
         plan = _plan(rows, weights, activations)
         weights.plans = {key: plan}
-    y = plan[0]()
-    plan[1](rows, weights.shuffled, y)
+    allocate, multiply, quantizer, _ = plan
+    y = allocate()
+    multiply(quantizer(rows) if quantizer else rows, weights.shuffled, y)
     return y.reshape((*x.shape[:-1], -1))
 
 
-def _plan(
-    rows: Array | Parts, weights: Weights, activations: Any
-) -> tuple[Callable[..., Any], ...]:
-    """An allocator and a product. It keeps `activations` alive, so that their id stays theirs."""
-    backend = weights.shuffled.backend
-    problem = MatmulProblem((), described(rows), described(weights.shuffled), FLOAT32)
+def _plan(rows: Array, weights: Weights, activations: Scheme | None) -> tuple[Any, ...]:
+    """It ends with `activations`, to keep them alive, so that their id stays theirs."""
+    backend, dense, quantizer = weights.shuffled.backend, Dense.of(rows), None
+    if activations is not None:
+        key = "layer's inputs", backend, dense, activations
+        quantizer = planned(key, _Quantizer, *key[1:])
+    left = quantizer.layout if quantizer else dense
+    problem = MatmulProblem((), left, described(weights.shuffled), FLOAT32)
     multiply = planned(("layer", backend, problem), backend.plan_matmul, problem)
-    return backend.allocator((rows.shape[0], weights.shape[0]), FLOAT32), multiply, activations
+    return (
+        backend.allocator((len(rows), weights.shape[0]), FLOAT32),
+        multiply,
+        quantizer,
+        activations,
+    )
 
 
-def _quantized(rows: Array, scheme: Scheme) -> Parts:
-    """Neighbouring layers, such as a query, a key and a value, often get the same few rows."""
-    global _last_quantized
-    if rows.nbytes > _MOST_REMEMBERED:
-        return quantize(rows, scheme)._operand
-    key, (last, parts) = (scheme, rows.shape, rows.tobytes()), _last_quantized
-    if key != last:
-        parts = quantize(rows, scheme)._operand
-        _last_quantized = key, parts
-    return parts
+class _Quantizer:
+    """`quantize` for one description of rows, with all that does not depend on them worked out.
+
+    Neighbouring layers, such as a query, a key and a value, often get the same few rows in turn.
+    """
+
+    def __init__(self, backend: Backend, rows: Dense, scheme: Scheme) -> None:
+        self.layout = layout = Layout.in_rows(scheme, rows.shape, FLOAT32)
+        size = math.prod(layout.block_shape)
+        rule = make_rule(scheme, auto_method(scheme), FLOAT32, False, False, size)
+        self._fill = backend.plan_quantize(QuantizeProblem(rows, layout, rule, None, True))
+        self._pieces, self._few = layout.stored().items(), layout.size <= _MOST_REMEMBERED
+        self._last: tuple[Any, Any] = None, None
+
+    def __call__(self, rows: Array) -> Parts:
+        if not self._few:
+            return quantize(rows, self.layout.scheme)._operand
+        content, (last, parts) = rows.tobytes(), self._last
+        if content != last:
+            parts = Parts(self.layout, **{name: np.empty(*piece) for name, piece in self._pieces})
+            if self._fill(rows, parts, None) != HELD:  # there may be something to report
+                return quantize(rows, self.layout.scheme)._operand
+            self._last = content, parts
+        return parts
 
 
 def lookup(indices: torch.Tensor, weights: Weights, dtype: torch.dtype) -> torch.Tensor:
