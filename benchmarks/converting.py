@@ -1,18 +1,15 @@
-"""Convert a model to NVFP4 by each rule, load it in transformers and score it against the original.
+"""Load compressed-tensors folders in transformers, and score them against the original model.
 
-python benchmarks/converting.py --text text.txt [--importance FILE] [--tokens 2048] [MODEL]
+python benchmarks/converting.py FOLDER [FOLDER ...] --texts FILE [FILE ...] [--model MODEL]
 
-qarray only writes the folders here: transformers and compressed-tensors read and run them.
+qarray takes no part here: transformers and compressed-tensors read and run every folder.
 """
 
 import argparse
-import tempfile
 from pathlib import Path
 
 import torch
 import transformers
-
-from qarray._cli import main as qarray
 
 CONTEXT = 512
 
@@ -28,43 +25,33 @@ def load(folder):
 
 
 @torch.no_grad()
-def log_probabilities(model, window):
-    return model(window[None], use_cache=False).logits[0].log_softmax(-1)
+def log_probabilities(model, windows):
+    return torch.cat([model(w[None], use_cache=False).logits[0].log_softmax(-1) for w in windows])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", type=Path, required=True, help="UTF-8 text to score")
-    parser.add_argument("--importance", help="from qarray evaluate --save-importance")
+    parser.add_argument("folders", nargs="+")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--texts", type=Path, nargs="+", required=True, help="UTF-8 texts to score")
     parser.add_argument("--tokens", type=int, default=2048)
     options = parser.parse_args()
-    rules = [["--method", "peak"], ["--method", "search"]]
-    if options.importance:
-        rules.append(["--importance", options.importance])
-
-    text, original, rows = options.text.read_text("utf-8-sig"), load(options.model), []
-    expected = []
-    for rule in rules:
-        with tempfile.TemporaryDirectory() as folder:
-            if status := qarray(["convert", options.model, folder, "--scheme", "nvfp4", *rule]):
-                raise SystemExit(status)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-            tokens = torch.tensor(tokenizer.encode(text, verbose=False)[: options.tokens])
-            windows, converted = tokens.split(CONTEXT), load(folder)
-            expected = expected or [log_probabilities(original, window) for window in windows]
-            divergence = agreed = 0
-            for window, want in zip(windows, expected, strict=True):
-                got = log_probabilities(converted, window)
-                divergence += float((want.exp() * (want - got)).sum())
-                agreed += int((want.argmax(-1) == got.argmax(-1)).sum())
-        label = " ".join(rule) if rule[0] == "--method" else rule[0]
-        rows.append(f"| `{label}` | {divergence / len(tokens):.3f} | {agreed / len(tokens):.1%} |")
-    print(
-        f"{len(tokens)} tokens\n| Rule | KL, nats | Same top token |\n|---|--:|--:|",
-        *rows,
-        sep="\n",
+    tokenizer, original = (
+        transformers.AutoTokenizer.from_pretrained(options.model),
+        load(options.model),
     )
+    texts = [tokenizer.encode(path.read_text("utf-8-sig"), verbose=False) for path in options.texts]
+    texts = [torch.tensor(tokens[: options.tokens]).split(CONTEXT) for tokens in texts]
+    expected = [log_probabilities(original, windows) for windows in texts]
+    print(f"KL (same top token) on {' and '.join(map(str, options.texts))}")
+    for folder in options.folders:
+        converted, cells = load(folder), []
+        for windows, want in zip(texts, expected, strict=True):
+            got = log_probabilities(converted, windows)
+            divergence = (want.exp() * (want - got)).sum(-1).mean()
+            agreed = (want.argmax(-1) == got.argmax(-1)).float().mean()
+            cells.append(f"{divergence:.4f} ({agreed:.1%})")
+        print(f"| {folder} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import html
 import importlib
+import shutil
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 # Colours are inherited or translucent, so one style is legible on light and dark pages.
 CELL_STYLE = "padding:2px 10px;border:0;border-bottom:1px solid #8884;background:none;color:inherit"
@@ -56,3 +58,33 @@ def optional_module(name: str, extra: str, purpose: str) -> Any:
             f"{purpose} needs {error.name or name}, which is not installed; "
             f'run pip install ".[{extra}]" in a clone of qarray'
         ) from error
+
+
+_BAR = 20
+
+
+class Progress:
+    """A bar on standard error, drawn only on a terminal or in a notebook, and erased at the end."""
+
+    def __init__(self, total: int = 1) -> None:
+        self._total, self._done, self._drawn = max(total, 1), 0, 0
+
+    def start(self, label: str, work: int) -> None:
+        """Show what is finished so far, and begin a step that counts `work` of the total."""
+        self.show(label, self._done / self._total)
+        self._done += work
+
+    def show(self, label: str, share: float) -> None:
+        self._draw(f"[{'#' * int(share * _BAR):{_BAR}}] {share:4.0%} {printable(label)}")
+
+    def _draw(self, line: str) -> None:
+        if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
+            line = line[: shutil.get_terminal_size().columns - 1]
+            print(f"\r{line:{self._drawn}}", end="\r", file=sys.stderr, flush=True)
+            self._drawn = len(line)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._draw("")

@@ -8,7 +8,9 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .._common import unknown_name
 from .._files.converting import choose_target, convert, refuse_destroying
@@ -18,9 +20,8 @@ from .._files.recipes import Recipe
 from .._files.writing import WRITERS
 from .._ops.quantize import METHODS
 from .._scheme import Scheme, as_scheme, presets
-from .._text import byte_size, printable
+from .._text import Progress, byte_size, optional_module, printable
 from . import sources
-from .progress import Progress
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +50,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="weights for the search, from `qarray evaluate --save-importance` or llama-imatrix",
     )
+    parser.add_argument(
+        "--calibration",
+        metavar="FILE",
+        help="UTF-8 text to run the model on, for rounding with error feedback (needs torch)",
+    )
+    parser.add_argument(
+        "--calibration-tokens",
+        metavar="N",
+        type=int,
+        default=16384,
+        help="the most tokens of it to use (default: %(default)s)",
+    )
     sources.add_tensor_filter(parser)
     parser.add_argument(
         "--embeddings", action="store_true", help="quantize embeddings and the output head too"
@@ -74,9 +87,11 @@ def run(options: argparse.Namespace) -> int:
         refuse_destroying(path, [file])
     recipe = Recipe(scheme, options.method, importance, wanted, options.embeddings, mix, overrides)
     target = choose_target(path, recipe, format=options.format, overwrite=options.overwrite)
+    calibrate = None if options.calibration is None else _calibration(options, path)
     source = sources.locate(options.source)
     with Progress() as progress, _stopping_cleanly():
-        done = convert(source, target, recipe, progress.show)
+        calibrate = calibrate and partial(calibrate, source, progress.show)
+        done = convert(source, target, recipe, progress.show, calibrate)
     label = options.scheme + " or its overrides" * bool(overrides)
     print(
         printable(
@@ -85,6 +100,20 @@ def run(options: argparse.Namespace) -> int:
         )
     )
     return 0
+
+
+def _calibration(options: argparse.Namespace, target: Path) -> Any:
+    """`calibrate`, with its text."""
+    if options.importance is not None:
+        raise ValueError("--calibration finds the importance itself; drop --importance")
+    if (tokens := options.calibration_tokens) < 1:
+        raise ValueError(f"--calibration-tokens is {tokens}, but must be at least 1")
+    text = sources.read_text(options.calibration, "--calibration")
+    refuse_destroying(target, [Path(options.calibration).expanduser()])
+    optional_module("torch", "torch", "--calibration has to run the model, which")
+    from ..interop.torch._calibration_files import calibrate
+
+    return partial(calibrate, text, tokens)
 
 
 def _override(text: str) -> tuple[re.Pattern[str], Scheme]:

@@ -57,3 +57,10 @@ def tensor_filter(pattern: str, flag: str = "--tensors") -> re.Pattern[str]:
         raise ValueError(
             f"{flag} {pattern!r} is not a regular expression ({error}); write '.*' for any text"
         ) from None
+
+
+def read_text(path: str, flag: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{flag} {path} is not UTF-8 text ({error.reason}); convert it") from None

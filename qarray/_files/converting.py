@@ -14,7 +14,7 @@ from .containers import folders
 from .entries import Entry
 from .formats.engines import ACTIVATION_SCALE
 from .reading import open_model
-from .recipes import Recipe, apply_recipe
+from .recipes import Calibrate, Recipe, apply_recipe
 from .templates import Template, refuse_transforms, template_of
 from .writing import format_of, write, writer_of
 
@@ -63,7 +63,11 @@ def choose_target(
 
 
 def convert(
-    source: Path, target: Target, recipe: Recipe, report: Report = lambda *_: None
+    source: Path,
+    target: Target,
+    recipe: Recipe,
+    report: Report = lambda *_: None,
+    calibrate: Calibrate | None = None,
 ) -> Converted:
     writer = writer_of(target.format)
     if recipe.importance is not None:
@@ -82,7 +86,7 @@ def convert(
         # In a model that was never quantized, such a name is a parameter's.
         if writer.needs and (like.settings or any(entry.layout for entry in entries.values())):
             entries = _without_activation_scales(entries)
-        planned, count = apply_recipe(recipe, entries, like, writer)
+        planned, count = apply_recipe(recipe, entries, like, writer, calibrate)
         if writer.needs and not writer.has_needs(like):
             _warn(
                 f"{source} has no {writer.needs}, so {target.path} gets its tensors under their "

@@ -24,6 +24,18 @@ from .templates import Template
 from .writing import Writer
 
 
+class Job(NamedTuple):
+    """A tensor that is to be quantized."""
+
+    values: Callable[[], Array]
+    quantized: Callable[..., QuantizedArray]  # takes any Hessian
+    multiplies: bool  # if not, it may be an embedding
+
+
+# Runs the model in a file or a folder, and does those of the jobs that it has inputs for.
+Calibrate = Callable[[Mapping[str, Job]], Mapping[str, QuantizedArray]]
+
+
 class Recipe(NamedTuple):
     scheme: Scheme
     method: str = "auto"
@@ -35,7 +47,11 @@ class Recipe(NamedTuple):
 
 
 def apply_recipe(
-    recipe: Recipe, entries: Mapping[str, Entry], source: Template, writer: Writer
+    recipe: Recipe,
+    entries: Mapping[str, Entry],
+    source: Template,
+    writer: Writer,
+    calibrate: Calibrate | None = None,
 ) -> tuple[dict[str, Entry], int]:
     """The target's entries, which quantize when they are read, and how many it selects."""
     chosen = _choose(recipe, entries, source, writer)
@@ -52,14 +68,18 @@ def apply_recipe(
             members, own = [entries[name] for name in group], fresh[group[0]].scheme
             find = partial(_global_scale, recipe._replace(scheme=own), members)
             shared |= dict.fromkeys(group, cache(find))
-    planned = dict(entries)
+    planned, jobs = dict(entries), {}
     for name, entry in entries.items():
         if name in fresh:
             its = recipe._replace(scheme=fresh[name].scheme)
             read = partial(_quantized, name, entry, its, importance.get(name), shared.get(name))
             planned[name] = Entry(entry.shape, fresh[name].dtype, read, fresh[name])
+            multiplies = is_quantizable(name, entry, source, embeddings=False)
+            jobs[name] = Job(partial(_values, entry), read, multiplies)
         elif entry.layout and _misfit(writer, name, entry):
             planned[name] = Entry(entry.shape, entry.dtype, partial(_values, entry))
+    for name, array in (calibrate(jobs) if calibrate and jobs else {}).items():
+        planned[name] = planned[name]._replace(read=partial(lambda done: done, array))
     return planned, len(chosen)
 
 
@@ -165,12 +185,18 @@ def _quantized(
     recipe: Recipe,
     importance: Array | None,
     global_scale: Callable[[], Any] | None,
+    hessian: Any = None,
 ) -> QuantizedArray:
     outer = global_scale() if global_scale else None
     values = _values(entry)
     try:
         return quantize(
-            values, recipe.scheme, method=recipe.method, importance=importance, global_scale=outer
+            values,
+            recipe.scheme,
+            method=recipe.method,
+            importance=importance,
+            global_scale=outer,
+            hessian=hessian,
         )
     except ValueError as error:
         if np.isfinite(_peak(values)):

@@ -24,7 +24,7 @@ from .._scheme.candidates import trials
 from .._scheme.rules import Rounding, Rule, make_rule
 from ..backends.protocol import Backend, Dense, QuantizeProblem, Trials
 from . import quantize as ordinary
-from .hessian import Factors, Hessian
+from .hessian import Factors, Hessian, Hessians
 from .plans import planned
 from .supplied import Supplied
 
@@ -51,42 +51,53 @@ def quantize(
         raise ValueError("hessian chooses every code, so rounding='stochastic' cannot; drop one")
     backend, axis = backends.for_array(x), check_axis(axis, x.ndim)
     values = as_lines(x, axis)
-    if not isinstance(hessian, Hessian):
+    if not isinstance(hessian, Hessian | Hessians):
         hessian = Hessian(hessian, backend, values.shape[-1])
+    hessians = hessian if isinstance(hessian, Hessians) else [hessian]
     searches = isinstance(method, str) and method in ("auto", "search")
     searches = searches and not (supplied and supplied.scales is not None)
     if searches:
-        importance = hessian.importance.reshape([-1 if i == axis else 1 for i in range(x.ndim)])
+        shape = [x.shape[i] if i == axis else 1 if i else len(hessians) for i in range(x.ndim)]
+        importance = np.reshape([each.importance for each in hessians], shape)
     first = ordinary.quantize(x, scheme, axis, method, importance, supplied, checked, rounding)
     if x.size:
         with backend.active(), np.errstate(all="ignore"):
-            _improve(backend, values, first.lines(), hessian, searches)
+            _improve(backend, values, first.lines(), hessians, searches)
     return first
 
 
-def _improve(backend: Backend, x: Array, out: Parts, hessian: Hessian, searches: bool) -> None:
+def _improve(
+    backend: Backend, x: Array, out: Parts, hessians: list[Hessian], searches: bool
+) -> None:
+    """Each of `hessians` serves an equal run of the lines."""
     *others, length = out.shape
     *height, width = map(min, out.block_shape, out.shape)
     tries = searches and math.prod(height) == 1 and width <= LONGEST_TRIED
-    factors = hessian.factors(width if tries else None, GROUP)
-    rows = math.prod(others)
-    x, rounded = x.reshape(rows, length), backend.empty((rows, length), FLOAT32)
+    x = x.reshape(math.prod(others), length)
+    rounded, rows = backend.empty(x.shape, FLOAT32), len(x) // len(hessians)
     given = make_rule(out.scheme, "given", out.dtype, True, out.affine is not None)
-    order, inverse = map(backend.from_host, (factors.order, np.argsort(factors.order)))
-
     count = ceil_div(rows, ceil_div(rows, max(SLAB_VALUES // length, 1024)))
-    for top in range(0, rows, count):
-        slab = range(top, min(top + count, rows))
-        columns = backend.empty((length, len(slab)), FLOAT32)
-        bands = [slice(at, at + BAND) for at in range(0, len(slab), BAND)]
-        for band in bands:
-            columns[:, band] = x[top : slab.stop][band].take(order, axis=1).T
-        terms = (_Tried if tries else _Terms)(backend, out, slab)
-        _round_in_turn(backend, columns, factors, terms, given.value_limit)
-        terms.keep()
-        for band in bands:
-            rounded[top : slab.stop][band] = columns[:, band].take(inverse, axis=0).T
+    for start, hessian in zip(range(0, len(x), rows), hessians, strict=True):
+        factors = hessian.factors(width if tries else None, GROUP)
+        for top in range(start, start + rows, count):
+            stop = min(top + count, start + rows)
+            terms = (_Tried if tries else _Terms)(backend, out, range(top, stop))
+            _round_slab(backend, x[top:stop], rounded[top:stop], factors, terms, given.value_limit)
     _fill(backend, rounded.reshape(out.shape), out, given)
+
+
+def _round_slab(
+    backend: Backend, x: Array, rounded: Array, factors: Factors, terms: _Terms, limit: float
+) -> None:
+    order, inverse = map(backend.from_host, (factors.order, np.argsort(factors.order)))
+    columns = backend.empty(x.shape[::-1], FLOAT32)
+    bands = [slice(at, at + BAND) for at in range(0, len(x), BAND)]
+    for band in bands:
+        columns[:, band] = x[band].take(order, axis=1).T
+    _round_in_turn(backend, columns, factors, terms, limit)
+    terms.keep()
+    for band in bands:
+        rounded[band] = columns[:, band].take(inverse, axis=0).T
 
 
 def _round_in_turn(

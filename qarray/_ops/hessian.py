@@ -61,6 +61,7 @@ class Hessian:
         If `block` is None, all columns are sorted, and cut into groups of `group`.
         """
         if (key := block or -group) not in self._factors:
+            self._factors.clear()
             length = len(self.importance)
             pieces = np.split(np.arange(length), range(block or length, length, block or length))
             pieces.sort(key=lambda piece: -self.importance[piece].sum())
@@ -98,6 +99,10 @@ class Hessian:
             "hessian is far from positive semidefinite, so it is not X.T @ X of any inputs; "
             "sum that product in float32 or float64, and do not invert or factor it"
         )
+
+
+class Hessians(list[Hessian]):
+    """One for each matrix of a stack that is packed along its last axis, as experts need."""
 
 
 def _damped(diagonal: Array) -> tuple[Array, Array]:

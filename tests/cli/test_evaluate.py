@@ -11,28 +11,15 @@ import qarray as qa
 from qarray import backends
 from qarray._cli import main
 from qarray.backends.reference import ReferenceBackend
-
-from ..support.language_models import VOCABULARY, random_tokens, tiny_llama, torch, transformers
-
-tokenizers = pytest.importorskip("tokenizers")
-
+from qarray.interop.torch import _ranking as qt
 from qarray.interop.torch import gather_importance, quantize_model
 from qarray.interop.torch._evaluation import start_token, token_times, windows
 
+from ..support.language_models import random_tokens, tiny_llama, torch
+from ..support.tokenizers import word_tokenizer, words
+
 TOKENS = random_tokens(100)
 SMALL = ("--tokens", 40, "--context", 24, "--generate", 0)
-
-
-def words(tokens):
-    return " ".join(f"w{token:02}" for token in tokens.tolist())
-
-
-def word_tokenizer(template="$A"):
-    vocabulary = {f"w{token:02}": token for token in range(VOCABULARY)}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w00"))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    core.post_processor = tokenizers.processors.TemplateProcessing(template, None, [("w01", 1)])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="w01")
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +87,26 @@ def test_the_figures_follow_their_definitions(evaluate):
     assert dense["nbytes"] == 4 * models[0].num_parameters()
     assert q4_0["bits_per_value"] == 4.5
     assert dense["nbytes"] - q4_0["nbytes"] == (4 * 64 * 64 + 3 * 64 * 128) * (32 - 4.5) / 8
+
+
+def test_feedback_is_the_same_from_the_command_and_from_python(evaluate):
+    options = ("--schemes", "q4_0:importance,q4_0:feedback", "--calibration-tokens", 50, "--json")
+    report = json.loads(evaluate(*options)[1])
+    model, schemes = tiny_llama().train(), ["q4_0:importance", "q4_0:feedback"]
+    sizes = {"tokens": 40, "calibration_tokens": 50, "context": 24}
+    for source, more in ("model", {}), (model, {"tokenizer": word_tokenizer()}):
+        ranking = qt.evaluate(source, words(TOKENS), schemes, **sizes, **more)
+        assert [row._asdict() for row in ranking.rows] == report["schemes"]
+    assert model.training and "Quantized" not in repr(model)
+    assert "50 others for calibration" in repr(ranking)
+
+    batches = [TOKENS[None, a:b] for a, b in ((41, 65), (65, 89), (89, 91))]
+    p, q = map(
+        log_probabilities, (tiny_llama(), quantize_model(tiny_llama(), "q4_0", calibration=batches))
+    )
+    assert ranking.rows[2].kl == pytest.approx((p.exp() * (p - q)).sum().item() / 40, rel=1e-4)
+    with pytest.raises(ValueError, match=r"^text has 100 tokens, but tokens 4096"):
+        qt.evaluate("model", words(TOKENS))
 
 
 def test_the_table_is_ranked_and_timed_with_progress(evaluate, monkeypatch):
@@ -171,11 +178,10 @@ def test_what_is_not_a_whole_language_model_is_refused(evaluate, model, message)
 
 
 @pytest.mark.slow
-def test_cb4_with_importance_keeps_a_real_model_far_closer_than_q4_0(tmp_path, capsys):
-    (text := tmp_path / "text").write_text(" ".join(topics.values()), encoding="utf-8")
-    (other := tmp_path / "other").write_text(topics["types"], encoding="utf-8")
-    options = ["--text", str(text), "--calibration", str(other), "--generate", "0", "--json"]
-    options += ["--schemes", "q4_0,cb4:importance"]
-    assert main(["evaluate", "HuggingFaceTB/SmolLM2-135M-Instruct", *options]) == 0
-    _, q4_0, cb4 = json.loads(capsys.readouterr().out)["schemes"]
-    assert cb4["kl"] <= 0.3 * q4_0["kl"]
+def test_feedback_keeps_a_real_model_far_closer_than_importance_and_that_than_q4_0():
+    _, q4_0, weighted, fed = qt.evaluate(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", " ".join(topics.values()),
+        "q4_0 cb4:importance cb4:feedback", calibration=topics["types"], calibration_tokens=8192,
+    ).rows  # fmt: skip
+    assert weighted.kl <= 0.3 * q4_0.kl
+    assert fed.kl <= 0.027

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 from ..._text import optional_module
 from ._linear import QuantizedLinear
 
-PROMPT_TOKENS = 16
+PROMPT_TOKENS, USUAL_CONTEXT = 16, 512
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version and model
 _ROWS = 16  # of log-probabilities at a time, which keeps the temporaries in cache
 
@@ -27,19 +28,27 @@ class Score(NamedTuple):
     agreement: float
 
 
-def load_language_model(source: str) -> tuple[torch.nn.Module, Any]:
+def load_language_model(source: str, **where: str) -> tuple[torch.nn.Module, Any]:
     """The model in float32, and its tokenizer. No code from `source` is run."""
     transformers = optional_module("transformers", "torch", "evaluating a model")
     transformers.logging.disable_progress_bar()
+    path = Path(source, *where.values())
     try:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **where)
+        with torch.device("meta"):
+            _check_size(
+                transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False), path
+            )
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **where
         )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source, trust_remote_code=False, **where
+        )
     except Exception as error:  # these have no common base, and run to paragraphs
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise ValueError(
-            f"{source}: transformers cannot load it as a causal language model: {reason}"
+            f"{path}: transformers cannot load it as a causal language model: {reason}"
         ) from error
     if missing := sorted(loading["missing_keys"]):  # transformers makes up random ones
         raise ValueError(
@@ -47,6 +56,15 @@ def load_language_model(source: str) -> tuple[torch.nn.Module, Any]:
             "pass the float checkpoint of a causal language model"
         )
     return model.eval(), tokenizer
+
+
+def _check_size(skeleton: Any, path: Path) -> None:
+    """transformers would fill the memory with made-up weights before it reports them missing."""
+    count = skeleton.num_parameters()
+    files = path.parent.glob("*.gguf") if path.is_file() else path.glob("*")
+    stored = sum(file.stat().st_size for file in files if file.is_file())  # 0 for a hub's name
+    if stored and count > 8 * stored:
+        raise ValueError(f"its settings describe {count:,} weights, far more than its files hold")
 
 
 def windows(tokens: Sequence[int], context: int, start: int | None) -> list[torch.Tensor]:
@@ -58,6 +76,14 @@ def windows(tokens: Sequence[int], context: int, start: int | None) -> list[torc
         torch.tensor([tokens[at - 1] if start is None else start, *tokens[at : at + context]])
         for at in range(1, len(tokens), context)
     ]
+
+
+def batches_of(windows: Sequence[torch.Tensor]) -> list[dict[str, Any]]:
+    return [{"input_ids": window[None, :-1], "use_cache": False} for window in windows]
+
+
+def longest_context(model: Any) -> float:
+    return getattr(model.config, "max_position_embeddings", None) or math.inf
 
 
 def start_token(tokenizer: Any) -> int | None:
@@ -123,11 +149,11 @@ class Scorer:
 
     def _reference(self, own: torch.Tensor) -> torch.Tensor:
         if not self._has_reference:
-            self._file.write(own.numpy().data)
+            self._file.write(own.cpu().numpy().data)
             return own
         stored = np.empty(own.shape, np.float32)
         self._file.readinto(stored.data)
-        return torch.from_numpy(stored)
+        return torch.from_numpy(stored).to(own.device)
 
 
 @contextmanager

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from ..._common import Array
+from ._batches import check_batches, evaluating, mask_of, run, unmasked_rows
 from ._layers import linear_layers, weight_name
 
 
@@ -21,9 +23,7 @@ class _Squares:
 
     def __call__(self, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = args[0] if args else next(iter(kwargs.values()))
-        if self.mask is not None and self.mask.shape == x.shape[:-1]:
-            x = x[self.mask.to(x.device) != 0]
-        x = x.reshape(-1, x.shape[-1]).cpu().double()
+        x = unmasked_rows(x, self.mask).cpu().double()
         self.total = self.total + x.square().sum(0)
         self.rows += len(x)
 
@@ -41,29 +41,15 @@ def gather_importance(model: torch.nn.Module, batches: Iterable[Any]) -> dict[st
     weight. This is `quantize_model`'s `importance`, and `qarray.save` can write it.
     """
     layers = linear_layers(model)
-    if isinstance(batches, Mapping | torch.Tensor):
-        raise TypeError(
-            f"batches is one {type(batches).__name__}, but must hold batches; pass [batches]"
-        )
+    check_batches(batches, "batches")
     sums = {layer: _Squares() for layer in layers.values()}
-    modes = {module: module.training for module in model.modules()}
-    hooks = [layer.register_forward_pre_hook(sums[layer], with_kwargs=True) for layer in sums]
-    try:
-        model.eval()
-        with torch.no_grad():
-            for batch in batches:
-                mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-                for squares in sums.values():
-                    squares.mask = mask
-                if isinstance(batch, Mapping):
-                    model(**batch)
-                else:
-                    model(*batch if isinstance(batch, tuple | list) else [batch])
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, training in modes.items():
-            module.training = training
+    with ExitStack() as hooks, evaluating(model):
+        for layer, squares in sums.items():
+            hooks.enter_context(layer.register_forward_pre_hook(squares, with_kwargs=True))
+        for batch in batches:
+            for squares in sums.values():
+                squares.mask = mask_of(batch)
+            run(model, batch)
 
     importance = {}
     for name, layer in layers.items():

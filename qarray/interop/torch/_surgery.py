@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..._array import QuantizedArray, quantize
+from ..._common import warn
 from ..._ops.inputs import host_array
 from ..._scheme import Scheme
+from ..._text import Progress
+from ._calibration import Report, quantize_in_turn
 from ._layers import Choice, Layer, LayerFilter, Schemes, weight_name
 from ._replacing import replace_layers, replacements_for
 
@@ -24,6 +26,7 @@ def quantize_model(
     method: str = "auto",
     importance: Mapping[str, Any] | None = None,
     activations: Scheme | str | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> torch.nn.Module:
     """Quantize `model`'s linear layers and experts in place, on their devices, and return `model`.
 
@@ -46,6 +49,9 @@ def quantize_model(
         One weight per input column under each weight's name, as from `gather_importance`.
     activations
         As for `QuantizedLinear`.
+    calibration
+        Batches of inputs, as for `gather_importance`, which turn on error feedback. Blocks are
+        quantized in turn, each on the inputs that the quantized ones before it give.
 
     Warns
     -----
@@ -58,12 +64,30 @@ def quantize_model(
     >>> quantize_model(model, "q4_0")[0]
     QuantizedLinear(in_features=64, out_features=8, bias=True, scheme=q4_0, activations=None)
     """
-    choice = Choice(model, scheme, layers)
+    with Progress() as progress:
+        options = Options(method, importance, activations, calibration)
+        quantize_choice(model, Choice(model, scheme, layers), options, progress.show)
+    return model
+
+
+class Options(NamedTuple):
+    method: str = "auto"
+    importance: Mapping[str, Any] | None = None
+    activations: Scheme | str | None = None
+    calibration: Iterable[Any] | None = None
+
+
+def quantize_choice(
+    model: torch.nn.Module, choice: Choice, options: Options, report: Report
+) -> None:
+    method, importance, activations, calibration = options
     if "" in choice.layers:
         raise ValueError(
             "model is itself a layer, which cannot be replaced in place; "
             "wrap it in torch.nn.Sequential, or make a QuantizedLinear"
         )
+    if importance is not None and calibration is not None:
+        raise ValueError("calibration finds the importance itself; drop importance")
     if importance is not None:
         products = [name for name, layer in choice.layers.items() if layer.kind != "embedding"]
         _check_coverage(importance, [weight_name(name) for name in products])
@@ -72,13 +96,19 @@ def quantize_model(
     choice.warn_if_mostly_left()
 
     replacements: dict[str, torch.nn.Module] = {}
-    for tied in _tied_groups(choice):
-        first = next(iter(tied))
-        matrix, its_scheme = tied[first].matrix, choice.schemes[first]
-        array = _quantized(matrix, list(tied), its_scheme, method, importance or {})
-        replacements |= replacements_for(tied, array, activations)
-    replace_layers(model, replacements)
-    return model
+    groups = {name: tied for tied in _tied_groups(choice) for name in tied}
+
+    def replacement(name: str, hessian: Any = None) -> torch.nn.Module:
+        if name not in replacements:
+            tied, its_scheme = groups[name], choice.schemes[name]
+            matrix = tied[name].matrix
+            array = _quantized(matrix, list(tied), its_scheme, method, importance or {}, hessian)
+            replacements.update(replacements_for(tied, array, activations))
+        return replacements[name]
+
+    if calibration is not None:
+        quantize_in_turn(model, choice.layers, calibration, replacement, report)
+    replace_layers(model, {name: replacement(name) for name in groups})
 
 
 def _tied_groups(choice: Choice) -> list[dict[str, Layer]]:
@@ -104,11 +134,9 @@ def _check_coverage(importance: Mapping[str, Any], names: list[str]) -> None:
             f"is {next(iter(importance), None)!r}; gather it from this model"
         )
     if missing:
-        warnings.warn(
+        warn(
             f"importance lacks {len(missing)} of {len(names)} weights, such as {missing[0]!r}; "
-            "their columns count alike",
-            RuntimeWarning,
-            stacklevel=3,
+            "their columns count alike"
         )
 
 
@@ -118,6 +146,7 @@ def _quantized(
     scheme: Scheme,
     method: str,
     importance: Mapping[str, Any],
+    hessian: Any,
 ) -> QuantizedArray:
     """`matrix` is the `[out, in]` or `[experts, out, in]` weights of the layers called `names`."""
     keys = [key for key in map(weight_name, names) if key in importance]
@@ -134,7 +163,7 @@ def _quantized(
                 )
         total = sum(vector[..., None, :] for vector in vectors) if vectors else None
         scheme = _for_each_matrix(scheme) if matrix.ndim > 2 else scheme
-        return quantize(matrix, scheme, method=method, importance=total)
+        return quantize(matrix, scheme, method=method, importance=total, hessian=hessian)
     except ValueError as error:
         raise ValueError(f"cannot quantize {weight_name(names[0])}: {error}") from None
 

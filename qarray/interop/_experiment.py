@@ -1,0 +1,110 @@
+"""What `evaluate` is asked and what it answers. It needs no torch, so mistakes show at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._common import as_integer, unknown_name
+from .._ops.quantize import METHODS
+from .._scheme import as_scheme, presets
+from .._text import byte_size, text_table
+
+RULES = (*METHODS, "importance", "feedback")
+DEFAULT_SCHEMES = "q8_0,q4_0,nvfp4,cb4,cb4:importance"
+
+
+def formats_of(schemes: str | Iterable[str]) -> dict[str, tuple[str, str]]:
+    """Each row's preset and rule, by its label."""
+    items, formats = [schemes] if isinstance(schemes, str) else list(schemes), {}
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError(f"schemes is {schemes!r}, but must hold names such as 'cb4:feedback'")
+    for item in " ".join(items).replace(",", " ").split():
+        name, colon, rule = item.partition(":")
+        if colon and rule not in RULES:
+            raise unknown_name("rule", rule, RULES)
+        for preset in presets if name == "all" else [name]:
+            as_scheme(preset)
+            formats[preset + colon + rule] = preset, rule or "auto"
+    return formats
+
+
+class Experiment(NamedTuple):
+    formats: Mapping[str, tuple[str, str]]
+    text: str
+    calibration: str | None
+    tokens: int
+    calibration_tokens: int | None
+    context: int | None
+    layers: Any
+    activations: Any
+    generate: int
+    save_importance: str | None = None
+    dashes: bool = True  # whether errors name the command's options, or the function's
+
+    @property
+    def calibrates(self) -> bool:
+        rules = {rule for _, rule in self.formats.values()}
+        return self.save_importance is not None or not rules.issubset(METHODS)
+
+    def named(self, field: str) -> str:
+        return "--" + field.replace("_", "-") if self.dashes else field
+
+    def check(self) -> None:
+        for field in "tokens", "calibration_tokens", "context", "generate":
+            value, least = getattr(self, field), int(field != "generate")
+            if value is not None and as_integer(value, field) < least:
+                raise ValueError(f"{self.named(field)} is {value}, but must be at least {least}")
+        for field, text in ("text", self.text), ("calibration", self.calibration or ""):
+            if not isinstance(text, str):
+                raise TypeError(f"{field} is {text!r}, but must be the text itself, as a str")
+        if self.activations is not None:
+            as_scheme(self.activations)
+
+
+class Row(NamedTuple):
+    """The fields are the keys of the JSON."""
+
+    scheme: str
+    bits_per_value: float
+    nbytes: int
+    perplexity: float
+    kl: float
+    agreement: float
+    tokens_per_second: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Ranking:
+    """What was counted, and a row for the float model and for each format."""
+
+    layers: int
+    tokens: int
+    context: int
+    calibration_tokens: int
+    rows: list[Row]
+
+    def __repr__(self) -> str:
+        """The float model, and then the formats from the closest to the furthest."""
+        first, *others = self.rows
+        lines = [["scheme", "bits", "size", "perplexity", "KL", "agreement", "tokens/s"]]
+        lines += [
+            [
+                row.scheme,
+                f"{row.bits_per_value:.2f}",
+                byte_size(row.nbytes),
+                f"{row.perplexity:.2f}",
+                f"{row.kl:.4f}",
+                f"{row.agreement:.1%}",
+                f"{row.tokens_per_second or 0:.1f}",
+            ]
+            for row in [first, *sorted(others, key=lambda row: (math.isnan(row.kl), row.kl))]
+        ]
+        timed = first.tokens_per_second is not None
+        return (
+            f"{text_table([line if timed else line[:-1] for line in lines])}\n"
+            f"{self.layers} layers quantized; {self.tokens} tokens scored in windows of "
+            f"{self.context}; {self.calibration_tokens} others for calibration"
+        )

@@ -1,0 +1,114 @@
+"""`qarray convert --calibration` stores what `quantize_model` would, under the file's own names."""
+
+import numpy as np
+import pytest
+
+import qarray as qa
+from qarray.interop.torch import quantize_model
+
+from ..support.foreign_files import gguf, write_gguf
+from ..support.helpers import assert_same_array, normal
+from ..support.language_models import VOCABULARY, random_tokens, tiny_gpt2, tiny_llama, tiny_model
+from ..support.tokenizers import word_tokenizer, words
+
+pytestmark = pytest.mark.filterwarnings("always::UserWarning:qarray")  # the command prints them
+TOKENS = random_tokens(65)
+
+
+@pytest.fixture
+def convert(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text").write_text(words(TOKENS))
+
+    def command(model, target, scheme, *more, status=0):
+        if not isinstance(model, str):
+            model.save_pretrained("model")
+            word_tokenizer().save_pretrained("model")
+        arguments = model if isinstance(model, str) else "model", target, "--scheme", scheme
+        return run("convert", *arguments, "--calibration", "text", *more, status=status)
+
+    return command
+
+
+def test_a_folder_gets_each_layers_feedback_and_shared_global_scales(convert):
+    assert "7 of 11 tensors" in convert(tiny_llama(), "out", "nvfp4")
+    model = quantize_model(tiny_llama(), "nvfp4", calibration=[TOKENS[None, :-1]])
+    with qa.load("out") as saved:
+        for name in "self_attn.o_proj", "mlp.down_proj":
+            want = model.get_submodule(f"model.layers.0.{name}").weight.unshuffle()
+            got = saved[f"model.layers.0.{name}.weight"]
+            assert (got.words == want.words).all() and (got.scale_bits == want.scale_bits).all()
+        fused = (saved[f"model.layers.0.self_attn.{each}_proj.weight"] for each in "qkv")
+        assert len({float(each.global_scale) for each in fused}) == 1
+
+
+def test_experts_that_transformers_joins_get_their_own_hessians(convert):
+    convert(tiny_model("mixtral")[1], "out.safetensors", "q4_0")
+    model = quantize_model(tiny_model("mixtral")[1], "q4_0", calibration=[TOKENS[None, :-1]])
+    experts = model.model.layers[0].mlp.experts
+    with qa.load("out.safetensors") as saved:
+        for expert in range(2):
+            prefix = f"model.layers.0.block_sparse_moe.experts.{expert}"
+            assert_same_array(
+                saved[f"{prefix}.w2.weight"], experts.down_proj.weight.unshuffle()[expert]
+            )
+            up = experts.gate_up_proj.weight.unshuffle()[expert, 64:]
+            assert_same_array(saved[f"{prefix}.w3.weight"], up)
+
+
+def interleaved(rows):
+    """llama.cpp's order for the rows of q and k, with two heads."""
+    return np.arange(rows).reshape(2, 2, -1).swapaxes(1, 2).ravel()
+
+
+def test_gguf_with_its_own_order_of_rows(convert, tmp_path):
+    pytest.importorskip("accelerate")
+    model, names = tiny_llama().half().float(), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        values = parameter.detach().numpy().astype("f2" if parameter.ndim > 1 else "f4")
+        permuted = "q_proj" in name or "k_proj" in name
+        tensors[names.get_name(name, (".weight",))] = (
+            values[interleaved(64)] if permuted else values
+        )
+    letters = [*map(chr, range(33, 33 + VOCABULARY - 2)), "ab", "<s>"]
+
+    def describe(writer):
+        writer.add_block_count(1), writer.add_context_length(64), writer.add_embedding_length(64)
+        writer.add_feed_forward_length(128), writer.add_head_count(2), writer.add_head_count_kv(2)
+        writer.add_layer_norm_rms_eps(1e-6), writer.add_rope_dimension_count(32)
+        writer.add_vocab_size(VOCABULARY), writer.add_name("tiny"), writer.add_file_type(1)
+        writer.add_tokenizer_model("gpt2"), writer.add_token_list(letters)
+        writer.add_token_types([1] * (VOCABULARY - 1) + [3]), writer.add_token_merges(["a b"])
+        writer.add_bos_token_id(VOCABULARY - 1), writer.add_eos_token_id(VOCABULARY - 1)
+
+    write_gguf(tmp_path / "f16.gguf", tensors, describe)
+    tokens = TOKENS % 60
+    (tmp_path / "text").write_text("".join(letters[token] for token in tokens))
+    convert("f16.gguf", "out.gguf", "q4_0")
+    quantize_model(model, "q4_0", calibration=[tokens[None, :-1]])
+    want = model.model.layers[0].self_attn.k_proj.weight.unshuffle().dequantize()[interleaved(64)]
+    with qa.load("out.gguf") as saved:
+        np.testing.assert_array_equal(
+            saved["blk.0.attn_k.weight"].dequantize(dtype="float32"), want
+        )
+
+
+def test_a_model_that_cannot_run_is_refused_before_anything_is_written(convert, tmp_path):
+    write_gguf(tmp_path / "bare.gguf", {"blk.0.attn_k.weight": normal(4, 32)})
+    # GPT-2's folder holds each matrix transposed.
+    for model, reason in ("bare.gguf", "cannot load it"), (tiny_gpt2(), "has no layer that"):
+        said = convert(model, "out.gguf", "q4_0", status=1)
+        assert "--calibration has to run the model, and cannot" in said and reason in said
+        assert not (tmp_path / "out.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--calibration-tokens", 0], "--calibration-tokens is 0"),
+        (["--calibration", "absent"], "absent: No such file"),
+    ],
+)
+def test_a_mistake_is_named(convert, more, message):
+    assert message in convert(tiny_llama(), "out", "nvfp4", *more, status=1)
