@@ -31,7 +31,8 @@ from .supplied import Supplied
 LONGEST_TRIED = 256  # the longest block that tries other terms
 GROUP = 32  # columns that are rounded at once under fixed terms
 PANEL = 128  # columns that take all earlier errors in one product
-SLAB_VALUES, BAND = 1 << 23, 64  # the weights that are worked on at once; rows transposed at once
+SLAB_VALUES, SLAB_ROWS = 1 << 23, (1024, 8192)  # worked on at once, and the least and most rows
+BAND = 64  # rows that are transposed at once
 
 
 def quantize(
@@ -76,7 +77,7 @@ def _improve(
     x = x.reshape(math.prod(others), length)
     rounded, rows = backend.empty(x.shape, FLOAT32), len(x) // len(hessians)
     given = make_rule(out.scheme, "given", out.dtype, True, out.affine is not None)
-    count = ceil_div(rows, ceil_div(rows, max(SLAB_VALUES // length, 1024)))
+    count = ceil_div(rows, ceil_div(rows, int(np.clip(SLAB_VALUES // length, *SLAB_ROWS))))
     for start, hessian in zip(range(0, len(x), rows), hessians, strict=True):
         factors = hessian.factors(width if tries else None, GROUP)
         for top in range(start, start + rows, count):

@@ -1,5 +1,7 @@
 """`hessian=`: less error in a layer's output, in ordinary bytes, and the same on each back end."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -100,6 +102,18 @@ def test_many_rows_are_rounded_in_slabs_like_few(monkeypatch):
     whole = qa.quantize(w, "nvfp4", hessian=hessian)
     monkeypatch.setattr("qarray._ops.feedback.SLAB_VALUES", 1)
     assert (qa.quantize(w, "nvfp4", hessian=hessian).words == whole.words).mean() > 0.999
+
+
+@pytest.mark.parametrize("shape", [(1024, 1024), (8, 1024), (2**17, 32)])
+def test_memory_stays_within_six_copies(shape):
+    w, hessian = normal(*shape), hessian_of(shape[1])
+    qa.quantize(w[:2], "nvfp4", hessian=hessian)  # compiles
+    tracemalloc.start()
+    try:
+        qa.quantize(w, "nvfp4", hessian=hessian)
+        assert tracemalloc.get_traced_memory()[1] <= 6 * max(w.nbytes, hessian.nbytes)
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("scheme", ["iq4_nl", "q4_k", "mxfp4", "fp8_block", ZERO_POINTS], ids=str)

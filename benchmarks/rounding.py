@@ -1,0 +1,75 @@
+"""Error feedback, stochastic rounding and `hadamard`: `python -m benchmarks.rounding`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+import qarray as qa
+
+from .harness import Row, describe_machine, measured, normal, print_table
+from .timing import Array, race, split
+
+SIZE = 4096
+
+
+def correlated(length: int, tokens: int) -> Array:
+    """Two sets of inputs. Variances fall as 1/k in a random basis, and 1 column in 64 is large."""
+    mixing = normal(length, length, seed=1) / np.sqrt(np.arange(1, length + 1, dtype="f4"))[:, None]
+    mixing[:, ::64] *= 10
+    return normal(2, tokens, length, seed=2) @ mixing
+
+
+def gains() -> Iterator[Row]:
+    w, (x, fresh) = normal(256, 512), correlated(512, 2048)
+    for preset in qa.presets:
+        pair = ({"importance": np.square(x).sum(axis=0)}, {"hessian": x.T @ x})
+        errors = [fresh @ (w - qa.quantize(w, preset, **each).dequantize()).T for each in pair]
+        ratio = np.square(errors[0]).sum() / np.square(errors[1]).sum()
+        yield {"Preset": preset, "dB below importance": float(10 * np.log10(ratio))}
+
+
+def feedback() -> Iterator[Row]:
+    w, x = normal(SIZE, SIZE), correlated(SIZE, SIZE)[0]
+    hessian = x.T @ x + np.eye(SIZE, dtype="f4")
+    for preset in "q4_0", "nvfp4", "cb4", "q4_k", "int4_g128", "fp8_row":
+        ours = partial(qa.quantize, w, preset, hessian=hessian)
+        seconds, extra = measured(ours)
+        floor = sum(
+            measured(each)[0] for each in (lambda: np.linalg.cholesky(hessian), lambda: w @ x)
+        )
+        yield {
+            "Preset": preset,
+            "Seconds": seconds,
+            "Over Cholesky and a product": seconds / floor,
+            "Float32 copies": extra * 2**20 / w.nbytes,
+        }
+
+
+def stochastic() -> Iterator[Row]:
+    x = normal(SIZE, SIZE)
+    for preset in "nvfp4", "mxfp4", "mxfp8", "fp8_row", "q4_0", "nf4":
+        nearest = partial(qa.quantize, x, preset)
+        times = race({"nearest": nearest, "ours": partial(nearest, rounding="stochastic", seed=0)})
+        yield {"Preset": preset, "Speed over nearest": times["nearest"] / times["ours"]}
+
+
+def rotation() -> Iterator[Row]:
+    x = normal(SIZE, SIZE)
+    for block in 16, 32, 128, 4096:
+        calls = {
+            f"Axis {axis}": partial(qa.hadamard, x, block, axis=axis, seed=0) for axis in (1, 0)
+        }
+        times = race({"copy": lambda: split(np.copyto, np.empty_like(x), x), **calls})
+        yield {"Block": block} | {
+            f"{name}, over a new copy": times["copy"] / times[name] for name in calls
+        }
+
+
+if __name__ == "__main__":
+    print(describe_machine())
+    for table in stochastic, rotation, feedback, gains:
+        print()
+        print_table(table())
