@@ -37,7 +37,6 @@ def evaluate(
     context: int | None = None,
     layers: LayerFilter = None,
     activations: Scheme | str | None = None,
-    generate: int = 0,
 ) -> Ranking:
     """Score a causal language model in each scheme against its float self, as `qarray evaluate`.
 
@@ -51,7 +50,7 @@ def evaluate(
     schemes
         Presets, each with an optional rule, such as ``["q4_0", "cb4:feedback"]``.
 
-    The others are the command's options.
+    The others are the command's options. Only the command times generation.
 
     Returns
     -------
@@ -59,7 +58,7 @@ def evaluate(
     """
     experiment = Experiment(
         formats_of(schemes), text, calibration, tokens, calibration_tokens, context, layers,
-        activations, generate, dashes=False,
+        activations, generate=0, dashes=False,
     )  # fmt: skip
     experiment.check()
     if isinstance(model, str | os.PathLike):
