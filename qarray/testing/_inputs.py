@@ -139,7 +139,8 @@ class _Blocks:
 
     def largest_peak(self) -> float:
         scheme, scale = self.layout.scheme, self.layout.scale_type.largest
-        if scheme.two_level:
+        float_offsets = scheme.affine == "offset" and not self.layout.scale_type.integers
+        if scheme.two_level and not float_offsets:  # which no global term multiplies
             scale *= GLOBAL_RANGES[scheme.global_type][1]
         # An affine block's span is twice its peak, and an offset is stored as a scale is.
         reach = self.rule.reach / 2 if scheme.affine else self.rule.reach

@@ -74,7 +74,14 @@ def test_every_architecture_comes_back(tmp_path, kind, layers):
     assert_same_state(load_model(tmp_path / "m"), model)
 
 
-def test_a_folder_from_the_first_release_of_save_model_still_loads():
+def test_mixed_dtypes_are_kept(tmp_path):
+    model = quantize_model(tiny_llama().bfloat16(), "q4_0")
+    model.model.norm.float().weight.add_(1e-4)
+    save_model(model, tmp_path / "m")
+    assert_same_state(load_model(tmp_path / "m"), model)
+
+
+def test_a_frozen_folder_still_loads():
     model = load_model(Path(__file__).parents[1] / "data" / "saved_model1")
     assert model.lm_head.weight is model.transformer.wte.weight
     assert "activations=int8_b32" in repr(model.lm_head)

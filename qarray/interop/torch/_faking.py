@@ -13,11 +13,11 @@ from ..._array import quantize
 from ..._array.torch_tensors import as_tensor
 from ..._scheme import Scheme
 from ..._scheme.scheme import stored_fields
-from ._operators import library
+from ._operators import WAITS, library
 from ._weights import NUMPY_DTYPES
 
 _FIELDS = stored_fields(2)
-library.define("fake_quantize(Tensor t, str settings, Tensor[] arrays) -> Tensor")
+library.define("fake_quantize(Tensor t, str settings, Tensor[] arrays) -> Tensor", tags=WAITS)
 _OPERATOR = torch.ops.qarray.fake_quantize.default
 
 

@@ -40,7 +40,7 @@ def load_model(source: str | os.PathLike[str]) -> torch.nn.Module:
     """A transformers model on the CPU, in evaluation mode, whose quantized weights stay so.
 
     No float copy of them is made, and no code from `source` is run. The other weights have the
-    config's dtype.
+    config's dtype, or the one that `save_model` found.
 
     Parameters
     ----------
@@ -116,6 +116,10 @@ class _Loader:
                 None, config=config, state_dict=state, dtype=dtype, output_loading_info=True,
                 attn_implementation="sdpa" if fused else "eager", ignore_mismatched_sizes=True,
             )  # fmt: skip
+        if self._record.shared:  # transformers gives all one dtype, but a saved model may mix them
+            for key, tensor in model.state_dict(keep_vars=True).items():
+                if key in rest and state[key].shape == tensor.shape:
+                    tensor.data = state[key]
         # GPTQ's tools store a bias of zeros for a layer that has none.
         unused = {key for key in report["unexpected_keys"] if key not in state or state[key].any()}
         lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}

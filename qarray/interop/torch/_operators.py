@@ -21,7 +21,11 @@ library.define(
     "product(Tensor x, Tensor[] stored, str format, str activations, Tensor? indices, "
     "bool backward) -> Tensor"
 )
-library.define("lookup(Tensor indices, Tensor[] stored, str format, ScalarType dtype) -> Tensor")
+# For an operator that waits for the GPU, which a CUDA graph cannot hold. An older torch lacks it.
+WAITS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+library.define(
+    "lookup(Tensor indices, Tensor[] stored, str format, ScalarType dtype) -> Tensor", tags=WAITS
+)
 PRODUCT, LOOKUP = torch.ops.qarray.product.default, torch.ops.qarray.lookup.default
 
 
