@@ -76,7 +76,9 @@ def element_grid(x: Any, q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
         ax.set_xticks(ticks, [f"{tick:g}".replace("-", "−") for tick in ticks], fontsize="small")
     warp = ax.xaxis.get_transform()
     low, high = warp.transform(table[[0, -1]])
-    margin = (0.12 if len(table) <= _MOST_LINES else 0.04) * (high - low)
+    # With very few values, much of the data lies past the ends.
+    share = max(0.12, 1.5 / (len(table) - 1)) if len(table) <= _MOST_LINES else 0.04
+    margin = share * (high - low)
     edges = warp.inverted().transform(np.linspace(low - margin, high + margin, 181))
     counts = np.zeros(len(edges) - 1)
     for index, tile in tiles(q._operand):
@@ -90,7 +92,8 @@ def element_grid(x: Any, q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
     top, comb = 1.2 * shares.max() or 1, len(table) > _MOST_LINES
     ends, width = ((-0.1 * top, -0.02 * top), 0.6) if comb else ((0, top), 1)
     ax.vlines(table, *ends, color="C1", linewidth=width, label=f"{element.name} values")
-    ax.set(xlim=edges[[0, -1]], ylim=(-0.12 * top * comb, top))
+    limits = warp.inverted().transform([low - 1.2 * margin, high + 1.2 * margin])
+    ax.set(xlim=tuple(limits), ylim=(-0.12 * top * comb, top))
     ax.legend(loc="upper center", ncols=2, fontsize="small", framealpha=0.95)
     return ax
 
