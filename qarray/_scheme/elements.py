@@ -102,15 +102,11 @@ class Element:
 
         Each threshold is the midpoint of two neighbours, rounded down to float32, so that
         comparing in float32 is exact and a tie goes to the lower value. A float's tie goes to the
-        even code instead, and what rounds to zero from below keeps its sign.
+        even code instead. There is a rung for each of `levels`, so zero has only one.
         """
-        table = self.table.astype(np.float64)
-        if self.is_float:
-            order = np.lexsort((~np.signbit(table), table))
-            codes = order[np.isfinite(table[order])]
-        else:
-            codes = np.unique(table, return_index=True)[1]
-        midpoints = (table[codes[:-1]] + table[codes[1:]]) / 2
+        values, codes = np.unique(self.table.astype(np.float64), return_index=True)
+        values, codes = values[np.isfinite(values)], codes[np.isfinite(values)]
+        midpoints = (values[:-1] + values[1:]) / 2
         rounded = midpoints.astype(np.float32)
         too_high = rounded > midpoints
         if self.is_float:

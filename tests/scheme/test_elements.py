@@ -7,7 +7,7 @@ import pytest
 import qarray as qa
 from qarray._scheme.elements import ML_DTYPES, TABLED_FLOATS
 
-from ..support.helpers import assert_same_bits, normal, sqnr, varied
+from ..support.helpers import assert_same_array, assert_same_bits, normal, sqnr, varied
 from ..support.targets import REFERENCE
 
 
@@ -17,9 +17,10 @@ def test_those_that_ml_dtypes_has_mean_what_it_says(element):
     codes = np.arange(256, dtype=np.uint8).view(dtype)
     assert_same_bits(REFERENCE.dequantize(qa.from_codes(codes, 1.0, scheme)), codes.astype("f"))
     x = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    x = x[np.isfinite(x)].astype(np.float32) + 0  # a table cannot tell -0.0 from 0.0
+    x = x[np.isfinite(x)].astype(np.float32)
     top = float(ml_dtypes.finfo(dtype).max)
-    want = x.clip(-top, top).astype(dtype).view(np.uint8)
+    rounded = x.clip(-top, top).astype(dtype)
+    want = np.where(rounded == 0, np.uint8(0), rounded.view(np.uint8))  # never -0
     assert_same_bits(REFERENCE.quantize(x, scheme, scales=1.0).codes(), want)
 
 
@@ -38,14 +39,14 @@ def test_the_others_have_subnormals_and_are_all_finite(element, magnitudes):
 
 
 @pytest.mark.parametrize("element", sorted(TABLED_FLOATS - ML_DTYPES.keys()))
-def test_a_tie_goes_to_the_even_code_and_a_sign_is_kept(element):
+def test_a_tie_goes_to_the_even_code(element):
     scheme = qa.Scheme(element, block=None)
     magnitudes = scheme.values[: 2 ** (scheme.bits - 1)]
     ties, lower = (magnitudes[1:] + magnitudes[:-1]) / 2, np.arange(len(magnitudes) - 1)
     x = np.stack([np.nextafter(ties, 0), ties, np.nextafter(ties, np.inf)])
     want = np.stack([lower, lower + lower % 2, lower + 1])
     codes = REFERENCE.quantize(np.stack([x, -x]), scheme, scales=1.0).codes()
-    assert np.array_equal(codes, [want, want + len(magnitudes)])
+    assert np.array_equal(codes, [want, want + len(magnitudes) * (want > 0)])
 
 
 @pytest.mark.parametrize("element", ["e0m3", "e4m4", "e8m0"])
@@ -73,3 +74,9 @@ def test_auto_nears_the_best_that_so_few_levels_can_do(element, best, scale, blo
     """`best` is the SQNR of Gaussian values under the one scale that suits them."""
     x, scheme = normal(4, 1024), qa.Scheme(element, block=block, scale=scale)
     assert sqnr(x, REFERENCE.roundtrip(x, scheme)) > best - 0.6
+
+
+def test_stochastic_rounding_finds_the_neighbours_on_both_sides_of_zero(target):
+    scheme, options = qa.Scheme("e1m2", block=32), {"rounding": "stochastic", "seed": 1}
+    got, want = (each.quantize(varied(3, 96), scheme, **options) for each in (target, REFERENCE))
+    assert_same_array(got, want)
