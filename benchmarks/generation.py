@@ -86,13 +86,14 @@ def profile(model, prompt):
         patches += [timed(_operators, name, "layers") for name in ("find", "product")]
     else:
         layers = [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
-        patches += [timed(layer, "forward", "layers") for layer in layers]
+        parts = {layer: "floats" if torch.is_tensor(layer.weight) else "layers" for layer in layers}
+        patches += [timed(layer, "forward", part) for layer, part in parts.items()]
     steps = []
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
         for total in token_times(model, prompt, STEPS + 1):
-            inner, layers = spent["products"] or spent["layers"], spent["layers"]
+            inner, layers = (spent[part] + spent["floats"] for part in ("products", "layers"))
             quantizing = spent["quantizing"]
             steps.append((inner - quantizing, quantizing, layers - inner, total - layers, total))
             spent.clear()
