@@ -57,8 +57,8 @@ def _gpus() -> Iterator[Backend]:
         except RuntimeError as error:
             _print(f"cuda:{index}", f"not available: {error}")
             continue
-        name = runtime.getDeviceProperties(index)["name"].decode()
-        _print(backend.device, f"{name}, sm_{backend.gpu.arch}, {backend.gpu.processors} SMs")
+        gpu = backend.gpu
+        _print(backend.device, f"{gpu.model}, sm_{gpu.arch}, {gpu.processors} SMs")
         yield backend
 
 

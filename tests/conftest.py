@@ -3,18 +3,19 @@
 Most of a first run's time goes to compiling kernels, so by default the CPU gets a sample: one
 preset of each family, every fifth case of other tests, and few of Hypothesis' schemes.
 `QARRAY_TEST_THOROUGH=1`, as in CI, runs everything, gives the sample to the portable path too, and
-fails if a test is skipped for want of a package.
+fails if a test is skipped for want of a package. Even then, the CUDA emulator leaves half of each
+long sweep to `-m slow`.
 """
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from .backends.cpu.targets import CPU_TARGETS
-from .backends.cuda.targets import CUDA_TARGETS
+from .backends.cuda.targets import CUDA_TARGETS, EVERY_CUDA_CASE, prepare
 from .support.helpers import THOROUGH
 from .support.targets import REFERENCE
 
@@ -28,6 +29,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+prepare()
 
 TARGETS = {
     "reference": lambda: REFERENCE,
@@ -42,10 +44,15 @@ def target(request):
 
 
 ONE_OF_EACH_FAMILY = {"q4_0", "nvfp4", "fp8_block", "q4_k"}
+LONG_SWEEP = 12
+
+
+def _parameters(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
 
 
 def _runs(item, seen):
-    given = getattr(getattr(item, "callspec", None), "params", {})
+    given = _parameters(item)
     target = str(given.get("target"))
     if THOROUGH and (target != "cpu-portable" or "QARRAY_TEST_ISAS" in os.environ):
         return True
@@ -59,7 +66,23 @@ def _runs(item, seen):
     return seen[item.function] % 5 == 1
 
 
+def _leave_half_to_slow_runs(items):
+    """Of each long sweep on the CUDA emulator. The half differs from one test to the next."""
+    sweeps = defaultdict(list)
+    for item in items:
+        given = _parameters(item)
+        if given.get("target") == "cuda" or ("preset" in given and item.path.parent.name == "cuda"):
+            sweeps[item.function].append(item)
+    for function, cases in sweeps.items():
+        for i, item in enumerate(cases if len(cases) >= LONG_SWEEP else ()):
+            if (i.bit_count() + len(function.__name__)) % 2:  # which no parameter's period follows
+                item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
+    if not EVERY_CUDA_CASE:
+        _leave_half_to_slow_runs(items)
     seen = Counter()
     runs = {item: _runs(item, seen) for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not runs[item]])

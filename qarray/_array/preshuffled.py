@@ -19,13 +19,14 @@ class PreshuffledMatrix(Dispatching):
     Make one with `preshuffle`. It takes part in `matmul` and nothing else.
     """
 
-    __slots__ = ()
+    __slots__ = ("_swapped",)
     _operand: Oriented
 
     def __init__(self, operand: Oriented) -> None:
         if not isinstance(operand, Oriented):
             raise TypeError("make a PreshuffledMatrix with preshuffle()")
         self._operand = operand
+        self._swapped: PreshuffledMatrix | None = None  # kept, since every `x @ p.T` asks for it
 
     @property
     def shape(self) -> Shape:
@@ -49,12 +50,14 @@ class PreshuffledMatrix(Dispatching):
         """A transposed view of a matrix."""
         if len(self._operand.weights.shape) > 2:
             raise ValueError(f"T would reverse every axis of the stack {self.shape}; use mT")
-        return PreshuffledMatrix(self._operand.swapped)
+        return self._swapped or self.mT
 
     @property
     def mT(self) -> PreshuffledMatrix:
         """A view with the last two axes exchanged."""
-        return PreshuffledMatrix(self._operand.swapped)
+        if self._swapped is None:
+            self._swapped = PreshuffledMatrix(self._operand.swapped)
+        return self._swapped
 
     def unshuffle(self) -> QuantizedArray:
         """The array that was preshuffled, bit for bit, transposed if this view is."""

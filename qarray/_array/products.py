@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from .. import backends
 from .._common import Array
 from .._float_mode import keeps_subnormals
 from .._ops import matmul as operation
 from .._ops.inputs import real_array
 from .._ops.operand import Quantized
+from .._parts import Parts
+from .torch_tensors import as_tensor, check_no_gradient
 
 
 @keeps_subnormals
@@ -28,7 +31,8 @@ def matmul(
     Parameters
     ----------
     a, b
-        A `QuantizedArray`, a `PreshuffledMatrix` or a dense array each, on one device.
+        A `QuantizedArray`, a `PreshuffledMatrix` or a dense array each, on one device. With a
+        torch CUDA tensor, the result is a tensor too.
     dtype
         float16, bfloat16, float32 or float64. By default `out`'s, or else the promotion of the
         operands' dtypes, where float16 with bfloat16 gives float32.
@@ -45,9 +49,32 @@ def matmul(
     >>> qa.matmul(np.ones(2, np.float32), w.T)
     array([-7.,  6.], dtype=float32)
     """
+    if getattr(a, "is_cuda", False) or getattr(b, "is_cuda", False):
+        return _of_cuda_tensors(a, b, dtype, out, indices)
     left = a._operand if isinstance(a, Quantized) else real_array(a, "a")
     right = b._operand if isinstance(b, Quantized) else real_array(b, "b")
+    if indices is not None and getattr(indices, "is_cuda", False):
+        indices = real_array(indices, "indices")
+    on_device = type(left) is Parts and type(left.words) is not np.ndarray
+    if on_device and (tensor := backends.tensor_under(left.words)) is not None:
+        with backends.torch_bridge().on_stream_of(tensor, hands_back=True):  # as it was quantized
+            return operation.matmul(left, right, dtype, out, indices)
     return operation.matmul(left, right, dtype, out, indices)
+
+
+def _of_cuda_tensors(a: Any, b: Any, dtype: Any, out: Any, indices: Any) -> Any:
+    """A tensor, which is made on torch's current stream."""
+
+    def array(value: Any, argument: str) -> Any:
+        return real_array(value, argument) if getattr(value, "is_cuda", False) else value
+
+    tensors = [x for x in (a, b) if getattr(x, "is_cuda", False)]
+    for tensor in tensors:
+        check_no_gradient(tensor)
+    with backends.torch_bridge().on_stream_of(tensors[0], hands_back=backends.is_device_array(out)):
+        options = {"dtype": dtype, "out": array(out, "out"), "indices": array(indices, "indices")}
+        result = matmul(array(a, "a"), array(b, "b"), **options)
+        return as_tensor(result, tensors[0]) if out is None else out
 
 
 def _operand(value: Any, argument: str) -> Any:

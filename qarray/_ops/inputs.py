@@ -19,9 +19,11 @@ _OUTPUT_DTYPE_SET = frozenset(OUTPUT_DTYPES.values())
 def real_array(value: Any, argument: str) -> Array:
     """`value` as an array of real numbers on its own device, without a copy where possible."""
     if type(value) is not np.ndarray and not backends.is_device_array(value):
-        value = _to_numpy(value, argument)
+        value = _to_array(value, argument)
     dtype = value.dtype
-    if dtype.kind not in "fiub" and not (dtype.kind == "V" and np.can_cast(dtype, FLOAT64)):
+    if dtype.kind in "fiub" or dtype is BFLOAT16:
+        return value
+    if not (dtype.kind == "V" and np.can_cast(dtype, FLOAT64)):
         raise TypeError(
             f"{argument} must hold real numbers, but its dtype is {dtype}; "
             "convert it to floats first"
@@ -40,7 +42,7 @@ def is_torch_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _to_numpy(value: Any, argument: str) -> Array:
+def _to_array(value: Any, argument: str) -> Array:
     if is_torch_tensor(value):
         return _from_torch(value, argument)
     if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
@@ -55,16 +57,18 @@ def _to_numpy(value: Any, argument: str) -> Array:
 
 def _from_torch(tensor: Any, argument: str) -> Array:
     torch = sys.modules["torch"]
-    if tensor.device.type != "cpu":
+    if (kind := tensor.device.type) not in ("cpu", "cuda"):
         raise ValueError(
             f"{argument} is a torch tensor on {tensor.device}; "
-            f"pass {argument}.cpu() or cupy.from_dlpack({argument})"
+            f"pass {argument}.cpu() or {argument}.cuda()"
         )
     tensor = tensor.detach()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
     if tensor.is_floating_point() and tensor.element_size() == 1:
         tensor = tensor.float()
+    if kind == "cuda":
+        return backends.torch_bridge().borrow(tensor.resolve_conj().resolve_neg())
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
     return tensor.numpy(force=True)
 
 

@@ -244,6 +244,8 @@ def _arrange(
     for operand in x, weights:
         if isinstance(operand.value, Oriented):
             usable = operand is weights and not operand.value.transposed
+            if usable:  # whichever way the views so far have turned it
+                operand.views.clear()
             operand.apply(attrgetter("weights") if usable else Oriented.unshuffled)
 
     leads = x.value.shape[:-2], weights.value.shape[:-2] if chosen is None else chosen

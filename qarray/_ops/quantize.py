@@ -59,6 +59,10 @@ def quantize(
     rounding: Rounding = NEAREST,
     seed: Any = None,
 ) -> Parts:
+    if type(x) is not np.ndarray and (tensor := backends.tensor_under(x)) is not None:
+        with backends.torch_bridge().on_stream_of(tensor, hands_back=True):
+            rest = importance, supplied, checked, rounding, seed
+            return quantize(backends.torch_bridge().anonymous(x), scheme, axis, method, *rest)
     if type(scheme) is not str:
         scheme = as_scheme(scheme)
     if type(axis) is not int:

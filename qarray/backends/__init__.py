@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from .._common import Array, unknown_name
 from .protocol import Backend
 
 _host: Backend | None = None
+_gpus: dict[int, Backend] = {}  # an import statement would be much of a small call
 
 
 def host() -> Backend:
@@ -48,13 +50,26 @@ def is_device_array(value: object) -> bool:
 def _gpu(index: int | None) -> Backend:
     from .cuda import devices
 
-    return devices.backend(index)
+    backend = devices.backend(index)
+    return _gpus.setdefault(backend.gpu.index, backend)
+
+
+def torch_bridge() -> Any:
+    """The module that serves torch's CUDA tensors."""
+    from .cuda import torch_bridge
+
+    return torch_bridge
+
+
+def tensor_under(array: Array) -> Any:
+    """The torch tensor whose memory a device array has, or None."""
+    return getattr(getattr(array.data, "mem", None), "tensor", None)
 
 
 def for_array(array: Array) -> Backend:
     if isinstance(array, np.ndarray):
         return _host or host()
-    return _gpu(array.device.id)
+    return _gpus.get(index := array.data.device_id) or _gpu(index)
 
 
 def for_device(device: object) -> Backend:

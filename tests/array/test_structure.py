@@ -49,7 +49,7 @@ def test_a_chain_on_a_device_stays_there(q, data):
             assert result.device == "cuda:0"
 
 
-@pytest.mark.parametrize("target", ["hardware"], indirect=True)
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
 @given(quantized_arrays(), st.data())
 def test_a_chain_on_a_real_gpu_stays_there(target, q, data):
     for result in follow_chain(data, target.put(q), q.dequantize()):

@@ -10,7 +10,7 @@ import pytest
 from qarray import _doctor, backends
 from qarray.backends.reference import ReferenceBackend
 
-from ..backends.cuda.targets import emulated
+from ..backends.cuda.targets import cuda, kernels_run
 
 
 class Described(ReferenceBackend):
@@ -55,8 +55,10 @@ def test_a_crash_is_reported(capsys, monkeypatch):
 
 
 def test_the_cuda_kernels_pass_the_check(capsys, monkeypatch):
-    cuda = emulated()
-    monkeypatch.setattr(cuda.backend, "device", "cpu")  # its arrays are NumPy's
-    with cuda.serving():
-        assert _doctor._check(cuda.backend), capsys.readouterr().out
-    assert "tensor_matmul" in {kernel.name for kernel in cuda.backend.gpu.launched}
+    monkeypatch.undo()  # so that CuPy is there
+    assert cuda() and _doctor._check(backend := backends.for_device("cuda")), (
+        capsys.readouterr().out
+    )
+    assert {"matvec", "tensor_matmul", "cublas"} <= set(
+        kernels_run(lambda _: _doctor._check(backend))
+    )

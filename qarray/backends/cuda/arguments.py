@@ -77,15 +77,16 @@ def traits_of(scheme: Scheme, dtype: DType, vector: bool = False, group: int = 3
         vector=int(vector),
         group=group,
         grid=_grid(scheme, scheme.global_block is not None),
+        two_level=int(scheme.two_level),
     )
 
 
-def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
 class Divisor(Structure):
-    _fields_ = _fields((c_int64, "value shift"))
+    _fields_ = fields((c_int64, "value shift"))
 
 
 @lru_cache(maxsize=1024)
@@ -94,15 +95,15 @@ def divisor(value: int) -> Divisor:
 
 
 class Offsets(Structure):
-    _fields_ = _fields((c_int64, "dense words scales affine globals"))
+    _fields_ = fields((c_int64, "dense words scales affine globals"))
 
 
 class Axis(Structure):
-    _fields_ = _fields((Divisor, "extent edge global_edge"), (Offsets, "stride"))
+    _fields_ = fields((Divisor, "extent edge global_edge"), (Offsets, "stride"))
 
 
 class Addressing(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_int64, "lines length"),
         (Divisor, "edge global_edge"),
         (c_int64, "step rank"),
@@ -111,14 +112,14 @@ class Addressing(Structure):
 
 
 class Stored(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "words scales affine global_scale global_offset codebook"),
         (c_float, "bottom top"),
     )
 
 
 class Rule(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_int, "given affine_given rounds_up flips global_flips exponent"),
         (c_float, "reach global_top tilt scale_limit offset_limit offset_cap value_limit"),
         (c_float, "least_global most_global least_integer_scale"),
@@ -128,7 +129,7 @@ class Rule(Structure):
 
 
 class Quantize(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "x"),
         (Stored, "out"),
         (Rule, "rule"),
@@ -141,11 +142,11 @@ class Quantize(Structure):
 
 
 class Stochastic(Structure):
-    _fields_ = _fields((Quantize, "quantize"), (Divisor, "length inner"), (c_uint32 * 2, "keys"))
+    _fields_ = fields((Quantize, "quantize"), (Divisor, "length inner"), (c_void_p, "keys"))
 
 
 class Feedback(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (Stored, "element"),
         (c_void_p, "original wanted shares pivots units scales shifts rounded picks"),
         (c_int64, "rows original_stride wanted_stride share_stride rounded_stride"),
@@ -156,7 +157,7 @@ class Feedback(Structure):
 
 
 class Hadamard(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "x out before after"),
         (c_int64, "lines"),
         (Divisor, "inner"),
@@ -165,18 +166,18 @@ class Hadamard(Structure):
 
 
 class Candidate(Structure):
-    _fields_ = _fields((c_float, "factor inset headroom"), (c_int8, "nudge negate anchor slide"))
+    _fields_ = fields((c_float, "factor inset headroom"), (c_int8, "nudge negate anchor slide"))
 
 
 class SearchAxis(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (Divisor, "cells edge global_edge"),
         (c_int64, "extent x_stride importance_stride globals_stride"),
     )
 
 
 class Search(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "x importance"),
         (Stored, "out"),
         (Rule, "rule"),
@@ -191,7 +192,7 @@ class Search(Structure):
 
 
 class Dequantize(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (Stored, "source"),
         (c_void_p, "out"),
         (c_int, "span_shift uniform"),
@@ -201,17 +202,17 @@ class Dequantize(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "data"), (c_int64, "rows columns row_stride column_stride"), (c_int, "type")
     )
 
 
 class Convert(Structure):
-    _fields_ = _fields((Matrix, "source target"), (Divisor, "columns"))
+    _fields_ = fields((Matrix, "source target"), (Divisor, "columns"))
 
 
 class Matvec(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (Matrix, "x out"),
         (Stored, "w"),
         (Offsets, "stride"),
@@ -220,15 +221,15 @@ class Matvec(Structure):
 
 
 class Choices(Structure):
-    _fields_ = _fields((c_void_p, "indices order"), (c_int64, "count matrices"))
+    _fields_ = fields((c_void_p, "indices order"), (c_int64, "count matrices"))
 
 
 class RowAxis(Structure):
-    _fields_ = _fields((Divisor, "extent"), (c_int64, "x_stride out_stride"))
+    _fields_ = fields((Divisor, "extent"), (c_int64, "x_stride out_stride"))
 
 
 class StackMatmul(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "x out"),
         (Stored, "w"),
         (Choices, "choices"),
@@ -242,26 +243,5 @@ class StackMatmul(Structure):
     )
 
 
-class Shuffle(Structure):
-    _fields_ = _fields(
-        (c_void_p, "words tiled_words scales tiled_scales"),
-        (c_int64, "lines line_words line_scales word_stride scale_stride scale_rows"),
-        (Divisor, "depth_tiles"),
-        (c_int, "inverse"),
-    )
-
-
-class TensorMatmul(Structure):
-    _fields_ = _fields(
-        (Matrix, "x out"),
-        (c_void_p, "words scales global_scale"),
-        (c_int64, "scale_rows depth_tiles"),
-        (Divisor, "edge row_tiles"),
-        (c_void_p, "x_scales x_global_scale"),
-        (c_int64, "x_scale_stride"),
-        (Divisor, "x_height"),
-        (c_int, "x_scale_type splits"),
-        (c_int64, "split_tiles"),
-        (c_void_p, "partials"),
-        (c_uint32 * 8, "table"),
-    )
+class Float64Matmul(Structure):
+    _fields_ = fields((Matrix, "x out"), (Stored, "w"), (Axis, "columns depth"))

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from ..._common import Array, DType, Shape
-from ..._parts import Parts
+import numpy as np
+
+from ..._common import UINT32, Array, DType, Shape
+from ..._parts import Layout, Parts
 from ..._scheme import Scheme
+from ..._scheme.noise import Noise
 from ..batches import each_matrix
 from ..protocol import (
     Dequantize,
@@ -19,12 +22,15 @@ from ..protocol import (
     Quantize,
     QuantizeProblem,
     Shuffled,
+    Shuffling,
     Trials,
     Unshuffled,
 )
 from . import codec, matmul, rounding, stacks
+from .arguments import FLAG_WORDS
 from .gpu import Gpu
-from .shuffled import Tiled, can_tile
+from .programs import recorded, replaying
+from .shuffled import Tiled, can_tile, keeps_size
 
 
 class CudaBackend:
@@ -37,11 +43,10 @@ class CudaBackend:
         return self.gpu.active()
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
-        with self.active():
-            return self.gpu.empty(shape, dtype)
+        return self.gpu.empty(shape, dtype)
 
     def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
-        return partial(self.empty, shape, dtype)
+        return self.gpu.allocator(shape, dtype)
 
     def from_host(self, array: Array) -> Array:
         with self.active():
@@ -66,27 +71,42 @@ class CudaBackend:
             return codec.widen(self.gpu, bits, parts.scale_type)
 
     def plan_quantize(self, problem: QuantizeProblem) -> Quantize:
-        return self._on_device(codec.quantize, problem.rule, problem.checked)
+        gpu, checked = self.gpu, problem.checked
+        plan = cache(
+            lambda axis: recorded(gpu, partial(codec.quantize, rule=problem.rule, axis=axis))
+        )
+        unchecked = plan(0)
 
-    def plan_dequantize(self, problem: DequantizeProblem) -> Dequantize:
-        return self._on_device(codec.dequantize)
-
-    def plan_matmul(self, problem: MatmulProblem) -> Matmul:
-        loop = each_matrix(self, problem, lambda matrices: self._on_device(matmul.multiply))
-        if not stacks.suits(problem):
-            return loop
-        at_once = self._on_device(stacks.multiply)
-
-        def run(a: Array | Parts, b: Parts | Shuffled, *rest: Array) -> None:
-            if isinstance(b, Tiled):  # one matrix, which only the tensor-core kernel reads
-                loop(a, b, *rest)
-            else:
-                at_once(a, b if isinstance(b, Parts) else b.plain(), *rest)
+        def run(x: Array, out: Parts, importance: Array | None, noise: Noise | None = None) -> int:
+            if not (checked or noise):
+                unchecked(x, out, importance, None, None)
+                return 0
+            with gpu.active():
+                if checked:
+                    gpu.check_can_wait("checking that x is finite")
+                flags = gpu.zeros((FLAG_WORDS,), UINT32) if checked else None
+                keys = gpu.upload(np.array(noise.keys, UINT32)) if noise else None
+                plan(noise.axis if noise else 0)(x, out, importance, flags, keys)
+                return int(np.bitwise_or.reduce(gpu.download(flags))) if checked else 0
 
         return run
 
-    def plan_float64_matmul(self, problem: MatmulProblem) -> None:
-        """cuBLAS takes these."""
+    def plan_dequantize(self, problem: DequantizeProblem) -> Dequantize:
+        return recorded(self.gpu, codec.dequantize)
+
+    def plan_matmul(self, problem: MatmulProblem) -> Matmul:
+        gpu, shuffled = self.gpu, isinstance(problem.b, Shuffling)
+        if isinstance(problem.b, Shuffling) and not self._tiles(problem.b.layout):
+            multiply = self.plan_matmul(problem._replace(b=problem.b.layout))
+            return lambda a, b, *rest: multiply(a, b.plain(), *rest)
+        if not shuffled and stacks.suits(problem):
+            return recorded(gpu, stacks.multiply)
+        return each_matrix(self, problem, lambda _: replaying(gpu, partial(matmul.prepare, gpu)))
+
+    def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
+        """With more rows, decoding for cuBLAS costs little beside the product."""
+        few = problem.a.shape[0] <= matmul.FEW_ROWS
+        return recorded(self.gpu, stacks.multiply_in_float64) if few else None
 
     def round_with_feedback(
         self, scheme: Scheme, trials: Trials, rounded: Array, picks: Array
@@ -98,17 +118,10 @@ class CudaBackend:
         with self.active():
             rounding.hadamard(self.gpu, x, before, after, out)
 
-    def _on_device(self, launch: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
-        def run(*arrays: Any) -> Any:
-            with self.active():
-                return launch(self.gpu, *fixed, *arrays)
-
-        return run
+    def _tiles(self, layout: Layout) -> bool:
+        return can_tile(self.gpu, layout) and keeps_size(layout)
 
     def preshuffle(self, parts: Parts) -> Shuffled:
         with self.active():
-            return (
-                Tiled(self, self.gpu, parts)
-                if parts.ndim == 2 and can_tile(parts)
-                else Unshuffled(self, parts)
-            )
+            tiles = self._tiles(parts.layout)
+            return Tiled(self, self.gpu, parts) if tiles else Unshuffled(self, parts)

@@ -6,21 +6,19 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 
-import numpy as np
-
 from ..._common import FLOAT32, UINT32, Array, DType, Shape, ceil_div
 from ..._parts import Parts
-from ..._scheme.noise import Noise
 from ..._scheme.rules import GLOBAL_RANGES, LEAST_INTEGER_SCALE, Rule
 from ..._scheme.scale_types import ScaleType
 from . import arguments, geometry
-from .arguments import DENSE_TYPES, FLAG_WORDS, UNIT, divisor, traits_for, type_of
+from .arguments import DENSE_TYPES, UNIT, divisor, traits_for, type_of
 from .compiler import Kernel, Traits
 from .geometry import QUANTIZE_THREADS, RUN, VECTOR_BYTES, Geometry
 from .gpu import Gpu, global_strides, item_strides
 from .search import search_scales
 
 CONVERT_THREADS = 256
+STATIC_SHARED_BYTES = 4 << 10  # at most, in a quantizer
 
 
 def stored(gpu: Gpu, parts: Parts) -> arguments.Stored:
@@ -30,12 +28,19 @@ def stored(gpu: Gpu, parts: Parts) -> arguments.Stored:
     return arguments.Stored(*map(gpu.address, arrays), element.bottom, element.top)
 
 
-def with_globals_alike(parts: Parts) -> Parts:
+def copied(gpu: Gpu, array: Array, dtype: DType) -> Array:
+    """A C-contiguous copy, by CuPy, whose casts between floats flush subnormals."""
+    gpu.call(gpu.xp.copyto, out := gpu.empty(array.shape, dtype), array)
+    return out
+
+
+def with_globals_alike(gpu: Gpu, parts: Parts) -> Parts:
     """Kernels find global scales and global offsets by one set of strides."""
     scale, offset = parts.global_scale, parts.global_offset
     if scale is None or offset is None or scale.strides == offset.strides:
         return parts
-    return replace(parts, global_scale=scale.copy(order="C"), global_offset=offset.copy(order="C"))
+    scale, offset = (copied(gpu, terms, terms.dtype) for terms in (scale, offset))
+    return replace(parts, global_scale=scale, global_offset=offset)
 
 
 def matrix(gpu: Gpu, array: Array, type_: int | None = None) -> arguments.Matrix:
@@ -47,9 +52,9 @@ def is_floats(array: Array) -> bool:
     return array.itemsize > 1 and array.dtype in DENSE_TYPES
 
 
-def as_floats(array: Array) -> Array:
+def as_floats(gpu: Gpu, array: Array, dtype: DType = FLOAT32) -> Array:
     """`array` in a type that the kernels read."""
-    return array if is_floats(array) else array.astype(FLOAT32)
+    return array if is_floats(array) else copied(gpu, array, dtype)
 
 
 def convert(gpu: Gpu, source: Array, target: Array, source_type: int | None = None) -> Array:
@@ -87,7 +92,7 @@ def _geometry_under(block: Shape, grid: Shape, parts: Parts, dense: Array) -> Ge
 
 
 def dequantize(gpu: Gpu, parts: Parts, out: Array) -> None:
-    parts = with_globals_alike(parts)
+    parts = with_globals_alike(gpu, parts)
     _decode(gpu, parts, out, _geometry(parts, out), traits_for(parts.layout, out.dtype))
 
 
@@ -99,14 +104,14 @@ def decoded(gpu: Gpu, parts: Parts, dtype: DType) -> Array:
     return out.transpose(*range(parts.axis), last, *range(parts.axis, last))
 
 
-def dense(gpu: Gpu, a: Array | Parts) -> Array:
+def dense(gpu: Gpu, a: Array | Parts, dtype: DType = FLOAT32) -> Array:
     """Activations in a type that the kernels read."""
-    return decoded(gpu, a, FLOAT32) if isinstance(a, Parts) else as_floats(a)
+    return decoded(gpu, a, dtype) if isinstance(a, Parts) else as_floats(gpu, a, dtype)
 
 
 def decode_unscaled(gpu: Gpu, parts: Parts, out: Array) -> None:
     """The codes' table values, or the codes themselves if `out` holds bytes."""
-    traits = traits_for(parts.layout, out.dtype)._replace(scale=UNIT, affine=0, grid=0)
+    traits = traits_for(parts.layout, out.dtype)._replace(scale=UNIT, affine=0, grid=0, two_level=0)
     if out.itemsize == 1 and not parts.element.is_integer:
         traits = traits._replace(kind=arguments.KINDS.index("uint"), mantissa=0)
     _decode(gpu, parts, out, _geometry_under(parts.shape, (0,) * parts.ndim, parts, out), traits)
@@ -114,8 +119,6 @@ def decode_unscaled(gpu: Gpu, parts: Parts, out: Array) -> None:
 
 def _decode(gpu: Gpu, parts: Parts, out: Array, where: Geometry, traits: Traits) -> None:
     address, source = gpu.address(out), stored(gpu, parts)
-    if traits.scale == UNIT:
-        source.global_scale = 0
     tiles = geometry.dequantize_tiles(where, out.itemsize, address % VECTOR_BYTES == 0)
     job = arguments.Dequantize(
         source, address, tiles.span.bit_length() - 1, tiles.uniform,
@@ -137,19 +140,21 @@ def _rule_argument(rule: Rule, scale: ScaleType, global_type: str) -> arguments.
 
 def quantize(
     gpu: Gpu,
-    rule: Rule,
-    check: bool,
     x: Array,
     out: Parts,
     importance: Array | None,
-    noise: Noise | None = None,
-) -> int:
-    x = as_floats(x)
+    flags: Array | None,
+    keys: Array | None,
+    *,
+    rule: Rule,
+    axis: int = 0,
+) -> None:
+    """`flags` is zeros, if anyone will look. `keys` and `axis` are those of any `Noise`."""
+    x = as_floats(gpu, x)
     terms = _rule_argument(rule, out.scale_type, out.scheme.global_type)
     job = arguments.Quantize(gpu.address(x), stored(gpu, out), terms)
     if out.global_scale is not None and not rule.global_given:
         _choose_global_scale(gpu, job, x, out)
-    flags = gpu.zeros((FLAG_WORDS,), UINT32) if check else None
     spoiled = gpu.zeros(out.layout.global_grid, UINT32) if out.scale_type.integers else None
     job.flags, job.spoiled = gpu.address(flags), gpu.address(spoiled)
     where = _geometry(out, x)
@@ -158,27 +163,32 @@ def quantize(
         _quantize_in_one_pass(gpu, job, x, out, where, teams)
     else:
         _quantize_in_passes(gpu, job, x, out, where, rule, importance)
-    if noise:
-        _encode_stochastically(gpu, job, x, out, where, noise)
+    if keys is not None:
+        _encode_stochastically(gpu, job, x, out, where, keys, axis)
     if spoiled is not None:
         _over_global_blocks(gpu, "spoil_globals", job, out)
-    return int(np.bitwise_or.reduce(gpu.download(flags))) if check else 0
 
 
 def _reading(
-    job: arguments.Quantize, where: Geometry, dtype: DType, threads: int = QUANTIZE_THREADS
+    gpu: Gpu,
+    job: arguments.Quantize,
+    where: Geometry,
+    dtype: DType,
+    threads: int = QUANTIZE_THREADS,
 ) -> tuple[bool, int, int]:
     """Point `job` at the runs of x. Returns if they load as vectors, shared bytes, and how many."""
     job.addressing, line_runs = geometry.addressing(where), ceil_div(where.line.extent, RUN)
     job.line_runs = divisor(line_runs)
     size = dtype.itemsize
-    vector = size <= 4 and job.x % VECTOR_BYTES == 0 and where.rows_align(VECTOR_BYTES // size)
-    return vector, vector * geometry.staging_bytes(threads, size), where.lines * line_runs
+    shared_bytes = geometry.staging_bytes(threads, size)
+    fits = size <= 4 and shared_bytes + STATIC_SHARED_BYTES <= gpu.shared_bytes
+    vector = fits and job.x % VECTOR_BYTES == 0 and where.rows_align(VECTOR_BYTES // size)
+    return vector, vector * shared_bytes, where.lines * line_runs
 
 
 def _find_ranges(gpu: Gpu, job: arguments.Quantize, x: Array, where: Geometry, cells: int) -> Array:
     """Returns the ranges, which the caller holds until their last reader is queued."""
-    vector, shared_bytes, runs = _reading(job, where, x.dtype)
+    vector, shared_bytes, runs = _reading(gpu, job, where, x.dtype)
     ranges = gpu.zeros((cells, 2), UINT32)
     job.ranges, job.cells = gpu.address(ranges), cells
     # Longer-lived warps need fewer atomics, as long as there are enough to fill the GPU.
@@ -206,7 +216,7 @@ def _choose_global_scale(gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts
 def _quantize_in_one_pass(
     gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts, where: Geometry, teams: geometry.Teams
 ) -> None:
-    vector, shared_bytes, _ = _reading(job, where, x.dtype, teams.threads)
+    vector, shared_bytes, _ = _reading(gpu, job, where, x.dtype, teams.threads)
     job.team, job.team_runs = teams.size, divisor(teams.runs)
     job.line_teams, job.stack_bands = divisor(teams.per_line), divisor(teams.stack_bands)
     kernel = Kernel("quantize_blocks", traits_for(out.layout, x.dtype, vector, teams.group))
@@ -228,23 +238,23 @@ def _quantize_in_passes(
     gpu.launch(kernel, job, ceil_div(cells, threads), threads)
     if rule.method == "search":
         search_scales(gpu, job, x, importance, out, rule)
-    traits, launch = _over_runs(job, x, out, where)
+    traits, launch = _over_runs(gpu, job, x, out, where)
     gpu.launch(Kernel("encode_runs", traits), job, *launch)
 
 
 def _over_runs(
-    job: arguments.Quantize, x: Array, out: Parts, where: Geometry
+    gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts, where: Geometry
 ) -> tuple[Traits, tuple[int, int, int]]:
     """An encoder's traits, and its blocks, threads and shared bytes."""
-    vector, shared_bytes, runs = _reading(job, where, x.dtype)
+    vector, shared_bytes, runs = _reading(gpu, job, where, x.dtype)
     traits = traits_for(out.layout, x.dtype, vector, RUN if where.edges_divide_by(RUN) else 1)
     return traits, (ceil_div(runs, QUANTIZE_THREADS), QUANTIZE_THREADS, shared_bytes)
 
 
 def _encode_stochastically(
-    gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts, where: Geometry, noise: Noise
+    gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts, where: Geometry, keys: Array, axis: int
 ) -> None:
-    traits, launch = _over_runs(job, x, out, where)
-    inner = math.prod(x.shape[noise.axis : -1])
-    noisy = arguments.Stochastic(job, divisor(x.shape[-1]), divisor(inner), noise.keys)
+    traits, launch = _over_runs(gpu, job, x, out, where)
+    inner = math.prod(x.shape[axis:-1])
+    noisy = arguments.Stochastic(job, divisor(x.shape[-1]), divisor(inner), gpu.address(keys))
     gpu.launch(Kernel("round_stochastic", traits), noisy, *launch)

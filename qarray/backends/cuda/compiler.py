@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from . import disk
+
 KERNELS = Path(__file__).with_name("kernels")
 # CuPy's own compile path forces -ftz=true, which would flush subnormal scales to zero.
-OPTIONS = ("--std=c++17", "--ftz=false", "--prec-div=true", "--fmad=false", "--ptxas-options=-v")
+OPTIONS = (
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    "--ftz=false",
+    "--prec-div=true",
+    "--fmad=false",
+    "--ptxas-options=-v",
+)
 
 
 class Traits(NamedTuple):
@@ -30,6 +35,7 @@ class Traits(NamedTuple):
     vector: int = 0  # whether 16-byte accesses are safe
     group: int = 32  # how many of a thread's neighbouring values are sure to share a scale
     grid: int = 0  # codec.cuh's Grid
+    two_level: int = 0
 
 
 class Kernel(NamedTuple):
@@ -41,7 +47,7 @@ class Kernel(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    cubin: bytes
+    image: bytes  # a cubin, or PTX for the driver to finish
     log: str
 
 
@@ -57,41 +63,37 @@ def traits_header(kernel: Kernel) -> str:
 
 
 def compile_source(text: str, kernel: Kernel, arch: int) -> Compiled:
-    """Compile `text`, which may include the kernels' headers, for `sm_<arch>`."""
+    """Compile `text`, which may include the kernels' headers, for `sm_<arch>`.
+
+    A GPU that NVRTC does not know gets the PTX of the newest one before it.
+    """
     from cupy.cuda import nvrtc
 
+    known = max((each for each in nvrtc.getSupportedArchs() if each <= arch), default=arch)
+    target = f"sm_{arch}" if known == arch else f"compute_{known}"
     headers = {name: source for name, source in sources().items() if name.endswith(".cuh")}
     headers["traits.cuh"] = traits_header(kernel)
     names, texts = [name.encode() for name in headers], [h.encode() for h in headers.values()]
     program = nvrtc.createProgram(text, f"{kernel.name}.cu", texts, names)
     try:
-        nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{arch}"])
-        # CuPy takes the cubin for a C string, and drops its last byte.
-        return Compiled(nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program))
+        nvrtc.compileProgram(program, [*OPTIONS, f"-arch={target}"])
+        image = nvrtc.getCUBIN(program) if known == arch else nvrtc.getPTX(program)
+        # CuPy takes either for a C string, and drops its last byte.
+        return Compiled(image + b"\0", nvrtc.getProgramLog(program))
     except nvrtc.NVRTCError as error:
         raise RuntimeError(
-            f"NVRTC {nvrtc.getVersion()} cannot compile {kernel} for sm_{arch}; if it is older "
-            f"than the GPU, upgrade it\n{nvrtc.getProgramLog(program)}"
+            f"NVRTC {nvrtc.getVersion()} cannot compile {kernel} for {target}\n"
+            f"{nvrtc.getProgramLog(program)}"
         ) from error
     finally:
         nvrtc.destroyProgram(program)
 
 
-def cubin(kernel: Kernel, arch: int) -> bytes:
-    """The kernel's machine code, by way of a cache beside CuPy's own."""
+def machine_code(kernel: Kernel, arch: int) -> bytes:
     from cupy.cuda import nvrtc
 
-    key = repr((sources(), OPTIONS, nvrtc.getVersion(), kernel, arch)).encode()
-    folder = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))
-    path = folder / f"qarray-{kernel.name}-{hashlib.sha256(key).hexdigest()[:32]}.bin"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    code = compile_source(sources()[f"{kernel.name}.cu"], kernel, arch).cubin
-    with contextlib.suppress(OSError):  # without a writable cache, the next process compiles again
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.replace(file.name, path)
-    return code
+    path = disk.path_for(kernel.name, sources(), OPTIONS, nvrtc.getVersion(), kernel, arch)
+    if (image := disk.read(path)) is None:
+        image = compile_source(sources()[f"{kernel.name}.cu"], kernel, arch).image
+        disk.write(path, image)
+    return image

@@ -15,6 +15,8 @@ RUN = 32  # values for each thread of a quantizer
 QUANTIZE_THREADS, MAX_TEAM = 128, 512
 DEQUANTIZE_THREADS, DEQUANTIZE_TURNS = 256, 4
 TILE_N = TILE_K = 128  # of preshuffled weights
+RING_BYTES = 82 << 10  # as in ring.cuh
+SLAB_VALUES = 1 << 25  # that are converted at once
 WHOLE = 1 << 62  # a block edge that no index reaches
 
 
@@ -188,31 +190,28 @@ def quantize_teams(where: Geometry) -> Teams | None:
 
 def staging_bytes(threads: int, itemsize: int) -> int:
     """The shared memory of `load_staged`."""
-    return threads * (RUN * itemsize + VECTOR_BYTES)
+    return threads * (RUN * itemsize + VECTOR_BYTES) if itemsize == 4 else 0
 
 
 class TensorTiles(NamedTuple):
     """How `tensor_matmul.cu` covers a product."""
 
-    rows: int
     row_tiles: int
     blocks: int
     splits: int
     split_tiles: int
-    shared_bytes: int
 
 
-@lru_cache(maxsize=1024)
-def tensor_tiles(
-    m: int, n: int, k: int, group: int, scale_size: int, processors: int
-) -> TensorTiles:
-    # With a scale for every step, the tallest tile would spill registers.
-    rows = 16 if m <= 16 else 32 if m <= 32 or group == 16 else 64
-    stage = TILE_N * TILE_K // 2 + rows * TILE_K * 2 + TILE_K // group * TILE_N * scale_size
-    row_tiles, depth_tiles = ceil_div(m, rows), ceil_div(k, TILE_K)
+def tensor_tiles(m: int, n: int, k: int, height: int, terms: int, processors: int) -> TensorTiles:
+    row_tiles, depth_tiles = ceil_div(m, height // terms), ceil_div(k, TILE_K)
     blocks = row_tiles * ceil_div(n, TILE_N)
     # Split K until one wave of thread blocks fills the GPU, while a split still fills its ring.
-    wave = processors * (3 if rows == 16 else 2)
+    wave = processors * (3 if height == 16 else 2)
     split_tiles = ceil_div(depth_tiles, max(min(wave // blocks, depth_tiles // 4), 1))
-    splits, stages = ceil_div(depth_tiles, split_tiles), 4 if rows <= 32 else 3
-    return TensorTiles(rows, row_tiles, blocks, splits, split_tiles, stages * stage)
+    return TensorTiles(row_tiles, blocks, ceil_div(depth_tiles, split_tiles), split_tiles)
+
+
+def ring_bytes(height: int, x_size: int, weight_bytes: int) -> int:
+    """The shared memory of `ring.cuh`, for `weight_bytes` of words and grids in each tile."""
+    stage = weight_bytes + height * (TILE_K + 16) * x_size
+    return stage * max(min(RING_BYTES // stage, 4), 2)

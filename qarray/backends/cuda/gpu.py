@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import ctypes
-from contextlib import AbstractContextManager
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
+from ..._common import BFLOAT16, FLOAT16, FLOAT32, UINT32, Array, DType, Shape
 from ..._parts import Parts
 from ..._scheme.elements import Element
-from . import compiler
-from .compiler import Kernel
+from . import graphs
+from .compiler import Kernel, machine_code
 
-OLDEST_ARCH = 80
+OLDEST_ARCH, AMPERE = 75, 80
+ARRIVALS = 4096  # counters for each stream
+PER_THREAD_STREAM = 2  # one handle, for a stream of each thread
 MAX_GRID = (2**31 - 1, 65535)
 DEFAULT_SHARED_BYTES = 32 << 10  # of 48 KiB, to leave room for a kernel's static arrays
 
@@ -45,40 +51,102 @@ def blas_layout(matrix: Array) -> tuple[bool, int] | None:
 
 
 class Gpu:
-    """Everything but `active` and `download` expects to be called inside `active()`."""
+    """What queues work expects to be called inside `active()`.
+
+    A function that `programs` records does all its work on the device through `empty`, `zeros`,
+    `arrivals`, `launch` and `call`.
+    """
 
     def __init__(self, cupy: Any, index: int) -> None:
         self.xp, self.index, self.name = cupy, index, f"cuda:{index}"
-        device = cupy.cuda.Device(index)
-        self.arch = int(device.compute_capability)
-        self.processors: int = device.attributes["MultiProcessorCount"]
+        runtime = cupy.cuda.runtime
+        properties = runtime.getDeviceProperties(index)
+        self.model: str = properties["name"].decode()
+        self.arch: int = 10 * properties["major"] + properties["minor"]
+        self.processors: int = properties["multiProcessorCount"]
         if self.arch < OLDEST_ARCH:
             raise RuntimeError(
-                f"{self.name} is sm_{self.arch}, but the kernels need sm_{OLDEST_ARCH} (Ampere) "
+                f"{self.name} is sm_{self.arch}, but the kernels need sm_{OLDEST_ARCH} (Turing) "
                 "or later; keep the arrays on the CPU"
             )
+        # The least that a thread block can have, on Turing and on any GPU after it.
+        self.shared_bytes = (64 if self.arch < AMPERE else 99) << 10
+        self.pinned = os.environ.get("QARRAY_CUDA_MATMUL") or "measure"  # see `choosing`
+        self.choices: dict[Any, str] = {}
         self.verdicts: dict[Kernel, bool] = {}  # of the tensor-core kernels' self-checks
         self._functions: dict[Kernel, Any] = {}
         self._shared_limits: dict[Kernel, int] = {}
-        self._codebooks: WeakKeyDictionary[Element, Array] = WeakKeyDictionary()
+        self._codebooks: dict[bytes, Array] = {}  # never dropped, since a graph may read one
+        self._arrivals: dict[Any, Array] = {}
+        self._current_device, self._is_capturing = runtime.getDevice, runtime.streamIsCapturing
+        self.stream: Callable[[], Any] = partial(cupy.cuda.get_current_stream, index)
 
-    def active(self) -> AbstractContextManager[Any]:
-        return self.xp.cuda.Device(self.index)
+    def is_capturing(self) -> bool:
+        stream = self.stream().ptr
+        return bool(stream and self._is_capturing(stream))
+
+    def is_ready(self) -> bool:
+        """Whether `active()` would change nothing, so that a hurried caller can do without it."""
+        stream = self.stream().ptr
+        return self._current_device() == self.index and not (stream and self._is_capturing(stream))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Make this GPU current, and have a graph that is being captured keep what is allocated."""
+        with self.xp.cuda.Device(self.index):
+            if self.is_capturing():
+                with graphs.keeping_allocations(self.xp, self.stream()):
+                    yield
+            else:
+                yield
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
-        return self.xp.empty(shape, dtype)
+        return self.allocator(shape, dtype)()
+
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        size, is_ready = math.prod(shape) * np.dtype(dtype).itemsize, self.is_ready
+        ndarray, allocate = self.xp.ndarray, self.xp.cuda.alloc
+
+        def empty() -> Array:
+            if is_ready():
+                return ndarray(shape, dtype, allocate(size))
+            with self.active():
+                return ndarray(shape, dtype)
+
+        return empty
 
     def zeros(self, shape: Shape, dtype: DType) -> Array:
         return self.xp.zeros(shape, dtype)
 
+    def arrivals(self, count: int = ARRIVALS) -> Array:
+        """Counters that are zero, for one launch that leaves them zero."""
+        assert count <= ARRIVALS
+        stream = self.stream().ptr
+        if stream and self._is_capturing(stream):  # a graph may run beside its own stream's work
+            return self.zeros((count,), UINT32)
+        key = (stream, threading.get_ident()) if stream == PER_THREAD_STREAM else stream
+        if key not in self._arrivals:
+            self._arrivals.setdefault(key, self.zeros((ARRIVALS,), UINT32))
+        return self._arrivals[key]
+
     def upload(self, array: Array) -> Array:
+        if self.is_capturing():
+            return graphs.upload(self.xp, self.stream(), array)
         # CuPy stages it in pinned memory, so `array` may change as soon as this returns.
         return self.xp.asarray(array, order="C")
 
     def download(self, array: Array) -> Array:
         """Waits for the current stream."""
         with self.active():
+            self.check_can_wait("reading an array on the host")
             return array.get()
+
+    def check_can_wait(self, reason: str) -> None:
+        if self.is_capturing():
+            raise RuntimeError(
+                f"{reason} waits for the GPU, which a graph capture does not allow; make the same "
+                "call once before capturing, and pass check_finite=False to quantize"
+            )
 
     def address(self, array: Array | None) -> int:
         return 0 if array is None else array.data.ptr
@@ -87,14 +155,19 @@ class Gpu:
         """codec.cuh's `Codebook`. The first call for an element waits, as any stream may use it."""
         if element.kind != "codebook":
             return None
-        if element not in self._codebooks:
+        if (key := element.table.tobytes()) not in self._codebooks:
+            self.check_can_wait("the first use of a codebook")
             floats, codes = np.full((2, 256), np.inf, np.float32), np.zeros(256, np.uint8)
             for row, values in zip((*floats, codes), (element.table, *element.ladder), strict=True):
                 row[: len(values)] = values
             table = self.upload(np.concatenate([floats.view(np.uint8).ravel(), codes]))
-            self.xp.cuda.get_current_stream().synchronize()
-            self._codebooks.setdefault(element, table)
-        return self._codebooks[element]
+            self.stream().synchronize()
+            self._codebooks.setdefault(key, table)
+        return self._codebooks[key]
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Queue work that is CuPy's or cuBLAS's."""
+        function(*arguments)
 
     def launch(
         self,
@@ -106,6 +179,12 @@ class Gpu:
         layers: int = 1,
     ) -> None:
         """Queue a grid of `blocks` by `layers` on the current stream. `job` is a ctypes struct."""
+        self._launcher(kernel, job, blocks, threads, shared_bytes, layers)()
+
+    def _launcher(
+        self, kernel: Kernel, job: Any, blocks: int, threads: int, shared_bytes: int, layers: int
+    ) -> Callable[[], None]:
+        """A function that launches the kernel on whatever `job` holds by then."""
         if not (0 < blocks <= MAX_GRID[0] and 0 < layers <= MAX_GRID[1]):  # CuPy does not check
             raise ValueError(
                 f"{kernel.name} would need a grid of {blocks} by {layers} thread blocks, "
@@ -119,13 +198,12 @@ class Gpu:
             attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.funcSetAttribute(function.ptr, attribute, shared_bytes)
             self._shared_limits[kernel] = shared_bytes
-        by_value = np.frombuffer(job, f"V{ctypes.sizeof(job)}")  # as CuPy passes arrays of size 1
-        stream = self.xp.cuda.get_current_stream()
-        function((blocks, layers, 1), (threads, 1, 1), (by_value,), shared_bytes, stream)
+        by_value = self.xp.cuda.function.CPointer(ctypes.addressof(job))
+        return partial(function, (blocks, layers, 1), (threads, 1, 1), (by_value,), shared_bytes)
 
     def _load(self, kernel: Kernel) -> Any:
         module = self.xp.cuda.Module()
-        module.load(compiler.cubin(kernel, self.arch))
+        module.load(machine_code(kernel, self.arch))
         return module.get_function(kernel.name)
 
     def gemm(self, a: Array, b: Array, out: Array, accumulate: bool) -> None:

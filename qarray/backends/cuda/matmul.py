@@ -1,76 +1,150 @@
-"""Choosing a kernel for a product, and the general case: decoded slabs and cuBLAS."""
+"""The ways to make a product of two matrices, and which of them compete for it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
 
-from ..._common import FLOAT32, KERNEL_DTYPES, Array
+from ..._common import BFLOAT16, FLOAT32, KERNEL_DTYPES, Array, DType
 from ..._parts import Parts
 from ..._parts.spans import spans
-from ..protocol import Shuffled
-from . import codec, matvec, tensor_cores
+from ..protocol import length_class
+from . import choosing, codec, geometry, matvec, self_check, stacks, tensor_cores
+from .arguments import traits_for
 from .geometry import TILE_N
-from .gpu import Gpu, blas_layout
-from .shuffled import Tiled
+from .gpu import AMPERE, Gpu, blas_layout
+from .programs import locate, record
+from .shuffled import Tiled, can_tile
+from .tensor_cores import Form
 
-SLAB_VALUES = 1 << 25
-# Estimated, not measured: the most rows for which a fused kernel should beat decoding a slab.
-MATVEC_ROWS, TENSOR_ROWS = 16, 256
-
-
-def multiply(gpu: Gpu, a: Array | Parts, weights: Parts | Shuffled, out: Array) -> None:
-    """`out = a @ weights.T`."""
-    b = weights if isinstance(weights, Parts | Tiled) else weights.plain()
-    for rows, x in _row_chunks(a):
-        if isinstance(b, Parts):
-            _multiply_plain(gpu, codec.dense(gpu, x), b, out[rows])
-            continue
-        dtype = tensor_cores.operand_type(x, b)
-        # cuBLAS would take quantized activations as float32, so those never go there by choice.
-        fused = isinstance(x, Parts) or len(x) <= TENSOR_ROWS
-        if dtype is not None and fused and tensor_cores.multiply(gpu, x, b, out[rows], dtype):
-            continue
-        x, (lines, depth) = codec.dense(gpu, x), b.shape
-        step = max(SLAB_VALUES // depth // TILE_N, 1) * TILE_N
-        for start in range(0, lines, step):
-            stop = min(start + step, lines)
-            _multiply_plain(gpu, x, b.lines(start, stop), out[rows, start:stop])
+# Estimates, in rows. They say which paths are worth timing, and which to take without timing.
+ONE_READ_ROWS = 4  # for which the fused kernel reads the weights once
+FEW_ROWS, SOME_ROWS, MANY_ROWS = 16, 64, 256
 
 
-def _row_chunks(a: Array | Parts) -> Iterator[tuple[slice, Array | Parts]]:
-    """`a` whole if it can be read in place, and otherwise in pieces of a bounded size."""
+def prepare(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
+    """A program for `out = a @ w.T`. It may run now, to be timed."""
+    a, w, out = operands
+    form = tensor_cores.form_of(a, w.layout, out.dtype) if can_tile(gpu, w.layout) else None
+    pinned, names = choosing.pinned_path(gpu), _rivals(a, w, out.dtype, form)
+    if form and "tensor" in (pinned, *names) and not self_check.is_sound(gpu, w.layout, form):
+        form, names = None, _rivals(a, w, out.dtype, None)
+    paths: dict[str, Callable[..., None]] = {"general": _in_general, "cublas": _by_cublas}
+    if form:
+        paths["tensor"] = partial(_on_tensor_cores, form=form)
+    if isinstance(w, Parts) and matvec.suits(w):
+        paths["fused"] = _fused
+    program = cache(lambda name: record(gpu, paths[name], operands))
+    addresses = locate(operands)[1]
+    kind = _kind(a), _kind(w), form and form[:3]
+    rivals = [pinned] if pinned and pinned in paths else names
+    name = choosing.choose(gpu, kind, rivals, lambda name: partial(program(name), addresses))
+    if name != "cublas":
+        return program(name)
+    # CuPy refuses to call cuBLAS during a capture.
+    usual, captured = program(name), program(next((n for n in names if n != name), "general"))
+    return lambda addresses: (captured if gpu.is_capturing() else usual)(addresses)
+
+
+def _kind(operand: Any) -> object:
+    """What products have in common if one choice serves them all."""
+    layout = getattr(operand, "layout", None)
+    coding = (traits_for(layout, FLOAT32), layout.axis) if layout else operand.dtype.name
+    edge = layout and min(layout.block_shape[1], geometry.TILE_K)
+    return type(operand).__name__, coding, edge, *map(length_class, operand.shape)
+
+
+def _rivals(a: Array | Parts, w: Parts | Tiled, result: DType, form: Form | None) -> list[str]:
+    """The paths that may be the fastest, with the likeliest first."""
+    rows, tiled = a.shape[0], isinstance(w, Tiled)
+    if isinstance(w, Parts) and rows <= FEW_ROWS:
+        if matvec.suits(w):
+            return ["fused", "tensor"] if form and rows > ONE_READ_ROWS else ["fused"]
+        return ["general", "tensor" if form else "cublas"]
+    if form is None:
+        return ["cublas"]
+    # cuBLAS takes quantized activations as float32, and rounds weights to suit 16-bit ones.
+    unfit = isinstance(a, Parts) or (a.dtype.itemsize == 2 and result == FLOAT32)
+    if unfit or (tiled and rows * form.terms <= SOME_ROWS):
+        return ["tensor"]
+    return (
+        ["tensor", "cublas"] if tiled and rows * form.terms <= MANY_ROWS else ["cublas", "tensor"]
+    )
+
+
+def _row_chunks(a: Array | Parts, in_place: bool) -> Iterator[tuple[slice, Array | Parts]]:
+    """`a` whole if it is read in place, and otherwise in pieces of a bounded size."""
     rows, depth = a.shape
-    height = max(SLAB_VALUES // depth, 1)
-    if isinstance(a, Parts):
-        for start, stop in spans(a, 0, height):
-            yield slice(start, stop), a if stop - start == rows else a.window(0, start, stop)
-    elif rows <= height or (a.dtype in KERNEL_DTYPES and blas_layout(a)):
+    height = max(geometry.SLAB_VALUES // depth, 1)
+    if in_place or rows <= height:
         yield slice(None), a
+    elif isinstance(a, Parts):
+        yield from ((slice(*span), a.window(0, *span)) for span in spans(a, 0, height))
     else:
         for start in range(0, rows, height):
             yield slice(start, start + height), a[start : start + height]
 
 
-def _multiply_plain(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
-    if len(x) <= MATVEC_ROWS and matvec.suits(w):
-        matvec.multiply(gpu, x, w, out)
-        return
-    if not blas_layout(x):
-        x = codec.convert(gpu, x, gpu.empty(x.shape, x.dtype))
-    # As many lines as fit, in whole tiles for cuBLAS, but never so few that x is read too often.
-    lines = max(SLAB_VALUES // w.shape[1] // TILE_N, 1) * TILE_N
-    for start, stop in spans(w, 0, lines):
-        _multiply_strip(gpu, x, w.window(0, start, stop), out[:, start:stop])
+def _is_plain_floats(a: Array | Parts) -> bool:
+    return not isinstance(a, Parts) and a.dtype in KERNEL_DTYPES and bool(blas_layout(a))
+
+
+def _slab_lines(w: Parts | Tiled) -> int:
+    """As many as fit, in whole tiles, but never so few that the activations are read too often."""
+    return max(geometry.SLAB_VALUES // w.shape[1] // TILE_N, 1) * TILE_N
+
+
+def _fused(gpu: Gpu, a: Array | Parts, w: Parts, out: Array) -> None:
+    for rows, x in _row_chunks(a, _is_plain_floats(a)):
+        matvec.multiply(gpu, codec.dense(gpu, x), w, out[rows])
+
+
+def _in_general(gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array) -> None:
+    stacks.multiply(gpu, a, w.untiled(gpu) if isinstance(w, Tiled) else w, out)
+
+
+def _on_tensor_cores(gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array, form: Form) -> None:
+    for rows, x in _row_chunks(a, tensor_cores.reads_in_place(gpu, a, form)):
+        if isinstance(w, Tiled):
+            tensor_cores.multiply(gpu, x, w, out[rows], form)
+            continue
+        for start, stop in spans(w, 0, _slab_lines(w)):
+            slab = Tiled(None, gpu, w.window(0, start, stop))
+            tensor_cores.multiply(gpu, x, slab, out[rows, start:stop], form)
+            del slab  # so that the next one takes its memory
+
+
+def _by_cublas(gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array) -> None:
+    lines, step = w.shape[0], _slab_lines(w)
+    for rows, chunk in _row_chunks(a, _is_plain_floats(a) and gpu.arch >= AMPERE):
+        x = codec.dense(gpu, chunk)
+        if x.dtype == BFLOAT16 and gpu.arch < AMPERE:  # where cuBLAS may not have it
+            x = codec.convert(gpu, x, gpu.empty(x.shape, FLOAT32))
+        elif not blas_layout(x):
+            x = codec.convert(gpu, x, gpu.empty(x.shape, x.dtype))
+        if isinstance(w, Parts):
+            for start, stop in spans(w, 0, step):
+                _multiply_strip(gpu, x, w.window(0, start, stop), out[rows, start:stop])
+            continue
+        for start in range(0, lines, step):
+            decode = partial(w.decoded, gpu, start, min(start + step, lines), x.dtype)
+            _sum_slabs(gpu, [(x, decode)], out[rows, start : start + step])
 
 
 def _multiply_strip(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
     cuts = [(0, w.shape[1])]
-    if w.size > SLAB_VALUES:
-        cuts = list(spans(w, 1, max(SLAB_VALUES // w.shape[0], 1)))
-    writable = out.dtype == FLOAT32 or (out.dtype == x.dtype and len(cuts) == 1)
+    if w.size > geometry.SLAB_VALUES:
+        cuts = list(spans(w, 1, max(geometry.SLAB_VALUES // w.shape[0], 1)))
+    slabs = [partial(codec.decoded, gpu, w.window(1, *cut), x.dtype) for cut in cuts]
+    _sum_slabs(gpu, [(x[:, slice(*cut)], slab) for cut, slab in zip(cuts, slabs, strict=True)], out)
+
+
+def _sum_slabs(gpu: Gpu, terms: Sequence[tuple[Array, Callable[[], Array]]], out: Array) -> None:
+    """`out` is the sum of `x @ decode().T` over the terms."""
+    writable = out.dtype == FLOAT32 or (out.dtype == terms[0][0].dtype and len(terms) == 1)
     total = out if writable and blas_layout(out) else gpu.empty(out.shape, FLOAT32)
-    for start, stop in cuts:
-        slab = codec.decoded(gpu, w.window(1, start, stop), x.dtype)
-        gpu.gemm(x[:, start:stop], slab, total, accumulate=start > 0)
+    for i, (x, decode) in enumerate(terms):
+        gpu.call(gpu.gemm, x, decode(), total, i > 0)
     if total is not out:
         codec.convert(gpu, total, out)

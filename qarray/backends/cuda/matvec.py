@@ -28,7 +28,7 @@ def suits(w: Parts) -> bool:
 
 def multiply(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
     """`out = x @ w.T`, for float16, bfloat16 or float32 `x` and weights that it `suits`."""
-    (rows, depth), edge, w = x.shape, _edge(w), with_globals_alike(w)
+    (rows, depth), edge, w = x.shape, _edge(w), with_globals_alike(gpu, w)
     outer = [divisor(min(size, WHOLE)) for size in w.layout.global_shape or (WHOLE, WHOLE)]
     tile = min(rows, 2) if rows <= 2 or grid_of(w.layout) else 4  # 4 under a grid would spill
     row_tiles = ceil_div(rows, tile)

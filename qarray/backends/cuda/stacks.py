@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._common import Array, DType, Shape, ceil_div
+from ..._common import FLOAT64, Array, DType, Shape, ceil_div
 from ..._parts import Parts
 from ..._parts.spans import spans
 from ..protocol import MatmulProblem, Shuffling
-from . import arguments, codec, matmul
+from . import arguments, codec, geometry
 from .arguments import DENSE_TYPES, MAX_AXES, READINGS, divisor, traits_for
 from .compiler import Kernel
 from .geometry import Axis, axis_argument
@@ -36,12 +36,13 @@ def multiply(
     gpu: Gpu, a: Array | Parts, w: Parts, out: Array, indices: Array | None = None
 ) -> None:
     """`out = a @ w.mT`, or `a @ w[indices].mT`."""
-    w = codec.with_globals_alike(w)
-    if a.size <= matmul.SLAB_VALUES or (not isinstance(a, Parts) and codec.is_floats(a)):
+    w = codec.with_globals_alike(gpu, w)
+    if a.size <= geometry.SLAB_VALUES or (not isinstance(a, Parts) and codec.is_floats(a)):
         _launch(gpu, codec.dense(gpu, a), w, out, indices)
         return
     if indices is None:  # these can be cut anywhere, and the weights' blocks cannot
-        indices = gpu.xp.arange(math.prod(w.shape[:-2]), dtype=INT64).reshape(w.shape[:-2])
+        indices = gpu.empty(w.shape[:-2], INT64)
+        gpu.call(lambda a: gpu.xp.copyto(a, gpu.xp.arange(a.size).reshape(a.shape)), indices)
     indices = indices[(None,) * (out.ndim - 2 - indices.ndim) + (..., None)]
     for piece, product, chosen in _pieces(a, out, indices, -a.ndim):
         _launch(gpu, codec.dense(gpu, piece), w, product, chosen[..., 0])
@@ -51,11 +52,11 @@ def _pieces(
     a: Array | Parts, out: Array, indices: Array, axis: int
 ) -> Iterator[tuple[Array | Parts, Array, Array]]:
     """Cut from `axis` on, which counts from the end, until `a` is small enough to decode."""
-    if a.size <= matmul.SLAB_VALUES or axis == -1:
+    if a.size <= geometry.SLAB_VALUES or axis == -1:
         yield a, out, indices
         return
     extent, after = a.shape[axis], (slice(None),) * (-axis - 2)
-    step = max(matmul.SLAB_VALUES * extent // a.size, 1)
+    step = max(geometry.SLAB_VALUES * extent // a.size, 1)
     if isinstance(a, Parts):
         cuts = list(spans(a, a.ndim + axis, step))
     else:
@@ -83,7 +84,8 @@ def _launch(gpu: Gpu, x: Array, w: Parts, out: Array, indices: Array | None) -> 
     tiles, layers = rows // job.bundle_rows * bundle_tiles, 1
     job.bundle_tiles, job.tiles = divisor(bundle_tiles), divisor(tiles)
     if indices is not None:
-        indices, order = gpu.xp.ascontiguousarray(indices), gpu.empty((choices,), INT64)
+        indices = indices if indices.flags.c_contiguous else codec.copied(gpu, indices, INT64)
+        order = gpu.empty((choices,), INT64)
         sorting = arguments.Choices(gpu.address(indices), gpu.address(order), choices, matrices)
         gpu.launch(Kernel("sort_choices"), sorting, ceil_div(32 * choices, THREADS), THREADS)
         job.choices, layers = sorting, ceil_div(min(choices, matrices), tiles)
@@ -105,7 +107,16 @@ def _describe_rows(job: arguments.StackMatmul, x: Array, out: Array, choosers: S
             job.rank += 1
 
 
-def _describe_weights(job: arguments.StackMatmul, w: Parts) -> None:
+def multiply_in_float64(gpu: Gpu, a: Array | Parts, w: Parts, out: Array) -> None:
+    """`out = a @ w.T` for matrices, a weight at a time."""
+    x, w = codec.dense(gpu, a, FLOAT64), codec.with_globals_alike(gpu, w)
+    matrices = codec.matrix(gpu, x), codec.matrix(gpu, out), codec.stored(gpu, w)
+    job = arguments.Float64Matmul(*matrices, *map(axis_argument, _axes_of(w)))
+    kernel = Kernel("float64_matmul", traits_for(w.layout, FLOAT64))
+    gpu.launch(kernel, job, ceil_div(32 * out.size, THREADS), THREADS)
+
+
+def _axes_of(w: Parts) -> list[Axis]:
     packed = [int(axis == w.axis) for axis in range(w.ndim)]
     words = [0 if axis == w.axis else step for axis, step in enumerate(item_strides(w.words))]
     affine = (0,) * w.ndim if w.affine is None else item_strides(w.affine)
@@ -113,7 +124,11 @@ def _describe_weights(job: arguments.StackMatmul, w: Parts) -> None:
         map(min, block, w.shape) for block in (w.block_shape, w.layout.global_shape or w.shape)
     )
     strides = packed, words, item_strides(w.scale_bits), affine, global_strides(w)
-    *stack, columns, depth = map(Axis._make, zip(w.shape, *edges, *strides, strict=True))
+    return list(map(Axis._make, zip(w.shape, *edges, *strides, strict=True)))
+
+
+def _describe_weights(job: arguments.StackMatmul, w: Parts) -> None:
+    *stack, columns, depth = _axes_of(w)
     job.columns, job.depth = axis_argument(columns), axis_argument(depth)
     stack = [axis for axis in reversed(stack) if axis.extent > 1]
     job.stack.lines, job.stack.rank = math.prod(w.shape[:-2]), len(stack)

@@ -1,150 +1,184 @@
-"""Launching the tensor-core kernel, and checking each specialization before it is trusted."""
+"""Launching the tensor-core kernel, on activations in a form that it takes exactly."""
 
 from __future__ import annotations
 
-import warnings
+from ctypes import Structure, c_int, c_int64, c_void_p
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._common import BFLOAT16, FLOAT16, FLOAT32, UINT32, Array, DType, ceil_div, round_up
+from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, ceil_div, round_up
 from ..._parts import Layout, Parts
-from ..._scheme import element_of, scale_type_of
 from ..._scheme.elements import Element
-from . import arguments, codec, geometry, matvec
-from .arguments import TYPES, UNIT, divisor, grid_of, traits_for
-from .compiler import Kernel, Traits
-from .geometry import TILE_K, TILE_N, VECTOR_BYTES
+from . import codec, geometry
+from .arguments import TYPES, UNIT, Divisor, Matrix, divisor, fields, grid_of, type_of
+from .compiler import Kernel
+from .geometry import TILE_N, VECTOR_BYTES
 from .gpu import Gpu, item_strides
-from .shuffled import Tiled
+from .shuffled import Tiled, Tiles, group_of, tile_bytes, tile_traits
 
-THREADS, SUM_THREADS = 128, 256
+THREADS, SPLIT_THREADS = 128, 256
+TERMS = 3  # of bfloat16 in a float32
+INT8: DType = np.dtype(np.int8)
 
 
-class Table(NamedTuple):
-    """An element's values in a 16-bit type."""
+class TensorMatmul(Structure):
+    _fields_ = fields(
+        (Tiles, "w"),
+        (Matrix, "x out"),
+        (c_int, "terms passes tile_rows splits"),
+        (c_int64, "split_tiles"),
+        (Divisor, "row_tiles"),
+        (c_void_p, "partials arrivals"),
+        (c_int64, "row_pairs"),
+        (c_void_p, "x_scales x_global_scale"),
+        (c_int64, "x_scale_stride"),
+        (Divisor, "x_height"),
+        (c_int, "x_scale_type x_block_shift"),
+        (Matrix, "x_blocks"),
+    )
 
-    exact: bool
-    close: bool  # rounded, but none underflowed or overflowed
-    words: tuple[int, ...]  # the low bytes of the first 16, then their high bytes
+
+class SplitTerms(Structure):
+    _fields_ = fields((Matrix, "source target"), (Divisor, "columns"))
+
+
+class Form(NamedTuple):
+    """How a product goes through the mma."""
+
+    dtype: DType
+    terms: int  # rows for each row of activations; with one, quantized ones go in unscaled
+    passes: int  # terms of the weights' table
+    height: int  # of a tile
 
 
 @lru_cache(maxsize=256)
-def _table(element: Element, dtype: DType) -> Table:
+def _terms(element: Element, dtype: DType) -> int:
+    """How many numbers of `dtype` add up to each of an element's values, or 0 if it is too many."""
+    rest = element.table[np.isfinite(element.table)]
     with np.errstate(all="ignore"):
-        narrow = element.table.astype(dtype)
-    wide, precision = narrow.astype(FLOAT32), 2.0 ** (-11 if dtype == FLOAT16 else -8)
-    planes = np.resize(narrow, 16).view(np.uint8).reshape(16, 2).T.copy()
-    return Table(
-        np.array_equal(wide, element.table, equal_nan=True),
-        np.allclose(wide, element.table, rtol=precision, atol=0),
-        tuple(planes.view(UINT32).ravel().tolist()),
-    )
+        for count in range(1, TERMS + 1):
+            if not (rest := rest - rest.astype(dtype).astype(FLOAT32)).any():
+                return count
+    return 0
 
 
-def operand_type(a: Array | Parts, w: Tiled) -> DType | None:
-    """The type in which tensor cores can take `a`, if the law allows one.
+@lru_cache(maxsize=256)
+def _rounds_well(element: Element, dtype: DType) -> bool:
+    """Whether none of an element's values underflows or overflows."""
+    with np.errstate(all="ignore"):
+        rounded = element.table.astype(dtype).astype(FLOAT32)
+    precision = 2.0 ** (-11 if dtype == FLOAT16 else -8)
+    return bool(np.allclose(rounded, element.table, precision, 0, equal_nan=True))
 
-    Activations with a scale for each row go in as their exact table values. For fp8 that halves
-    the peak rate on some GPUs, but keeps the sums in float32, which fp8 instructions do not.
+
+def _in_whole_rows(a: Parts) -> bool:
+    return a.block_shape[1] >= a.shape[1]
+
+
+def _suits_integers(a: Parts, w: Layout) -> bool:
+    height, edge = a.block_shape
+    fits = _in_whole_rows(a) or (height == 1 and edge >= group_of(w) and edge.bit_count() == 1)
+    signed = a.element.kind == w.element.kind == "int" and not w.scheme.affine
+    return fits and signed and group_of(w) >= 32
+
+
+def tile_height(rows: int, w: Layout) -> int:
+    # With offsets under a grid of global terms, the tallest tile would spill registers.
+    return 16 if rows <= 16 else 32 if rows <= 32 or (w.scheme.affine and grid_of(w)) else 64
+
+
+def form_of(a: Array | Parts, w: Layout, result: DType) -> Form | None:
+    """The cheapest form, or None for a table with values too small to split.
+
+    The table is rounded only where the activations and the result are both 16-bit.
     """
+
+    def form(dtype: DType, terms: int, passes: int) -> Form:
+        return Form(dtype, terms, passes, tile_height(a.shape[0] * terms, w))
+
+    direct: list[DType] = []
     if not isinstance(a, Parts):
-        narrow = a.dtype in (FLOAT16, BFLOAT16)
-        return a.dtype if narrow and _table(element_of(w.scheme), a.dtype).close else None
-    if a.axis != 1 or a.scheme.affine or a.block_shape[1] < a.shape[1] or grid_of(a.layout):
-        return None
-    exact = all(_table(element_of(operand.scheme), FLOAT16).exact for operand in (a, w))
-    return FLOAT16 if exact else None
+        direct = [a.dtype] * (a.dtype in (FLOAT16, BFLOAT16))
+        if direct and result != FLOAT32 and _rounds_well(w.element, a.dtype):
+            return form(a.dtype, 1, 1)
+    elif a.axis == 1 and not a.scheme.affine and not grid_of(a.layout):
+        if _suits_integers(a, w):
+            return form(INT8, 1, 1)
+        if _in_whole_rows(a):
+            direct = [dtype for dtype in (BFLOAT16, FLOAT16) if _terms(a.element, dtype) == 1]
+    for dtype, terms in *((dtype, 1) for dtype in direct), (BFLOAT16, TERMS):
+        if passes := _terms(w.element, dtype):
+            return form(dtype, terms, passes)
+    return None
 
 
-def _tiles(gpu: Gpu, rows: int, w: Tiled) -> geometry.TensorTiles:
-    group = min(w.edge, TILE_K)
-    return geometry.tensor_tiles(rows, *w.shape, group, w.scales.itemsize, gpu.processors)
-
-
-def _kernel(w: Tiled, dtype: DType, tiles: geometry.TensorTiles) -> Kernel:
-    return Kernel(
-        "tensor_matmul", traits_for(w.layout, dtype, True, min(w.edge, TILE_K)), tiles.rows
-    )
+def kernel_of(w: Layout, form: Form) -> Kernel:
+    traits = tile_traits(w, form.dtype)
+    if form.dtype == INT8:
+        traits = traits._replace(dtype=TYPES.index("signed_byte"))
+    return Kernel("tensor_matmul", traits, form.height)
 
 
 def _has_aligned_rows(gpu: Gpu, x: Array) -> bool:
-    return x.strides[1] == x.itemsize and (gpu.address(x) | x.strides[0]) % VECTOR_BYTES == 0
+    starts = gpu.address(x) | x.strides[0] * (len(x) > 1)
+    return x.strides[1] == x.itemsize and starts % VECTOR_BYTES == 0
 
 
-def _aligned_rows(gpu: Gpu, a: Array | Parts, dtype: DType) -> Array:
-    """`a`, unscaled, with contiguous rows that start on 16 bytes."""
-    rows, depth = a.shape
-    if not isinstance(a, Parts) and _has_aligned_rows(gpu, a):
-        return a
-    x = gpu.empty((rows, round_up(depth, 8)), dtype)[:, :depth]
+def reads_in_place(gpu: Gpu, a: Array | Parts, form: Form) -> bool:
     if isinstance(a, Parts):
+        return form.dtype == INT8 and a.element.bits == 8 and _has_aligned_rows(gpu, a.words)
+    return form.terms == 1 and _has_aligned_rows(gpu, a)
+
+
+def _rows_for_mma(gpu: Gpu, a: Array | Parts, form: Form) -> Array:
+    """Contiguous rows that start on 16 bytes."""
+    rows, depth = a.shape
+    if reads_in_place(gpu, a, form):
+        return a.words.view(INT8)[:, :depth] if isinstance(a, Parts) else a
+    x = gpu.empty((rows * form.terms, round_up(depth, VECTOR_BYTES)), form.dtype)[:, :depth]
+    if form.terms == TERMS:
+        source = codec.dense(gpu, a)
+        job = SplitTerms(codec.matrix(gpu, source), codec.matrix(gpu, x), divisor(depth))
+        gpu.launch(Kernel("split_terms"), job, ceil_div(a.size, SPLIT_THREADS), SPLIT_THREADS)
+    elif isinstance(a, Parts):
         codec.decode_unscaled(gpu, a, x)
     else:
         codec.convert(gpu, a, x)
     return x
 
 
-def _launch(
-    gpu: Gpu, a: Array | Parts, w: Tiled, out: Array, dtype: DType, tiles: geometry.TensorTiles
-) -> None:
-    x = _aligned_rows(gpu, a, dtype)
-    partials = gpu.empty((tiles.splits, *out.shape), FLOAT32) if tiles.splits > 1 else None
-    job = arguments.TensorMatmul(
-        codec.matrix(gpu, x), codec.matrix(gpu, out),
-        *map(gpu.address, (w.words, w.scales, w.global_scale)),
-        w.scales.shape[1], w.words.shape[1], divisor(w.edge), divisor(tiles.row_tiles),
-        x_height=divisor(1), x_scale_type=UNIT, splits=tiles.splits, split_tiles=tiles.split_tiles,
-        partials=gpu.address(partials), table=_table(element_of(w.scheme), dtype).words,
-    )  # fmt: skip
-    if isinstance(a, Parts):
-        job.x_scales, job.x_global_scale = gpu.address(a.scale_bits), gpu.address(a.global_scale)
+def _add_scales(gpu: Gpu, job: TensorMatmul, a: Parts, height: int) -> Array | None:
+    """Give `job` the scales of unscaled activations. Returns any array that it then reads."""
+    job.x_global_scale = gpu.address(a.global_scale)
+    if _in_whole_rows(a):
+        job.x_scales, job.x_scale_type = gpu.address(a.scale_bits), type_of(a.scale_type)
         job.x_scale_stride, job.x_height = item_strides(a.scale_bits)[0], divisor(a.block_shape[0])
-        job.x_scale_type = TYPES.index(a.scheme.scale)
-    kernel = _kernel(w, dtype, tiles)
-    gpu.launch(kernel, job, tiles.blocks, THREADS, tiles.shared_bytes, tiles.splits)
-    if partials is not None:
-        blocks = ceil_div(out.size, SUM_THREADS)
-        gpu.launch(Kernel("sum_splits", Traits()), job, blocks, SUM_THREADS)
+        return None
+    rows, cells = a.scale_bits.shape
+    scales = gpu.empty((cells, round_up(rows, height)), FLOAT32)[:, :rows]
+    codec.convert(gpu, a.scale_bits.T, scales, type_of(a.scale_type))
+    job.x_blocks, job.x_block_shift = codec.matrix(gpu, scales), a.block_shape[1].bit_length() - 1
+    return scales
 
 
-def _agrees_with_matvec(gpu: Gpu, like: Tiled, dtype: DType, rows: int) -> bool:
-    """Run a small product of ragged tiles that wraps the ring, whole and split along K. Waits."""
-    rng, scheme = np.random.default_rng(0), like.scheme
-    lines, depth, edge = TILE_N + 9, 5 * TILE_K + 40, min(like.edge, TILE_K)
-    scales = 2.0 ** rng.integers(-1, 2, (lines, ceil_div(depth, edge)))
-    plain = Parts(
-        Layout(scheme, (lines, depth), 1, (1, edge), dtype),
-        rng.integers(0, 2**32, (lines, depth // 8), np.uint32),
-        scale_type_of(scheme).to_bits(scales),
-        None, np.array(0.5, FLOAT32) if scheme.two_level else None,
-    ).converted(gpu.upload)  # fmt: skip
-    w = Tiled(like.backend, gpu, plain)
-    x = gpu.upload(rng.integers(-4, 5, (rows - 3, depth)).astype(FLOAT32).astype(dtype))
-    want, whole, split = results = [gpu.zeros((len(x), lines), FLOAT32) for _ in range(3)]
-    matvec.multiply(gpu, x, plain, want)
-    tiles = _tiles(gpu, len(x), w)
-    _launch(gpu, x, w, whole, dtype, tiles._replace(splits=1, split_tiles=6))
-    _launch(gpu, x, w, split, dtype, tiles._replace(splits=2, split_tiles=4))
-    want, whole, split = map(gpu.download, results)
-    tolerance = 2.0**-16 if _table(element_of(scheme), dtype).exact else 2.0**-6
-    return bool((np.abs([whole - want, split - want]) <= tolerance * np.abs(want).max()).all())
-
-
-def multiply(gpu: Gpu, a: Array | Parts, w: Tiled, out: Array, dtype: DType) -> bool:
-    """`out = a @ w.T` in `operand_type`. False, with nothing done, if the kernel is faulty."""
-    tiles = _tiles(gpu, a.shape[0], w)
-    kernel = _kernel(w, dtype, tiles)
-    if kernel not in gpu.verdicts:
-        gpu.verdicts[kernel] = _agrees_with_matvec(gpu, w, dtype, tiles.rows)
-        if not gpu.verdicts[kernel]:
-            warnings.warn(
-                f"the tensor-core kernel failed its self-check on {gpu.name} (sm_{gpu.arch}), so a "
-                f"slower one is used; please report this, with {kernel}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-    if gpu.verdicts[kernel]:
-        _launch(gpu, a, w, out, dtype, tiles)
-    return gpu.verdicts[kernel]
+def multiply(
+    gpu: Gpu, a: Array | Parts, w: Tiled, out: Array, form: Form, processors: int | None = None
+) -> None:
+    """`out = a @ w.T`. K is split to fill `processors`, by default the GPU's."""
+    x, rows, processors = _rows_for_mma(gpu, a, form), a.shape[0], processors or gpu.processors
+    tiles = geometry.tensor_tiles(rows, w.shape[0], w.shape[1], form.height, form.terms, processors)
+    job = TensorMatmul(
+        w.argument(gpu), codec.matrix(gpu, x), codec.matrix(gpu, out), form.terms, form.passes,
+        form.height // form.terms, tiles.splits, tiles.split_tiles, divisor(tiles.row_tiles),
+        x_height=divisor(1), x_scale_type=UNIT,
+    )  # fmt: skip
+    if isinstance(a, Parts) and form.terms == 1:
+        _scales = _add_scales(gpu, job, a, form.height)
+    if tiles.splits > 1:
+        job.row_pairs = ceil_div(min(len(x), form.height), 2)
+        partials = gpu.empty((tiles.blocks, tiles.splits, job.row_pairs, 2 * TILE_N), FLOAT32)
+        job.partials, job.arrivals = gpu.address(partials), gpu.address(gpu.arrivals(tiles.blocks))
+    shared_bytes = geometry.ring_bytes(form.height, x.itemsize, tile_bytes(w.layout))
+    gpu.launch(kernel_of(w.layout, form), job, tiles.blocks, THREADS, shared_bytes, tiles.splits)

@@ -4,7 +4,6 @@
 #include <cuda_fp8.h>
 
 #include <cute/tensor.hpp>
-#include <cute/atom/copy_traits_sm75.hpp>
 #include <cute/atom/mma_traits_sm80.hpp>
 
 #include "fragments.h"
@@ -28,11 +27,15 @@ void check_mma() {
   }
 }
 
-void check_ldmatrix() {
-  using Traits = cute::Copy_Traits<cute::SM75_U32x4_LDSM_N>;  // its layouts count bits
-  for (int i = 0; i < 128; i++) {
-    const Entry source = source_of_matrix(i / 4, i % 4);
-    expect(Traits::DstLayout{}(i / 4, i % 4 * 32) == Traits::SrcLayout{}(source.row, source.column * 8));
+void check_byte_mma() {
+  using Traits = cute::MMA_Traits<cute::SM80_16x8x32_S32S8S8S32_TN>;
+  for (int lane = 0; lane < 32; lane++) {
+    for (int i = 0; i < 16; i++) {
+      const Entry a = entry_of_byte_a(lane, i), b = entry_of_byte_b(lane, i), c = entry_of_sums(lane, i);
+      expect(Traits::ALayout{}(lane, i) == a.column * 16 + a.row);
+      if (i < 8) expect(Traits::BLayout{}(lane, i) == b.column * 8 + b.row);
+      if (i < 4) expect(Traits::CLayout{}(lane, i) == c.column * 16 + c.row);
+    }
   }
 }
 
@@ -52,7 +55,7 @@ extern "C" int count_differences(int* total) {
   compared = different = 0;
   check_mma<cute::SM80_16x8x16_F32F16F16F32_TN>();
   check_mma<cute::SM80_16x8x16_F32BF16BF16F32_TN>();
-  check_ldmatrix();
+  check_byte_mma();
   check_halves();
   *total = compared;
   return different;

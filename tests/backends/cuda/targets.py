@@ -1,10 +1,12 @@
-"""The CUDA back end as a target of the conformance suite: emulated, and on a GPU."""
+"""The CUDA back end as a target of the conformance suite: on a GPU, or else on the emulator."""
 
 import ctypes
+import os
 import shutil
 import subprocess
+from contextlib import contextmanager
 from functools import cache
-from unittest import mock
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -13,45 +15,106 @@ import qarray as qa
 from qarray import backends
 
 from ...support.targets import Target
-from .emulator import emulated_backend
+from .emulator.runtime import Runtime
+
+
+def _has_gpu():
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return False
+    return not driver.cuInit(0) and not driver.cuDeviceGetCount(ctypes.byref(count)) and count.value
+
+
+def _missing():
+    if not find_spec("cupy"):
+        return "needs CuPy, which is not installed"
+    if HAS_GPU:
+        return None
+    if not shutil.which("g++"):
+        return "needs a GPU, or g++ for the emulator, which is not installed"
+    if "clang" in subprocess.check_output(["g++", "--version"], text=True):
+        return "needs a GPU, or GNU's g++ for the emulator, and this one is clang"
+    return None
+
+
+REHEARSING = bool(os.environ.get("QARRAY_TEST_COMPILE_FOR"))  # see .ci/gpu
+HAS_GPU = not REHEARSING and bool(_has_gpu())
+EVERY_CUDA_CASE = HAS_GPU or REHEARSING
+MISSING = _missing()
+_runtime = None
+
+
+def prepare(**options):
+    """With no GPU, put the emulator behind CuPy. This must come before CuPy is imported."""
+    global _runtime
+    if not (HAS_GPU or MISSING):
+        _runtime = Runtime(**options).install()
+
+
+class Trusting(dict):
+    """Verdicts that spare the emulator the self-checks, which a test of their own runs."""
+
+    def __contains__(self, kernel):
+        return True
+
+    def __missing__(self, kernel):
+        return True
 
 
 @cache
-def _compiler_version():
-    return subprocess.check_output(["g++", "--version"], text=True) if shutil.which("g++") else ""
+def cuda():
+    if MISSING:
+        pytest.skip(MISSING)
+    target = Cuda(backends.for_device("cuda"))
+    # Which kernel a test reaches must not depend on a timing.
+    target.gpu.pinned = "fixed"
+    if not EVERY_CUDA_CASE:
+        target.gpu.verdicts = Trusting()
+    return target
 
 
-def require_gcc():
-    if not _compiler_version():
-        pytest.skip("the CUDA emulator needs g++, which is not installed")
-    if "clang" in _compiler_version():
-        pytest.skip("the CUDA emulator needs GNU's g++, and this one is clang")
+def emulator():
+    """The emulator's `Runtime`, with an empty record."""
+    if cuda() and HAS_GPU:
+        pytest.skip("looks inside the emulator, which a machine with a GPU does not use")
+    _runtime.launches.clear()
+    _runtime.orderings.clear()
+    _runtime.waits = 0
+    return _runtime
 
 
-def emulated(**options):
-    require_gcc()
-    return Target(emulated_backend(**options))
+def needs_tensor_cores():
+    if cuda().gpu.arch < 80:
+        pytest.skip("needs the tensor cores of sm_80 or later")
 
 
-def on_hardware():
+@contextmanager
+def taking(path):
+    """Make every product take one path, wherever that can."""
+    gpu = cuda().gpu
+    before, gpu.pinned = gpu.pinned, path
     try:
-        return Hardware(backends.for_device("cuda").xp)
-    except (ImportError, RuntimeError) as error:
-        pytest.skip(f"needs a GPU ({type(error).__name__} from device 'cuda')")
+        yield
+    finally:
+        gpu.pinned = before
+
+
+def kernels_run(action):
+    runtime = emulator()
+    action(cuda())
+    return [launch.kernel.name for launch in runtime.launches]
 
 
 def choosing(target, a, b, indices):
-    """`a @ b[indices]`, with indices that count as the device's even if they are NumPy's."""
-    indices = target.put(indices)
-    knowing = mock.Mock(wraps=backends, is_device_array=lambda array: array is indices)
-    with target.serving(), mock.patch("qarray._ops.matmul.backends", knowing):
-        return target.get(qa.matmul(target.put(a), target.put(b), indices=indices))
+    """`a @ b[indices]`, with the indices on the device."""
+    return target.get(qa.matmul(target.put(a), target.put(b), indices=target.put(indices)))
 
 
-class Hardware(Target):
-    def __init__(self, cupy):
+class Cuda(Target):
+    def __init__(self, backend):
         super().__init__()
-        self.cupy = cupy
+        self.cupy, self.gpu = backend.xp, backend.gpu
 
     def put(self, value):
         if isinstance(value, qa.QuantizedArray):
@@ -72,4 +135,4 @@ class Hardware(Target):
         return value.get()
 
 
-CUDA_TARGETS = {"emulated": emulated, "hardware": on_hardware}
+CUDA_TARGETS = {"cuda": cuda}

@@ -1,88 +1,121 @@
 """What NVRTC makes of the kernels, which needs no driver.
 
-By default the architectures take turns, and only every other tensor-core specialization is
-compiled. `-m slow` tries the remaining pairs.
+By default each path is compiled once, and the architectures take turns. `-m slow` compiles what
+every preset takes, for every architecture.
 """
 
-import itertools
 import re
-import subprocess
+from pathlib import Path
 
 import pytest
 
 import qarray as qa
 from qarray._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from qarray.backends.cuda import compiler, geometry
+from qarray._parts import Layout
+from qarray.backends.cuda import compiler
 from qarray.backends.cuda.arguments import traits_of
 from qarray.backends.cuda.compiler import Kernel
+from qarray.backends.cuda.shuffled import group_of, keeps_size, tile_traits
+from qarray.backends.cuda.tensor_cores import INT8, Form, kernel_of, tile_height
 
-from .toolkit import installed_file
+from .toolkit import disassemble, include_options, instructions
 
 pytest.importorskip("cupy")
 
-ARCHS = (80, 89, 90, 100, 120)
+ARCHS = (75, 80, 89, 90, 100, 120)
+TILED = ("tensor_matmul", "shuffle", "dequantize_tiles")  # which sm_75 never takes
 AFFINE = qa.Scheme("uint4", block=32, scale="float16", affine="zero_point")
 ODD = qa.Scheme("int3", block=8, scale="bfloat16", affine="offset")
+# The presets that each kernel is compiled for by default.
+SAMPLES = {
+    "quantize_blocks": "q4_0 nvfp4 fp8_row nf4 q4_k mxfp6_e2m3",
+    "dequantize": "q4_0 nvfp4 fp8_row nf4 q5_k",
+    "matvec": "int8_two_level q4_0 nvfp4 fp8_row iq4_xs",
+    "tensor_matmul": "int4_g128 nvfp4 q4_k nf4 fp8_block q8_0",
+    "shuffle": "q4_0 q5_k",
+    "dequantize_tiles": "q4_k",
+}
 
 
-def specializations():
-    """The kernels that the presets take on 16-bit input, and one of each other path."""
-    for name in "convert", "shuffle", "sum_splits", "choose_scales", "choose_global_scale":
+def other_paths():
+    for name in (
+        "convert",
+        "split_terms",
+        "float64_matmul",
+        "sort_choices",
+        "choose_scales",
+        "choose_global_scale",
+    ):
         yield Kernel(name)
     for name in "block_ranges", "encode_runs", "quantize_blocks", "dequantize":
         yield Kernel(name, traits_of(ODD, FLOAT64, False, 1 if name == "encode_runs" else 8))
+    for name in "block_ranges", "encode_runs":
         yield Kernel(name, traits_of(qa.presets["fp8_tensor"], FLOAT32, True))
-    for name in "choose_global_scale", "choose_scales", "encode_runs", "spoil_globals":
+    for name in "choose_global_scale", "choose_scales", "spoil_globals":
         yield Kernel(name, traits_of(qa.presets["q4_k"], FLOAT32))
-    for scheme in *map(qa.presets.get, ("cb4", "q4_0", "q4_k", "iq4_xs")), AFFINE:
-        yield Kernel("search_scales", traits_of(scheme, BFLOAT16))
+    for name in "cb4", "q4_k":
+        yield Kernel("search_scales", traits_of(qa.presets[name], BFLOAT16))
+    yield Kernel("hadamard")
+    yield Kernel("feedback", traits_of(AFFINE, FLOAT32))
+    yield Kernel("round_stochastic", traits_of(qa.presets["q4_0"], BFLOAT16, True))
     yield Kernel("matvec", traits_of(AFFINE, FLOAT32), 2)
-    yield Kernel("matvec", traits_of(qa.presets["q4_k"], FLOAT16, True), 2)
-    yield Kernel("sort_choices")
-    for name, tile in ("q8_0", 2), ("q4_0", 8), ("q4_k", 8), ("nvfp4", 2):
+    for name, tile in ("q8_0", 2), ("q4_k", 8):
         yield Kernel("stack_matmul", traits_of(qa.presets[name], BFLOAT16), tile)
-    for i, scheme in enumerate(qa.presets.values()):
-        edge = scheme.block if scheme.block in (16, 32, 64) else 128
-        traits = traits_of(scheme, (BFLOAT16, FLOAT16)[i % 2], True, min(edge, 32))
-        yield Kernel("quantize_blocks", traits)
-        yield Kernel("dequantize", traits._replace(group=32))
+    for scheme, dtype in (AFFINE, FLOAT16), (qa.presets["q4_0"], INT8), (qa.presets["q8_0"], INT8):
+        yield kernel_of(Layout.in_rows(scheme, (256, 512), FLOAT32), Form(dtype, 1, 1, 32))
+
+
+def of_presets():
+    """The kernels that each preset takes on 16-bit input, and whether they are in the sample."""
+    for i, (name, scheme) in enumerate(qa.presets.items()):
+        layout, dtype = Layout.in_rows(scheme, (256, 512), FLOAT32), (BFLOAT16, FLOAT16)[i % 2]
+        traits = traits_of(scheme, dtype, True, min(group_of(layout), 32))
+        kernels = [
+            Kernel("quantize_blocks", traits),
+            Kernel("dequantize", traits._replace(group=32)),
+        ]
         if traits.bits in (4, 8):
-            yield Kernel("matvec", traits, 4 if i % 8 == 0 and not traits.grid else 1)
-        if traits.bits == 4 and not (traits.grid or traits.affine):
-            for rows in 16, 32, 64:
-                tile = geometry.tensor_tiles(rows, 128, 128, edge, 1, 1).rows
-                yield Kernel("tensor_matmul", traits._replace(group=edge), tile)
+            kernels.append(Kernel("matvec", traits, 4 if i % 3 == 0 and not traits.grid else 1))
+        if keeps_size(layout):
+            kernels.append(Kernel("dequantize_tiles", tile_traits(layout, dtype)))
+        kernels.append(Kernel("shuffle", tile_traits(layout, FLOAT32)))
+        heights = [tile_height(rows, layout) for rows in (16, 32, 64)]
+        kernels += [kernel_of(layout, Form(dtype, 1, 1, height)) for height in heights]
+        for kernel in kernels:
+            yield (
+                kernel,
+                name in SAMPLES[kernel.name].split() and kernel.tile in (0, 1, 4, *heights[::2]),
+            )
+        yield Kernel("search_scales", traits_of(scheme, dtype)), False
+        yield Kernel("stack_matmul", traits_of(scheme, dtype), (2, 8)[i % 2]), False
 
 
 def cases():
-    tensor_turns = itertools.cycle([True, False])  # the slowest to compile
-    for i, kernel in enumerate(dict.fromkeys(specializations())):
-        takes_turn = kernel.name != "tensor_matmul" or next(tensor_turns)
-        for j, arch in enumerate(ARCHS):
+    sampled = dict.fromkeys(other_paths(), True)
+    for kernel, in_sample in of_presets():
+        sampled[kernel] = sampled.get(kernel) or in_sample
+    turn = 0
+    for kernel, in_sample in sampled.items():
+        archs, turn = ARCHS[kernel.name in TILED :], turn + in_sample
+        for j, arch in enumerate(archs):
             label = f"{kernel.name}-{'.'.join(map(str, kernel.traits))}-{kernel.tile}-sm_{arch}"
-            marks = [] if takes_turn and i % len(ARCHS) == j else [pytest.mark.slow]
+            marks = [] if in_sample and turn % len(archs) == j else [pytest.mark.slow]
             yield pytest.param(kernel, arch, id=label, marks=marks)
 
 
-def disassemble(cubin, folder):
-    (folder / "kernel.cubin").write_bytes(cubin)
-    command = [
-        installed_file("nvidia-cuda-nvdisasm", "bin/nvdisasm"),
-        "-c",
-        folder / "kernel.cubin",
-    ]
-    return subprocess.check_output(command, text=True)
+def compiled(kernel, arch):
+    return compiler.compile_source(compiler.sources()[f"{kernel.name}.cu"], kernel, arch)
 
 
-def expected_instructions(kernel):
+def expected_instructions(kernel, arch):
+    copy = r"LDGSTS\S*\.128" if arch >= 80 else r"LDG?\.E\S*\.128"
     if kernel.name == "tensor_matmul":
-        return [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", "LDSM", r"LDS\.128"]
-    if kernel.name == "stack_matmul":
-        return [r"LDS\.128"]
+        return [r"IMMA\.16832" if kernel.traits.dtype > 2 else r"HMMA\.16816\.F32", copy]
     if not kernel.traits.vector:
-        return []
-    by_name = {"dequantize": [r"STG\S*\.128"], "matvec": [r"LDG\S*\.128", r"LDS\.128"]}
-    return by_name.get(kernel.name, [r"LDGSTS\S*\.128", r"LDS\.128"])
+        return [r"LDS\S*\.128"] * (kernel.name == "stack_matmul")
+    by_name = {"dequantize": [r"STG\S*\.128"], "matvec": [r"LDG\S*\.128", r"LDS\S*\.128"]}
+    by_name |= {"shuffle": [r"STG\S*\.128"], "dequantize_tiles": [r"LDG\S*\.128"]}
+    return by_name.get(kernel.name, [r"LDG\S*\.128" if kernel.traits.dtype else copy])
 
 
 def register_budget(kernel):
@@ -95,13 +128,13 @@ def register_budget(kernel):
 
 
 @pytest.mark.parametrize(("kernel", "arch"), list(cases()))
-def test_machine_code(kernel, arch, tmp_path):
-    cubin, log = compiler.compile_source(compiler.sources()[f"{kernel.name}.cu"], kernel, arch)
+def test_machine_code(kernel, arch):
+    cubin, log = compiled(kernel, arch)
     assert "warning" not in log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
     assert int(re.search(r"Used (\d+) registers", log)[1]) <= register_budget(kernel)
-    code = disassemble(cubin, tmp_path)
-    for instruction in expected_instructions(kernel):
+    code = disassemble(cubin)
+    for instruction in expected_instructions(kernel, arch):
         assert re.search(instruction, code), instruction
     assert not flushes_subnormals(code)
 
@@ -112,12 +145,45 @@ def flushes_subnormals(code):
     return re.search(r"(FMUL|FFMA|FMNMX|F2F)\S*\.FTZ", body)
 
 
-def test_a_flush_to_zero_would_be_noticed(monkeypatch, tmp_path):
+def test_a_flush_to_zero_would_be_noticed(monkeypatch):
     monkeypatch.setattr(compiler, "OPTIONS", ("--std=c++17", "--ftz=true"))
-    compiled = compiler.compile_source(
-        compiler.sources()["dequantize.cu"], Kernel("dequantize"), 80
-    )
-    assert flushes_subnormals(disassemble(compiled.cubin, tmp_path))
+    assert flushes_subnormals(disassemble(compiled(Kernel("dequantize"), 80).image))
+
+
+def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx_that_cannot_be_fused():
+    from cupy.cuda import nvrtc
+
+    ptx = compiled(Kernel("dequantize", traits_of(ODD, FLOAT32)), 990).image
+    assert b".target sm_%d" % max(nvrtc.getSupportedArchs()) in ptx and ptx.endswith(b"\0")
+    assert b"mul.rn.f32" in ptx and not re.search(rb"(mul|add|fma\.rn)\.f32|\.ftz", ptx)
+
+
+def in_one_spelling(listing):
+    """The instructions, with each logical one as its truth table over its registers in order."""
+
+    def by_table(match):
+        registers, table = match.groups()[:3], int(match[4], 16)
+        bits = [dict(zip(sorted(registers), f"{row:03b}", strict=True)) for row in range(8)]
+        rows = [int("".join(map(row.get, registers)), 2) for row in bits]
+        return f"{sorted(registers)} {[table >> row & 1 for row in rows]}"
+
+    logical = r"(R\d+), (R\d+), (R\d+), 0x(\w+)(?=, !PT)"
+    return [re.sub(logical, by_table, text) for text in instructions(listing)]
+
+
+@pytest.mark.parametrize("arch", [90, pytest.param(80, marks=pytest.mark.slow)])
+def test_each_ptx_wrapper_compiles_as_nvidias_own_does(arch, monkeypatch):
+    monkeypatch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, *include_options()))
+    source = Path(__file__).with_name("beside_nvidia.cu").read_text()
+    listing = disassemble(compiler.compile_source(source, Kernel("both"), arch).image)
+    _, *pieces = re.split(r"^\.text\.(\w+):", listing, flags=re.MULTILINE)
+    code = dict(zip(pieces[::2], map(in_one_spelling, pieces[1::2]), strict=True))
+    wrappers = {name.removesuffix("_ours") for name in code if name.endswith("_ours")}
+    for name in wrappers:
+        assert code[f"{name}_ours"] == code[f"{name}_theirs"], name
+    header = compiler.sources()["ptx.cuh"]
+    inline = re.findall(r"^DEVICE \w+ (\w+)\([^{]*{[^}]*\basm|^DEFINE_\w+\((\w+)", header, re.M)
+    assert {"".join(names) for names in inline} == {*wrappers, "commit_copies", "wait_for_copies"}
 
 
 def test_all_inline_ptx_is_in_one_header():
@@ -126,12 +192,12 @@ def test_all_inline_ptx_is_in_one_header():
 
 def test_cubins_are_cached_and_a_damaged_one_is_rebuilt(monkeypatch, tmp_path):
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
-    code = compiler.cubin(Kernel("convert"), 80)
+    code = compiler.machine_code(Kernel("convert"), 80)
     (path,) = tmp_path.iterdir()
     path.write_bytes(path.read_bytes()[:-9])
-    assert compiler.cubin(Kernel("convert"), 80) == code
+    assert compiler.machine_code(Kernel("convert"), 80) == code
     monkeypatch.delattr(compiler, "compile_source")
-    assert compiler.cubin(Kernel("convert"), 80) == code
+    assert compiler.machine_code(Kernel("convert"), 80) == code
 
 
 def test_a_compile_error_shows_the_log():

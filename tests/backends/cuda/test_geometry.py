@@ -8,7 +8,7 @@ from qarray._scheme.blocks import grid_shape
 from qarray.backends.cuda import arguments, geometry
 from qarray.backends.cuda.compiler import Kernel
 
-from .emulator import EmulatedGpu
+from .targets import cuda
 
 
 def c_strides(shape):
@@ -68,10 +68,10 @@ def test_a_block_that_fits_a_thread_block_is_read_once(block, size):
 
 
 def test_only_thin_products_are_split_along_k():
-    thin = geometry.tensor_tiles(16, 8192, 28672, 128, 2, 132)
+    thin = geometry.tensor_tiles(16, 8192, 28672, 16, 1, 132)
     assert 2 * 132 < thin.blocks * thin.splits <= 3 * 132
     assert (thin.splits - 1) * thin.split_tiles < 28672 // 128 <= thin.splits * thin.split_tiles
-    assert geometry.tensor_tiles(256, 28672, 8192, 128, 2, 132).splits == 1
+    assert geometry.tensor_tiles(256, 28672, 8192, 64, 1, 132).splits == 1
 
 
 def test_what_a_launch_cannot_hold_is_refused():
@@ -79,4 +79,4 @@ def test_what_a_launch_cannot_hold_is_refused():
         simplified((2,) * 18, (1,) * 18, c_strides((2,) * 18)[::-1])
     for blocks, layers in (0, 1), (2**31, 1), (1, 2**16):
         with pytest.raises(ValueError, match="would need a grid"):
-            EmulatedGpu().launch(Kernel("convert"), arguments.Convert(), blocks, 32, 0, layers)
+            cuda().gpu.launch(Kernel("convert"), arguments.Convert(), blocks, 32, 0, layers)

@@ -9,7 +9,7 @@ import pytest
 
 from qarray.backends.cuda import compiler
 
-from .targets import require_gcc
+from .targets import emulator
 from .workloads import FAULTS
 
 pytestmark = [
@@ -19,7 +19,7 @@ pytestmark = [
 
 
 def run_workloads(sanitizer, *fault):
-    require_gcc()
+    emulator()
     env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "TSAN_OPTIONS": "halt_on_error=1"}
     env["ASAN_OPTIONS"] = "detect_leaks=0:detect_stack_use_after_return=0"
     if sanitizer:

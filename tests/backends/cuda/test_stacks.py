@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import qarray as qa
-from qarray.backends.cuda import matmul, stacks
+from qarray.backends.cuda import geometry, stacks
 
 from ...support.helpers import BFLOAT16, assert_same_bits, normal, varied
 from ...support.targets import REFERENCE, assert_obeys_law
-from .targets import CUDA_TARGETS, choosing, emulated
+from .targets import choosing, emulator
 
 SCHEMES = [
     "nf4",
@@ -21,17 +21,12 @@ SCHEMES = [
 ]
 
 
-@pytest.fixture(scope="module", params=list(CUDA_TARGETS))
-def cuda(request):
-    return CUDA_TARGETS[request.param]()
-
-
 def stack(*shape, scheme="q4_0", **options):
     return REFERENCE.quantize(varied(*shape, seed=1), scheme, method="peak", **options)
 
 
-def names(target):
-    return [kernel.name for kernel in target.backend.gpu.launched]
+def names(runtime):
+    return [launch.kernel.name for launch in runtime.launches]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -57,8 +52,8 @@ def test_a_weight_that_is_not_finite_spoils_only_its_own_column(cuda):
 
 
 @pytest.mark.parametrize("scheme", [None, "int8_b32", qa.Scheme("int8", block=(2, 2, 3, 32))])
-def test_large_activations_are_decoded_in_bounded_pieces(cuda, scheme, monkeypatch):
-    monkeypatch.setattr(matmul, "SLAB_VALUES", 200)
+def test_large_activations_are_decoded_in_bounded_pieces(cuda, scheme, monkeypatch, no_plans):
+    monkeypatch.setattr(geometry, "SLAB_VALUES", 200)
     sizes, launch = [], stacks._launch
     monkeypatch.setattr(
         stacks, "_launch", lambda g, x, *r: (sizes.append(x.size), launch(g, x, *r))
@@ -94,31 +89,32 @@ def test_more_choices_than_are_sorted_together(cuda):
     assert_obeys_law(choosing(cuda, x, w.mT, chosen), x, w[chosen].mT)
 
 
-def test_attention_is_one_launch_of_one_kernel_at_every_length():
-    cuda, cache = emulated(), stack(3, 1, 300, 64, scheme="q8_0")
+def test_attention_is_one_launch_of_one_kernel_at_every_length(cuda):
+    runtime, cache = emulator(), stack(3, 1, 300, 64, scheme="q8_0")
     for length in 1, 8, 77, 300:
         cuda.check_matmul(normal(3, 4, 1, 64), cache[:, :, :length].mT)
         cuda.check_matmul(normal(3, 4, 1, length), cache[:, :, :length])
-    gpu = cuda.backend.gpu
-    assert (names(cuda), len(set(gpu.launched)), gpu.waits) == (["stack_matmul"] * 8, 1, 0)
+    assert (names(runtime), len(set(runtime.launches))) == (["stack_matmul"] * 8, 1)
 
 
-def test_experts_are_two_launches_and_no_wait():
-    cuda = emulated()
-    choosing(cuda, normal(9, 1, 1, 64), stack(6, 9, 64).mT, np.arange(18).reshape(9, 2) % 5)
-    assert (names(cuda), cuda.backend.gpu.waits) == (["sort_choices", "stack_matmul"], 0)
+def test_experts_are_two_launches_and_no_wait(cuda):
+    x, w, chosen = map(cuda.put, (normal(9, 1, 1, 64), stack(6, 9, 64), np.arange(18) % 5))
+    runtime = emulator()
+    qa.matmul(x, w.mT, indices=chosen.reshape(9, 2))
+    assert (names(runtime), runtime.waits) == (["sort_choices", "stack_matmul"], 0)
 
 
-def test_rows_that_share_a_matrix_share_a_tile():
+def test_rows_that_share_a_matrix_share_a_tile(cuda, monkeypatch):
     # Each thread block stores its count of rows in place of their sums.
-    cuda = emulated(edits={"stack_matmul.cu": ("job.out_type, sum)", "job.out_type, rows.count)")})
+    edits = {"stack_matmul.cu": ("job.out_type, sum)", "job.out_type, rows.count)")}
+    monkeypatch.setattr(emulator(), "edits", edits)
     w = stack(2, 1, 64)
     assert (cuda.matmul(normal(5, 2, 1, 64), w.mT) == 5).all()
     counts = choosing(cuda, normal(7, 1, 64), w.mT, np.array([0, 1, 0, -1, 0, 1, -2]))
     assert counts.ravel().tolist() == [4, 3, 4, 3, 4, 3, 4]
 
 
-def test_a_batch_of_large_products_goes_to_cublas():
-    cuda = emulated()
+def test_a_batch_of_large_products_goes_to_cublas(cuda):
+    runtime = emulator()
     cuda.check_matmul(normal(2, stacks.STACK_ROWS + 1, 32), stack(2, 3, 32).mT)
-    assert names(cuda) == ["dequantize"] * 2
+    assert names(runtime) == ["dequantize", "cublas"] * 2

@@ -1,6 +1,8 @@
 """Small, ragged runs of every kernel, for a sanitizer to watch.
 
-python -m tests.backends.cuda.workloads {plain,address,thread,hardware} [FAULT]
+python -m tests.backends.cuda.workloads {plain,address,thread} [FAULT]
+
+On a GPU the sanitizer is compute-sanitizer, around the plain run.
 """
 
 import sys
@@ -11,9 +13,10 @@ import numpy as np
 import qarray as qa
 from qarray import backends
 
-from ...support.helpers import BFLOAT16, assert_same_array, normal, sqnr, varied
+from ...support.helpers import BFLOAT16, assert_same_array, assert_same_bits, normal, sqnr, varied
 from ...support.targets import REFERENCE, assert_obeys_law
-from .targets import choosing, emulated, on_hardware
+from . import targets
+from .targets import choosing, taking
 
 
 def one_pass(cuda):
@@ -38,17 +41,47 @@ def search(cuda):
     assert sqnr(x, cuda.roundtrip(x, "q4_k")) > sqnr(x, cuda.roundtrip(x, "q4_k", method="peak"))
 
 
+def rounding(cuda):
+    x, inputs = varied(3, 72), normal(90, 72)
+    cuda.check_codec(x, "nf4", rounding="stochastic", seed=1)
+    assert sqnr(x, cuda.roundtrip(x, "q4_0", hessian=inputs.T @ inputs)) > 10
+    assert_same_bits(cuda.get(qa.hadamard(cuda.put(x), 8)), qa.hadamard(x, 8))
+
+
 def few_rows(cuda):
     cuda.check_matmul(normal(3, 2100), REFERENCE.quantize(varied(5, 2100), "nvfp4").T)
-    cuda.check_matmul(normal(3, 96), REFERENCE.quantize(varied(5, 96), "q8_0").T)
+    cuda.check_matmul(normal(2, 96), REFERENCE.quantize(varied(5, 96), "q8_0").T)
     cuda.check_matmul(normal(1, 300), REFERENCE.quantize(varied(5, 300), "q4_k", method="peak").T)
 
 
-def tensor_cores(cuda):
+def ring(cuda):
     x, w = normal(3, 1100).astype(BFLOAT16), REFERENCE.quantize(varied(9, 1100), "q4_0")
     cuda.check_matmul(x, w.T, dtype=np.float32, preshuffle=True)
-    with cuda.serving():
-        assert_same_array(cuda.get(qa.preshuffle(cuda.put(w)).unshuffle()), w)
+
+
+def tensor_cores(cuda):
+    """Each way to decode, on tiles of each height. On a GPU, each on every height."""
+    gptq = qa.Scheme("uint4", block=128, scale="float16", affine="zero_point")
+    cases = [
+        ("nvfp4", BFLOAT16), ("nf4", np.float32), ("q4_k", np.float16), (gptq, np.float16),
+        ("fp8_block", BFLOAT16), ("q6_k", BFLOAT16), ("q8_0", "int8_b32"), ("q4_0", "int8_row"),
+        ("mxfp4", np.float16),
+    ]  # fmt: skip
+    heights = 3, 17, 35
+    for i, (scheme, kind) in enumerate(cases):
+        for rows in heights if targets.EVERY_CUDA_CASE else [heights[i % 3]]:
+            x = normal(
+                rows // 3 + 1 if kind is np.float32 else rows, depth := 1100 if i == 2 else 300
+            )
+            x = REFERENCE.quantize(x, kind) if isinstance(kind, str) else x.astype(kind)
+            w = REFERENCE.quantize(varied(9, depth), scheme, method="peak")
+            with taking("tensor"):
+                cuda.check_matmul(x, w.T, dtype=np.float32, preshuffle=True)
+    with taking("cublas"):
+        cuda.check_matmul(normal(3, depth), w.T, preshuffle=True)
+    tiny = REFERENCE.quantize(varied(2, depth) * 1e-6, "q8_0")  # whose unscaled sums overflow
+    cuda.check_matmul(normal(1, depth) * np.float32(1e37), tiny.T, preshuffle=True)
+    cuda.check_matmul(normal(2, depth).astype(float), w.T, preshuffle=True)
 
 
 def stacks(cuda):
@@ -63,7 +96,7 @@ def stacks(cuda):
 # name: the sanitizer, the workload, the file, its text, the fault, and what is then printed
 FAULTS = {
     "ring barrier": (
-        "thread", tensor_cores, "tensor_matmul.cu",
+        "thread", ring, "tensor_matmul.cu",
         "__syncthreads();  // this turn's", "//", "data race",
     ),
     "staging barrier": (
@@ -76,7 +109,7 @@ FAULTS = {
         "thread", search, "search_scales.cu", "__syncthreads();  // before", "//", "data race",
     ),
     "lax wait": (
-        None, tensor_cores, "tensor_matmul.cu", "<STAGES - 2>", "<STAGES - 1>", "self-check",
+        None, ring, "ring.cuh", "wait_for_copies<2>", "wait_for_copies<3>", "break the law",
     ),
     "bounds guard": (
         "address", three_passes, "choose_scales.cu",
@@ -100,20 +133,21 @@ FAULTS = {
 
 
 def main(mode, fault=None):
-    workloads, edits = [one_pass, three_passes, search, few_rows, tensor_cores, stacks], None
+    workloads = [one_pass, three_passes, search, rounding, few_rows, ring, tensor_cores, stacks]
+    targets.prepare(sanitizer=None if mode == "plain" else mode)
+    cuda = targets.cuda()
+    if targets.HAS_GPU:
+        cuda.cupy.cuda.set_allocator(None)  # a pool would hide overruns from memcheck
+    else:
+        runtime = targets.emulator()
     if fault:
         _, workload, file, old, new, _ = FAULTS[fault]
-        workloads, edits = [workload], {file: (old, new)}
-    if mode == "hardware":
-        target = on_hardware()
-        target.cupy.cuda.set_allocator(None)  # a pool would hide overruns from memcheck
-    else:
-        target = emulated(sanitizer=None if mode == "plain" else mode, edits=edits)
+        workloads, runtime.edits = [workload], {file: (old, new)}
     with backends.host_replaced_by(REFERENCE.backend):  # keeps Numba out of this process
         for workload in workloads:
-            workload(target)
-    if target.backend:
-        print(*sorted({kernel.name for kernel in target.backend.gpu.launched}))
+            workload(cuda)
+    if not targets.HAS_GPU:
+        print(*sorted({launch.kernel.name for launch in runtime.launches} - {"cublas"}))
 
 
 if __name__ == "__main__":

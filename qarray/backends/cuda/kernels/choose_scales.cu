@@ -10,7 +10,7 @@ KERNEL(128, 4) choose_scales(ARGUMENT Quantize job) {
     if (job.rule.affine_given) choice.affine = load_bits(job.out.affine, cell, affine_type());
     const i64 globals = globals_of_cell(job.addressing, cell);
     const Codec local = codec.under(load_globals(job.out, globals));
-    choice = choose_scale(job.ranges[cell].read(), choice, local, job.rule);
+    choice = choose_scale<true>(job.ranges[cell].read(), choice, local, job.rule);
     mark_spoiled(job, globals, choice.flags);
     store_choice(job.out, cell, choice);
   }

@@ -49,13 +49,23 @@ struct Scaling {
   float shift;  // the zero point or the offset
 };
 
+// Adding this rounds to an integer, and leaves its two's complement in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+struct Reciprocal {
+  float nearest, rest;
+
+  DEVICE Reciprocal(float of) : nearest(1.0f / of), rest(__fmaf_rn(-of, nearest, 1.0f) * nearest) {}
+};
+
 struct Codec {
   const Codebook* codebook;
   float bottom, top, global_scale, global_offset = 0.0f;
 
   // Every thread of the block constructs it, since a codebook moves to shared memory.
   DEVICE Codec(const Stored& stored) : codebook(nullptr), bottom(stored.bottom), top(stored.top) {
-    global_scale = !GRID && stored.global_scale ? *(const float*)stored.global_scale : 1.0f;
+    const bool one_global = TWO_LEVEL && !GRID && stored.global_scale;
+    global_scale = one_global ? *(const float*)stored.global_scale : 1.0f;
     if (KIND == CODEBOOK) stage_codebook(stored);
   }
 
@@ -115,18 +125,36 @@ struct Codec {
   // from overflow. Where its remainders could underflow the quotient is below 2^-40, which only a
   // codebook could tell from zero.
   static DEVICE bool has_safe_reciprocal(float scale) {
-    return KIND != CODEBOOK && fabsf(scale) >= 0x1p-60f && fabsf(scale) <= 0x1p60f;
+    const float size = KIND == SMALL_FLOAT ? scale : fabsf(scale);  // whose sign is taken from x
+    return KIND != CODEBOOK && size >= 0x1p-60f && size <= 0x1p60f;
   }
 
-  // A true division in five instructions and no branch. The first correction brings the quotient
-  // within a last place, and from there a correctly rounded reciprocal makes the second exact
-  // (Markstein's theorem).
-  DEVICE u32 encode_by_reciprocal(float x, const Scaling& scaling, float reciprocal) const {
+  // A true division in four instructions and no branch. Both terms of the reciprocal bring the
+  // quotient within a last place, and from there one correction is exact (Markstein's theorem).
+  // Bits above the code may be set.
+  DEVICE u32 encode_by_reciprocal(float x, const Scaling& scaling, Reciprocal reciprocal) const {
     if (AFFINE == OFFSET) x -= scaling.shift;
-    const float rough = x * reciprocal;
-    const float close = __fmaf_rn(__fmaf_rn(-rough, scaling.scale, x), reciprocal, rough);
-    const float exact = __fmaf_rn(__fmaf_rn(-close, scaling.scale, x), reciprocal, close);
-    return nearest(KIND == SMALL_FLOAT ? copysignf(exact, rough) : exact, scaling);  // keeps -0.0
+    const float close = __fmaf_rn(x, reciprocal.nearest, x * reciprocal.rest);
+    const float exact = __fmaf_rn(__fmaf_rn(-close, scaling.scale, x), reciprocal.nearest, close);
+    if (KIND != SMALL_FLOAT) return nearest_integer(exact, scaling);
+    if (HAS_E4M3 && BITS == 8 && MANTISSA == 3) return to_e4m3(copysignf(exact, x));  // keeps -0.0
+    const u32 magnitude = nearest_magnitude(fabsf(exact));
+    return select_bits(1 << (BITS - 1), __float_as_uint(x) >> (32 - BITS), magnitude);
+  }
+
+  // These two leave bits set above the code.
+  DEVICE u32 nearest_integer(float wanted, const Scaling& scaling) const {
+    if (AFFINE == ZERO_POINT) wanted = rintf(wanted) + scaling.shift;
+    return __float_as_uint(clip(wanted, bottom, top) + ROUNDER);
+  }
+
+  DEVICE u32 nearest_magnitude(float wanted) const {
+    if (BITS != 4) return to_small_float(fminf(wanted, top), BITS, MANTISSA);
+    // e2m1's codes follow three lines, for steps of a half, of 1 and of 2, up to the last code.
+    const u32 halves = __float_as_uint(__fmaf_rn(wanted, 2.0f, ROUNDER));
+    const u32 ones = __float_as_uint(wanted + (ROUNDER + 2));
+    const u32 twos = __float_as_uint(__fmaf_rn(wanted, 0.5f, ROUNDER + 4));
+    return lesser(lesser(lesser(halves, ones), twos), __float_as_uint(ROUNDER + 7));
   }
 
   // The rank of a codebook's nearest value.
@@ -141,13 +169,9 @@ struct Codec {
 
   DEVICE u32 nearest(float wanted, const Scaling& scaling) const {
     if (KIND == CODEBOOK) return codebook->codes[rung_of(wanted)];
-    if (KIND == SMALL_FLOAT) {
-      const u32 sign = __float_as_uint(wanted) >> 31 << (BITS - 1);
-      return sign | to_small_float(fminf(fabsf(wanted), top), BITS, MANTISSA);
-    }
-    if (AFFINE == ZERO_POINT) wanted = rintf(wanted) + scaling.shift;
-    // Adding 1.5 * 2^23 rounds to an integer and leaves its two's complement in the low bits.
-    return __float_as_uint(clip(wanted, bottom, top) + 12582912.0f) & ((1 << BITS) - 1);
+    if (KIND != SMALL_FLOAT) return nearest_integer(wanted, scaling) & ((1 << BITS) - 1);
+    const u32 sign = __float_as_uint(wanted) >> 31 << (BITS - 1);
+    return sign | (nearest_magnitude(fabsf(wanted)) & ((1 << (BITS - 1)) - 1));
   }
 };
 

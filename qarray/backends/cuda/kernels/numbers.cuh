@@ -13,8 +13,8 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr u32 INFINITY_BITS = 0x7f800000u, NAN_BITS = 0x7fc00000u;
 constexpr float FLOAT32_MAX = 3.4028234663852886e38f;
 
-struct alignas(16) Vector {
-  u32 word[4];
+struct alignas(8) Pair {
+  u32 word[2];
 };
 
 template <class T>
@@ -48,10 +48,11 @@ DEVICE float from_small_float(u32 code, int bits, int mantissa) {
 DEVICE u32 to_small_float(float magnitude, int bits, int mantissa) {
   const u32 least_exponent = (129 - (1 << (bits - mantissa - 2))) << 23;
   const u32 exponent = greater(__float_as_uint(magnitude) & INFINITY_BITS, least_exponent);
-  // Adding a number whose last place is the small float's makes the adder do the rounding.
-  const u32 anchor = exponent + ((23 - mantissa) << 23);
-  const u32 steps = __float_as_uint(magnitude + __uint_as_float(anchor)) - anchor;
-  return steps + ((exponent - least_exponent) >> (23 - mantissa));
+  // Adding a number whose last place is the small float's makes the adder do the rounding. Its own
+  // last places hold the code's exponent, so the sum's are the code.
+  const int shift = 23 - mantissa;
+  const u32 anchor = exponent + (exponent >> shift) + (shift << 23) - (least_exponent >> shift);
+  return __float_as_uint(magnitude + __uint_as_float(anchor)) & ((1 << (bits - 1)) - 1);
 }
 
 DEVICE float from_bits(u32 bits, int type) {

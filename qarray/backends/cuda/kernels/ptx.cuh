@@ -12,6 +12,10 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
+struct alignas(16) Vector {
+  u32 word[4];
+};
+
 DEVICE u8* dynamic_shared() {
   extern __shared__ __align__(128) u8 dynamic_shared_bytes[];
   return dynamic_shared_bytes;
@@ -30,6 +34,46 @@ DEVICE u16 to_float16(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
+
+// (bits & mask) ^ flip in one instruction, where the compiler would spend one on each constant.
+DEVICE u32 and_xor(u32 bits, u32 mask, u32 flip) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flip));
+  return result;
+}
+
+// The bits of `ones` where `mask` is set and those of `zeros` elsewhere, likewise.
+DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(result) : "r"(mask), "r"(ones), "r"(zeros));
+  return result;
+}
+
+// To nearest, and at most the largest finite value. Only where HAS_E4M3.
+constexpr bool HAS_E4M3 = __CUDA_ARCH__ >= 890;
+DEVICE u16 to_e4m3(float value) {
+  u16 pair = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(value));
+#endif
+  return pair;
+}
+
+// Reads what another thread block wrote, which this SM's own cache may not have seen.
+DEVICE Vector load_past_cache(const Vector* global) {
+  const uint4 words = __ldcg((const uint4*)global);
+  return {{words.x, words.y, words.z, words.w}};
+}
+
+#if __CUDA_ARCH__ < 800
+#include "turing.cuh"
+
+DEVICE void copy_async(void* shared, const void* global, int bytes) { copy_now(shared, global, bytes); }
+DEVICE void commit_copies() {}
+template <int PENDING>
+DEVICE void wait_for_copies() {}
+
+#else
 
 DEVICE u16 to_bfloat16(float value) {
   u16 bits;
@@ -50,29 +94,11 @@ DEVICE float max_or_nan(float a, float b) {
   return most;
 }
 
-// (bits & mask) ^ flip in one instruction, where the compiler would spend one on each constant.
-DEVICE u32 and_xor(u32 bits, u32 mask, u32 flip) {
-  u32 result;
-  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flip));
-  return result;
-}
-
-DEVICE u32 subtract_float16_pairs(u32 a, u32 b) {
-  u32 difference;
-  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
-  return difference;
-}
-
-// As b * -1 + a, because sub.bf16x2 needs sm_90.
-DEVICE u32 subtract_bfloat16_pairs(u32 a, u32 b) {
-  u32 difference;
-  asm("fma.rn.bf16x2 %0, %2, %3, %1;" : "=r"(difference) : "r"(a), "r"(b), "r"(0xbf80bf80u));
-  return difference;
-}
+DEVICE u32 or_of_warp(u32 bits) { return __reduce_or_sync(0xffffffffu, bits); }
 
 // Starts to fill 16 shared bytes: `bytes` of them from global memory, the rest with zeros.
 DEVICE void copy_async(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :
                : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(bytes)
                : "memory");
@@ -86,21 +112,26 @@ DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Four 8x8 matrices of 16-bit values. Lane 8i + r names row r of matrix i.
-DEVICE void load_matrices(u32 (&fragments)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
-               : "r"(shared_address(row))
-               : "memory");
-}
+// a * b + c on two 16-bit floats at once.
+#define DEFINE_FMA(name, type)                                                          \
+  DEVICE u32 name(u32 a, u32 b, u32 c) {                                                \
+    u32 result;                                                                         \
+    asm("fma.rn." type " %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));     \
+    return result;                                                                      \
+  }
+DEFINE_FMA(fma_float16_pairs, "f16x2")
+DEFINE_FMA(fma_bfloat16_pairs, "bf16x2")
 
-// sums[16x8] += a[16x16] * b[16x8], across a warp.
-#define DEFINE_MMA(name, type)                                                     \
-  DEVICE void name(float(&sums)[4], const u32(&a)[4], u32 b0, u32 b1) {            \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "    \
+// sums[16x8] += a[16xK] * b[Kx8], across a warp.
+#define DEFINE_MMA(name, Sum, sum, shape, types)                                   \
+  DEVICE void name(Sum(&sums)[4], const u32(&a)[4], u32 b0, u32 b1) {              \
+    asm volatile("mma.sync.aligned." shape ".row.col." types " "                   \
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+                 : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])          \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));  \
   }
-DEFINE_MMA(mma_float16, "f16")
-DEFINE_MMA(mma_bfloat16, "bf16")
+DEFINE_MMA(mma_float16, float, "+f", "m16n8k16", "f32.f16.f16.f32")
+DEFINE_MMA(mma_bfloat16, float, "+f", "m16n8k16", "f32.bf16.bf16.f32")
+DEFINE_MMA(mma_int8, u32, "+r", "m16n8k32", "s32.s8.s8.s32")
+
+#endif

@@ -9,6 +9,10 @@ constexpr int MAX_THREADS = 512;
 
 DEVICE Run run_of_member(const Quantize& job, i64 team, int member) {
   const Addressing& addressing = job.addressing;
+  // Most arrays are one long line, on which full teams leave no gaps.
+  if (addressing.rank == 0 && job.team_runs.value == job.team) {
+    return run_at(addressing, 0, thread_index() * RUN);
+  }
   const i64 band = team / job.line_teams, along = team - band * job.line_teams.value;
   const i64 row = member / job.team_runs, across = member - row * job.team_runs.value;
   const i64 column = (along * job.team_runs.value + across) * RUN;
@@ -46,13 +50,16 @@ KERNEL(MAX_THREADS, 1) quantize_blocks(ARGUMENT Quantize job) {
     Range range = Range::empty();
 #pragma unroll
     for (int i = start; i < start + GROUP; i++) range.include(values[i]);
-    if (run.count == 0) range = Range::empty();
+    if (GROUP == RUN && run.count == 0) range = Range::empty();
     if (GROUP == RUN) join_team(range, job.team);
-    if (start >= run.count) continue;
+    if (start >= run.count) {
+      packed.skip_group(start);
+      continue;
+    }
 
     const i64 globals = globals_of(job, run, start);
     const Codec local = codec.under(load_globals(job.out, globals));
-    const Choice choice = choose_scale(range, Choice{}, local, job.rule);
+    const Choice choice = choose_scale<false>(range, Choice{}, local, job.rule);
     mark_spoiled(job, globals, choice.flags);
     if (member == 0) store_choice(job.out, first_cell + start / GROUP, choice);
     flags |= choice.flags;

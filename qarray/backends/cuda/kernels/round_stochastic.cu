@@ -5,7 +5,7 @@
 struct Stochastic {
   Quantize quantize;
   Divisor length, inner;  // of the packed axis, and of the caller's axes after it together
-  u32 keys[2];
+  const u32* keys;  // two
 };
 
 DEVICE float noise_at(const Stochastic& job, u32 index) {

@@ -48,15 +48,15 @@ DEVICE Run nth_run(const Quantize& job, i64 index) {
   return run_at(job.addressing, line, (index - line * job.line_runs.value) * RUN);
 }
 
-// A warp copies its runs to shared memory with neighbouring lanes on neighbouring 16 bytes, and
-// then each lane reads its own. The slot of a lane is [ its run | where that comes from ], an odd
-// number of vectors, so the reads meet no bank conflicts.
+// A warp copies its float32 runs to shared memory with neighbouring lanes on neighbouring 16 bytes,
+// and then each lane reads its own. The slot of a lane is [ its run | where that comes from ], an
+// odd number of vectors, so the reads meet no bank conflicts.
 DEVICE void load_staged(float (&values)[RUN], const u8* source, int bytes) {
   struct alignas(16) Request {
     const u8* source;
     int bytes;
   };
-  const int vectors = RUN * size_of(DTYPE) / 16, lane = threadIdx.x % 32;
+  const int vectors = RUN / 4, lane = threadIdx.x % 32;
   Vector* slots = (Vector*)dynamic_shared() + (threadIdx.x - lane) * (vectors + 1);
   Vector* mine = slots + lane * (vectors + 1);
   *(Request*)(mine + vectors) = {source, bytes};
@@ -75,13 +75,18 @@ DEVICE void load_staged(float (&values)[RUN], const u8* source, int bytes) {
   for (int i = 0; i < vectors; i++) {
     const Vector vector = mine[i];
 #pragma unroll
-    for (int j = 0; j < 4; j++) {
-      if (DTYPE == FLOAT32) {
-        values[4 * i + j] = __uint_as_float(vector.word[j]);
-      } else {
-        values[8 * i + 2 * j] = from_bits(vector.word[j] & 0xffff, DTYPE);
-        values[8 * i + 2 * j + 1] = from_bits(vector.word[j] >> 16, DTYPE);
-      }
+    for (int j = 0; j < 4; j++) values[4 * i + j] = __uint_as_float(vector.word[j]);
+  }
+}
+
+// A 16-bit run is half a line of the cache, so a warp's loads meet few enough lines as they are.
+DEVICE void load_halves(float (&values)[RUN], const Vector* source) {
+#pragma unroll
+  for (int i = 0; i < RUN / 8; i++) {
+    const Vector vector = source[i];
+#pragma unroll
+    for (int j = 0; j < 8; j++) {
+      values[8 * i + j] = from_bits(vector.word[j / 2] >> j % 2 * 16 & 0xffff, DTYPE);
     }
   }
 }
@@ -89,8 +94,10 @@ DEVICE void load_staged(float (&values)[RUN], const u8* source, int bytes) {
 // Called by whole warps. A short run repeats its last value, which leaves its range as it is.
 DEVICE void load_run(float (&values)[RUN], const Quantize& job, const Run& run) {
   const i64 step = VECTOR ? 1 : job.addressing.step, first = run.line.dense + run.column * step;
-  if (VECTOR) {
-    load_staged(values, (const u8*)job.x + first * size_of(DTYPE), run.count * size_of(DTYPE));
+  if (VECTOR && DTYPE == FLOAT32) {
+    load_staged(values, (const u8*)job.x + 4 * first, 4 * run.count);
+  } else if (VECTOR && run.count == RUN) {
+    load_halves(values, (const Vector*)((const u16*)job.x + first));
   } else {
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
@@ -105,10 +112,21 @@ DEVICE void load_run(float (&values)[RUN], const Quantize& job, const Run& run) 
 struct PackedRun {
   u32 word[8] = {};
 
+  // Called for every position, in order. Bits above the code are dropped.
   DEVICE void set(int position, u32 code) {
     const int index = position * BITS / 32, shift = position * BITS % 32;
+    if (32 % BITS == 0) {
+      word[index] = __funnelshift_r(word[index], code, BITS);
+      return;
+    }
+    code &= (1 << BITS) - 1;
     word[index] |= code << shift;
     if (shift + BITS > 32) word[index + 1] |= code >> (32 - shift);
+  }
+
+  DEVICE void skip_group(int start) {
+#pragma unroll
+    for (int i = start; i < start + GROUP; i++) set(i, 0);
   }
 
   // Encodes the GROUP values from `start` on. A scale that was `chosen` for them bounds their
@@ -116,7 +134,7 @@ struct PackedRun {
   DEVICE void encode_group(const float (&values)[RUN], int start, const Codec& codec,
                            const Scaling& scaling, bool chosen) {
     if (chosen && codec.has_safe_reciprocal(scaling.scale)) {
-      const float reciprocal = 1.0f / scaling.scale;
+      const Reciprocal reciprocal(scaling.scale);
 #pragma unroll
       for (int i = start; i < start + GROUP; i++) {
         set(i, codec.encode_by_reciprocal(values[i], scaling, reciprocal));

@@ -174,7 +174,9 @@ DEVICE bool decodes_finite(Choice choice, Range bounds, const Codec& codec, cons
 }
 
 // `choice` comes in holding whatever the rule says is given.
+template <bool MAY_BE_GIVEN>
 DEVICE Choice choose_scale(Range range, Choice choice, const Codec& codec, const Rule& rule) {
+  const bool given = MAY_BE_GIVEN && rule.given;
   u32 refusal = 0;
   if (!is_finite(range.least) || !is_finite(range.most)) refusal = NON_FINITE;
   else if (KIND == UNSIGNED && AFFINE == NOT_AFFINE && range.least < 0) refusal = NEGATIVE;
@@ -182,19 +184,19 @@ DEVICE Choice choose_scale(Range range, Choice choice, const Codec& codec, const
   const Demand demand = demand_of(bounds, codec.bottom, codec.top, rule);
 
   const float wanted = wanted_scale(demand, codec);
-  u32 magnitude = rule.given ? 0 : round_scale(demand, wanted, codec.global_scale, rule);
+  u32 magnitude = given ? 0 : round_scale(demand, wanted, codec.global_scale, rule);
   bool overflow, finite;
 #pragma unroll 1
   for (u32 step = 0;; step = greater(2 * step, 1u)) {  // down by 1, 1, 2, 4, ... until finite
-    if (!rule.given) choice.scale = with_sign(magnitude, demand.flip, codec, rule);
+    if (!given) choice.scale = with_sign(magnitude, demand.flip, codec, rule);
     overflow = fit_affine(choice, bounds, codec, rule);
     finite = decodes_finite(choice, bounds, codec, rule);
     if (finite || magnitude == 0) break;
     magnitude -= lesser(greater(step, 1u), magnitude);
   }
-  overflow |= !finite || (!rule.given && wanted > rule.scale_limit);
+  overflow |= !finite || (!given && wanted > rule.scale_limit);
   const bool lost = codec.scaling(choice.scale, 0).scale == 0 ||
-                    (!rule.given && wanted + wanted <= rule.smallest);
+                    (!given && wanted + wanted <= rule.smallest);
 
   choice.flags = refusal ? refusal : overflow ? OVERFLOWED : 0;
   if (choice.flags) choice.scale = rule.nan_bits;
@@ -211,6 +213,6 @@ DEVICE void store_choice(const Stored& out, i64 cell, Choice choice) {
 // Called by whole warps. `slots` is null if nobody will look.
 DEVICE void report_flags(u32* slots, u32 flags) {
   if (!slots) return;
-  flags = __reduce_or_sync(ALL_LANES, flags);
+  flags = or_of_warp(flags);
   if (threadIdx.x % 32 == 0) atomicOr(slots + blockIdx.x % FLAG_SLOTS * FLAG_SPACING, flags);
 }

@@ -1,71 +1,96 @@
-// Moves 4-bit weights into the layout of tiles.cuh, or back. A thread block takes one tile.
+// Moves weights into the layout of tiles.cuh, or back. A thread block takes one tile.
+//
+// Going in, codes are widened to their fields and scales are repeated for each line and each
+// stretch of `tiles.edge`. Only weights that need neither ever go back.
 #include "tiles.cuh"
+#include "fields.cuh"
 
-constexpr int THREADS = 256, LINE_WORDS = TILE_K / 8;
+constexpr int THREADS = 256;
 
 struct Shuffle {
-  u32 *words, *tiled_words;
-  void *scales, *tiled_scales;
-  i64 lines, line_words, line_scales, word_stride, scale_stride, scale_rows;
-  Divisor depth_tiles;
+  Tiles tiles;
+  Stored plain;
+  Offsets stride;  // between lines of the plain words, and rows of its grids
+  Divisor height, edge;
   int inverse;
 };
 
-// Where the codes at (line, 2 * pair) and the next column lie in a tile. mma gives lane 4g + t
-// rows g and g + 8 and columns 2t and 2t + 8, each with its neighbour, the rows changing first.
-struct Place {
-  int word, reg;
-
-  DEVICE Place(int line, int pair) {
-    const int lane = line % 8 * 4 + pair % 4, step = pair / 8;
-    word = ((line / 16 * 2 + step / 4) * 32 + lane) * 4 + step % 4;
-    reg = line / 8 % 2 + pair / 4 % 2 * 2;
+// Four neighbouring codes, and zeros after the end of a line.
+DEVICE u32 load_quad(const Shuffle& job, i64 line, i64 column) {
+  const i64 left = job.tiles.depth - column;
+  if (line >= job.tiles.lines || left <= 0) return 0;
+  const u32* words = job.plain.words + line * job.stride.words;
+  if (32 % BITS == 0 || left >= 4) return load_fields(words, column, 4);
+  u32 quad = 0;
+#pragma unroll 1
+  for (int i = 0; i < left; i++) {
+    quad |= (load_fields(words, column + i, 1) & ((1 << BITS) - 1)) << i * BITS;
   }
-};
+  return quad;
+}
 
-DEVICE void move_scales(const Shuffle& job, i64 band, i64 tile) {
-  const int line = threadIdx.x % TILE_N, rows_at_once = THREADS / TILE_N;
-  for (i64 row = tile * rows_at_once + threadIdx.x / TILE_N; row < job.scale_rows;
-       row += job.depth_tiles.value * rows_at_once) {
-    const i64 plain = (band * TILE_N + line) * job.scale_stride + row;
-    const i64 tiled = (band * job.scale_rows + row) * TILE_N + line;
-    const bool real = band * TILE_N + line < job.lines && row < job.line_scales;
-    if (!job.inverse) {
-      store_bits(job.tiled_scales, tiled, SCALE, real ? load_bits(job.scales, plain, SCALE) : 0);
-    } else if (real) {
-      store_bits(job.scales, plain, SCALE, load_bits(job.tiled_scales, tiled, SCALE));
+DEVICE u32 widened(u32 code) {
+  code &= (1 << BITS) - 1;
+  const bool negative = KIND == SIGNED && code >> (BITS - 1);
+  return negative ? code | ((1 << field_bits()) - (1 << BITS)) : code;
+}
+
+DEVICE void tile_words(const Shuffle& job, i64 band, i64 along) {
+  const int slab = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const i64 line = band * TILE_N + 16 * slab + lane / 4, column = along * TILE_K + lane % 4 * 4;
+  Vector vectors[4] = {};
+#pragma unroll
+  for (int turn = 0; turn < 2 * STEPS; turn++) {
+    const int step = turn / 2, upper = turn % 2;
+    const u32 quad = load_quad(job, line + 8 * upper, column + 16 * step);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const Field field(step, upper, i);
+      vectors[field.word / 4].word[field.word % 4] |= widened(quad >> i * BITS) << field.shift;
     }
+  }
+  Vector* target = job.tiles.tile(band, along) + slab * 32 * lane_vectors() + lane;
+#pragma unroll
+  for (int i = 0; i < lane_vectors(); i++) target[32 * i] = vectors[i];
+}
+
+DEVICE void untile_words(const Shuffle& job, i64 band, i64 along) {
+  const int codes = 32 / field_bits(), line_words = TILE_K / codes;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < TILE_N * line_words; i += THREADS) {
+    const i64 line = band * TILE_N + i / line_words, index = along * line_words + i % line_words;
+    if (line >= job.tiles.lines || index * codes >= job.tiles.depth) continue;
+    u32 word = 0;
+#pragma unroll
+    for (int j = 0; j < codes; j++) word |= job.tiles.code(line, index * codes + j) << j * BITS;
+    job.plain.words[line * job.stride.words + index] = word;
   }
 }
 
-KERNEL(THREADS, 4) shuffle(ARGUMENT Shuffle job) {
-  __shared__ u32 staged[TILE_WORDS];
-  const i64 band = blockIdx.x / job.depth_tiles, tile = blockIdx.x - band * job.depth_tiles.value;
-  u32* tiled = job.tiled_words + (i64)blockIdx.x * TILE_WORDS;
-  for (int i = threadIdx.x; i < TILE_WORDS; i += THREADS) staged[i] = job.inverse ? tiled[i] : 0;
-  __syncthreads();
-
-  for (int i = threadIdx.x; i < TILE_WORDS; i += THREADS) {
-    const i64 line = band * TILE_N + i / LINE_WORDS, column = tile * LINE_WORDS + i % LINE_WORDS;
-    if (line >= job.lines || column >= job.line_words) continue;
-    u32* plain = job.words + line * job.word_stride + column;
-    u32 word = job.inverse ? 0 : *plain;
-#pragma unroll
-    for (int pair = 0; pair < 4; pair++) {
-      const Place place(i / LINE_WORDS, i % LINE_WORDS * 4 + pair);
-      const int low = 4 * nibble_of(place.reg, 0), high = 4 * nibble_of(place.reg, 1);
-      if (job.inverse) {
-        const u32 source = staged[place.word];
-        word |= ((source >> low & 15) | (source >> high & 15) << 4) << 8 * pair;
-      } else {
-        const u32 codes = word >> 8 * pair;
-        atomicOr(staged + place.word, (codes & 15) << low | (codes >> 4 & 15) << high);
-      }
-    }
-    if (job.inverse) *plain = word;
+// The thread blocks of a band share its rows of scales.
+DEVICE void move_grid(const Shuffle& job, void* plain, i64 stride, void* tiled, int type, i64 band,
+                      i64 along) {
+  if (type == UNIT) return;
+  const Tiles& tiles = job.tiles;
+  const i64 line = band * TILE_N + threadIdx.x % TILE_N, rows_at_once = THREADS / TILE_N;
+#pragma unroll 1
+  for (i64 row = along * rows_at_once + threadIdx.x / TILE_N; row < tiles.scale_rows;
+       row += tiles.depth_tiles.value * rows_at_once) {
+    const i64 column = row * tiles.edge.value;
+    const i64 cell = line / job.height * stride + column / job.edge;
+    const i64 place = (band * tiles.scale_rows + row) * TILE_N + place_in_grid(threadIdx.x % TILE_N);
+    const bool real = line < tiles.lines && column < tiles.depth;
+    if (!job.inverse) store_bits(tiled, place, type, real ? load_bits(plain, cell, type) : 0);
+    else if (real) store_bits(plain, cell, type, load_bits(tiled, place, type));
   }
-  move_scales(job, band, tile);
-  if (job.inverse) return;
-  __syncthreads();
-  for (int i = threadIdx.x; i < TILE_WORDS; i += THREADS) tiled[i] = staged[i];
+}
+
+KERNEL(THREADS, 3) shuffle(ARGUMENT Shuffle job) {
+  const Stored &plain = job.plain, &tiled = job.tiles.stored;
+  const i64 band = blockIdx.x / job.tiles.depth_tiles;
+  const i64 along = blockIdx.x - band * job.tiles.depth_tiles.value;
+  if (job.inverse) untile_words(job, band, along);
+  else tile_words(job, band, along);
+  move_grid(job, plain.scales, job.stride.scales, tiled.scales, SCALE, band, along);
+  move_grid(job, plain.affine, job.stride.affine, tiled.affine, affine_type(), band, along);
 }

@@ -140,11 +140,6 @@ DEVICE void add_patch(Sums& sums, const Patch& patch, const Codec& codec, const 
   }
 }
 
-DEVICE float weight_at(const Stored& w, const Codec& codec, const Offsets& at) {
-  const float value = codec.value(load_fields(w.words + at.words, at.dense, 1));
-  return codec.decode(value, load_scaling(codec, w, at.scales, at.affine, at.globals));
-}
-
 // The same sums for any geometry, and for the ragged end of a line.
 DEVICE void add_values(Sums& sums, const StackMatmul& job, const Codec& codec, const Chunk& staged,
                        const Offsets& matrix, i64 column, i64 chunk, int first_k) {

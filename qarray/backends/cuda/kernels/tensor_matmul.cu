@@ -1,206 +1,353 @@
-// out = x @ w.T on tensor cores, for 16-bit x and 4-bit w in the layout of tiles.cuh.
+// out = x @ w.T on tensor cores, for 16-bit or int8 x and w in the layout of tiles.cuh.
 //
 // The weights are the mma's 16-row operand, so that few rows of x waste little. A thread block
-// computes 128 lines of w by TILE rows of x, a warp 32 of those lines. Tiles along K pass through a
-// ring of stages, each [ words | x | scales ]. The mma sees unscaled table values; the float32 sum
-// over each GROUP codes is scaled afterwards.
-#include "tiles.cuh"
+// computes 128 lines of w by TILE rows of x, a warp 32 of those lines, and a lane has 4 of them.
+// The mma sees exact, unscaled values; the sum over each GROUP codes is scaled afterwards. An offset
+// multiplies the group's sum of x, which one more mma finds.
+//
+// A sum does not depend on the order of its terms' columns, so a lane takes 4 neighbours in each
+// step, of both operands, where the mma would give it two pairs.
+#include "operands.cuh"
+#include "ring.cuh"
 
-constexpr int THREADS = 128, STAGES = TILE <= 32 ? 4 : 3;
-constexpr int SLABS = 2;          // of 16 lines, for each warp
+constexpr int SLABS = 2, LINES = 2 * SLABS;
 constexpr int OCTETS = TILE / 8;  // of rows of x
-constexpr int ROW_VECTORS = TILE_K * 2 / 16;
-constexpr int WORD_VECTORS = TILE_WORDS / 4, X_VECTORS = TILE * ROW_VECTORS;
 
-typedef float Sums[SLABS][OCTETS][4];
-
-DEVICE int group_vectors() { return TILE_N * size_of(SCALE) / 16; }
-
-struct Stage {
-  Vector *words, *x, *scales;
-
-  DEVICE Stage(int index) {
-    const int vectors = WORD_VECTORS + X_VECTORS + TILE_K / GROUP * group_vectors();
-    words = (Vector*)dynamic_shared() + index * vectors;
-    x = words + WORD_VECTORS;
-    scales = x + X_VECTORS;
-  }
-
-  // Swizzled, so that the 8 rows which ldmatrix reads together lie in different banks.
-  DEVICE Vector* x_vector(int row, int part) const {
-    return x + row * ROW_VECTORS + (part ^ row % 8);
-  }
+struct TensorMatmul {
+  Tiles w;
+  Matrix x, out;  // the rows of x are contiguous and start on 16 bytes
+  int terms;      // rows of x for each row of out; see split_terms.cu
+  int passes;     // over K: one for each term of the table
+  int tile_rows;  // of out
+  int splits;     // of K, among the layers of the grid
+  i64 split_tiles;
+  Divisor row_tiles;
+  Vector* partials;  // [thread blocks in a layer][splits][pairs of rows][64]
+  u32* arrivals;     // for each thread block in a layer; zero before and after
+  i64 row_pairs;
+  const void* x_scales;  // one for each `x_height` rows, if its blocks are whole rows
+  const float* x_global_scale;
+  i64 x_scale_stride;
+  Divisor x_height;
+  int x_scale_type;
+  int x_block_shift;  // log2 of the length of shorter blocks, which integers may have
+  Matrix x_blocks;    // their float32 scales, transposed; rows are padded to whole tiles
 };
 
-DEVICE void fetch(const Stage& stage, const TensorMatmul& job, i64 band, i64 first_row, i64 tile) {
-  const int thread = threadIdx.x;
-  const Vector* words = (const Vector*)job.words + (band * job.depth_tiles + tile) * WORD_VECTORS;
+// Entry i of an mma's sums is on the lane's line i / 2 of the slab, and its row i % 2 of the octet.
+typedef float Sums[SLABS][OCTETS][4];
+
+struct Place {
+  i64 band, first_row;  // of out
+  int rows;
+
+  static DEVICE int line(int j) { return threadIdx.x / 32 * 32 + 8 * j + threadIdx.x % 32 / 4; }
+  static DEVICE int row(int octet) { return 8 * octet + threadIdx.x % 4 * 2; }
+};
+
+struct Lookups {
+  Table table;
+  float scales[256];  // what each byte stands for, where that is slow to work out
+};
+
+DEVICE bool looks_up_scales() { return SCALE == E4M3 || SCALE == UE4M3 || SCALE == E8M0; }
+
+// The bits that this lane's lines have in one row of a staged grid.
+DEVICE void load_grid(u32 (&bits)[LINES], const u8* grid, int group, int type) {
+  const int size = size_of(type);
+  const u8* mine = grid + group * grid_bytes(type) + threadIdx.x / 4 * LINES * size;
+  Vector vector = {};
+  if (size == 4) vector = *(const Vector*)mine;
+  else if (size == 2) *(Pair*)&vector = *(const Pair*)mine;
+  else if (type != UNIT) vector.word[0] = *(const u32*)mine;
 #pragma unroll
-  for (int i = 0; i < WORD_VECTORS; i += THREADS) {
-    copy_async(stage.words + i + thread, words + i + thread, 16);
-  }
-
-  const int part = thread % ROW_VECTORS;
-  const i64 column = tile * TILE_K + part * 8;
-  const int bytes = 2 * lesser<i64>(job.x.columns - column, 8);
-  // Unrolled, the tallest tile would keep an address for each row in registers.
-#pragma unroll(TILE < 64 ? 4 : 1)
-  for (int i = 0; i < TILE; i += THREADS / ROW_VECTORS) {
-    const int row = i + thread / ROW_VECTORS;
-    const bool real = job.x.holds(first_row + row, column);
-    const i64 index = real ? (first_row + row) * job.x.row_stride + column : 0;
-    copy_async(stage.x_vector(row, part), (const u16*)job.x.data + index, real ? bytes : 0);
-  }
-
-  const i64 scale_row = GROUP < TILE_K ? tile * (TILE_K / GROUP) : tile * TILE_K / job.edge;
-  const Vector* scales =
-      (const Vector*)job.scales + (band * job.scale_rows + scale_row) * group_vectors();
-  for (int i = thread; i < TILE_K / GROUP * group_vectors(); i += THREADS) {
-    copy_async(stage.scales + i, scales + i, 16);
+  for (int j = 0; j < LINES; j++) {
+    bits[j] = vector.word[j * size / 4] >> j * size % 4 * 8 & ~0u >> (32 - 8 * size);
   }
 }
 
-// Each nibble becomes the mantissa of a number whose last place is 1, which is then subtracted.
-DEVICE void decode_integers(u32 (&operand)[4], u32 word) {
-  const u32 anchor = (DTYPE == FLOAT16 ? 0x64006400 : 0x43004300) | (KIND == SIGNED ? 0x80008 : 0);
+DEVICE void load_scalings(Scaling (&scalings)[LINES], const Stage& stage, int group,
+                          const Codec& codec, const Globals (&globals)[LINES],
+                          const Lookups& lookups) {
+  u32 scales[LINES], affine[LINES];
+  load_grid(scales, stage.scales, group, SCALE);
+  load_grid(affine, stage.affine, group, affine_type());
 #pragma unroll
-  for (int reg = 0; reg < 4; reg++) {
-    const u32 pair = and_xor(word >> 4 * reg, 0x000f000f, anchor);
-    operand[reg] = DTYPE == FLOAT16 ? subtract_float16_pairs(pair, anchor)
-                                    : subtract_bfloat16_pairs(pair, anchor);
+  for (int j = 0; j < LINES; j++) {
+    const Codec local = codec.under(globals[j]);
+    scalings[j] = local.scaling(scales[j], affine[j]);
+    if (looks_up_scales()) scalings[j].scale = lookups.scales[scales[j]];
+    if (looks_up_scales() && GRID) scalings[j].scale *= local.global_scale;
   }
 }
 
-// A byte permutation looks up four nibbles among 8 bytes; their top bits choose between two such.
-DEVICE void decode_by_table(u32 (&operand)[4], u32 word, const u32 (&table)[8]) {
-  const u32 entries = word & 0x77777777, halves = and_xor(word >> 1, 0x44444444, 0x32103210);
-#pragma unroll
-  for (int i = 0; i < 2; i++) {
-    const u32 entry = entries >> 16 * i, half = halves >> 16 * i;
-    const u32 low = __byte_perm(__byte_perm(table[0], table[1], entry),
-                                __byte_perm(table[2], table[3], entry), half);
-    const u32 high = __byte_perm(__byte_perm(table[4], table[5], entry),
-                                 __byte_perm(table[6], table[7], entry), half);
-    operand[2 * i] = __byte_perm(low, high, 0x5140);
-    operand[2 * i + 1] = __byte_perm(low, high, 0x7362);
-  }
-}
-
-// Adds the products over the 16 codes of step `step`.
-DEVICE void multiply_step(Sums& partial, const u32 (&weights)[SLABS][4], const Stage& stage,
-                          int step) {
+DEVICE const u8* x_of_lane(const Stage& stage, int octet, int step) {
   const int lane = threadIdx.x % 32;
+  return stage.x + (8 * octet + lane / 4) * x_row_bytes() + (16 * step + lane % 4 * 4) * size_of(DTYPE);
+}
+
+DEVICE void multiply_floats(float (&sums)[4], const Operand& weights, Pair x) {
+  if (DTYPE == FLOAT16) mma_float16(sums, weights, x.word[0], x.word[1]);
+  else mma_bfloat16(sums, weights, x.word[0], x.word[1]);
+}
+
+// Adds the GROUP codes from step `first` on.
+DEVICE void add_floats(Sums& totals, const Vector (&words)[SLABS][4], const Stage& stage, int first,
+                       const Scaling (&scalings)[LINES], const Table& table, bool with_offsets) {
+  u32 corrections[LINES];
 #pragma unroll
-  for (int octet = 0; octet < OCTETS; octet += 2) {
-    u32 x[4];
-    load_matrices(x, stage.x_vector(8 * (octet + lane / 16) + lane % 8, 2 * step + lane / 8 % 2));
+  for (int j = 0; j < LINES; j++) {
+    corrections[j] = correction(AFFINE == ZERO_POINT ? scalings[j].shift : 0.0f);
+  }
+  Operand weights[STEPS][SLABS];
 #pragma unroll
-    for (int slab = 0; slab < SLABS; slab++) {
+  for (int i = 0; i < GROUP / 16 * SLABS; i++) {
+    const int step = i / SLABS, slab = i % SLABS;
+    decode_floats(weights[step][slab], words[slab], first + step, corrections + 2 * slab, table);
+  }
+  const u32 one = with_offsets ? pair_of_ones() : 0;
+  const Operand ones = {one, one, one, one};
 #pragma unroll
-      for (int i = 0; i < 2; i++) {
-        float(&sums)[4] = partial[slab][octet + i];
-        if (DTYPE == FLOAT16) mma_float16(sums, weights[slab], x[2 * i], x[2 * i + 1]);
-        else mma_bfloat16(sums, weights[slab], x[2 * i], x[2 * i + 1]);
-      }
+  for (int octet = 0; octet < OCTETS; octet++) {
+    float sums[SLABS][4] = {}, sums_of_x[4] = {};
+#pragma unroll
+    for (int step = 0; step < GROUP / 16; step++) {
+      const Pair x = *(const Pair*)x_of_lane(stage, octet, first + step);
+#pragma unroll
+      for (int slab = 0; slab < SLABS; slab++) multiply_floats(sums[slab], weights[step][slab], x);
+      if (AFFINE == OFFSET) multiply_floats(sums_of_x, ones, x);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * SLABS; i++) {
+      float& total = totals[i / 4][octet][i % 4];
+      total = __fmaf_rn(sums[i / 4][i % 4], scalings[i / 2].scale, total);
+      if (AFFINE == OFFSET) total = __fmaf_rn(sums_of_x[i % 2], scalings[i / 2].shift, total);
     }
   }
 }
 
-// The line of the tile that entry `i` of this lane's sums belongs to.
-DEVICE int line_of(int slab, int i) {
-  return (threadIdx.x / 32 * SLABS + slab) * 16 + threadIdx.x % 32 / 4 + i / 2 * 8;
-}
-
-// Moves a finished group's sums into the totals.
-DEVICE void scale_group(Sums& totals, Sums& partial, const Stage& stage, int group) {
+// The same on the integer mma. `x_scales` is those of the tile's rows for this group, or null.
+DEVICE void add_integers(Sums& totals, const Vector (&words)[SLABS][4], const Stage& stage,
+                         int first, const Scaling (&scalings)[LINES], const float* x_scales) {
+  Operand weights[STEPS / 2][SLABS];
 #pragma unroll
-  for (int slab = 0; slab < SLABS; slab++) {
+  for (int i = 0; i < GROUP / 32 * SLABS; i++) {
+    decode_bytes(weights[i / SLABS][i % SLABS], words[i % SLABS], first + i / SLABS * 2);
+  }
+  // Sums start from the bits of a float whose last place is a code's 1, and so need no conversion.
+  const float anchor = field_bits() == 8 ? 0x1.8p23f : 0x1.8p19f;
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const float scale = load_number(stage.scales, group * TILE_N + line_of(slab, i), SCALE);
+  for (int octet = 0; octet < OCTETS; octet++) {
+    const Pair of_rows = x_scales ? *(const Pair*)(x_scales + Place::row(octet))
+                                  : Pair{{__float_as_uint(1.0f), __float_as_uint(1.0f)}};
+    const u32 start = __float_as_uint(anchor);
+    u32 sums[SLABS][4] = {{start, start, start, start}, {start, start, start, start}};
 #pragma unroll
-      for (int octet = 0; octet < OCTETS; octet++) {
-        totals[slab][octet][i] = __fmaf_rn(partial[slab][octet][i], scale, totals[slab][octet][i]);
-        partial[slab][octet][i] = 0.0f;
-      }
+    for (int i = 0; i < GROUP / 32; i++) {
+      const u32 early = *(const u32*)x_of_lane(stage, octet, first + 2 * i);
+      const u32 late = *(const u32*)x_of_lane(stage, octet, first + 2 * i + 1);
+#pragma unroll
+      for (int slab = 0; slab < SLABS; slab++) mma_int8(sums[slab], weights[i][slab], early, late);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * SLABS; i++) {
+      const float sum = (__uint_as_float(sums[i / 4][i % 4]) - anchor) * scalings[i / 2].scale;
+      float& total = totals[i / 4][octet][i % 4];
+      total = __fmaf_rn(sum, __uint_as_float(of_rows.word[i % 2]), total);
     }
   }
 }
 
-DEVICE void multiply_tile(Sums& totals, const Stage& stage, const TensorMatmul& job) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  Sums partial = {};
-  // With the tallest tile, overlapping the halves would take more registers than there are.
-#pragma unroll(TILE < 64 ? 2 : 1)
-  for (int half = 0; half < 2; half++) {
-    Vector words[SLABS];
+DEVICE const float* block_scales_of_x(const TensorMatmul& job, i64 row, i64 column) {
+  const Matrix& scales = job.x_blocks;
+  if (!in_integers() || !scales.data) return nullptr;
+  return (const float*)scales.data + row +
+         lesser(column >> job.x_block_shift, scales.rows - 1) * scales.row_stride;
+}
+
+// Where registers are shortest, a real loop keeps the compiler from overlapping too many groups.
+DEVICE bool goes_by_halves() {
+  const bool light = field_bits() == 4 && !decodes_by_table() && !AFFINE && !GRID && !in_integers();
+  return TILE > 32 && GROUP < TILE_K && !light;
+}
+
+// Adds the first `steps` of a stage.
+template <class ScalesOfX>
+DEVICE void add_steps(Sums& totals, const Stage& stage, int steps, const Codec& codec,
+                      const Globals (&globals)[LINES], const Lookups& lookups, bool with_offsets,
+                      ScalesOfX scales_of_x) {
+  const Vector* mine = (Vector*)stage.words + threadIdx.x / 32 * SLABS * lane_vectors() * 32 + threadIdx.x % 32;
+  Vector words[SLABS][4];
 #pragma unroll
-    for (int slab = 0; slab < SLABS; slab++) {
-      words[slab] = stage.words[((warp * SLABS + slab) * 2 + half) * 32 + lane];
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      u32 weights[SLABS][4];
-#pragma unroll
-      for (int slab = 0; slab < SLABS; slab++) {
-        if (decodes_by_arithmetic()) decode_integers(weights[slab], words[slab].word[i]);
-        else decode_by_table(weights[slab], words[slab].word[i], job.table);
-      }
-      const int step = 4 * half + i;
-      multiply_step(partial, weights, stage, step);
-      if (GROUP < TILE_K && 16 * (i + 1) % GROUP == 0) {
-        scale_group(totals, partial, stage, 16 * step / GROUP);
-      }
-    }
+  for (int i = 0; i < SLABS * lane_vectors() * steps / STEPS; i++) {
+    words[i % SLABS][i / SLABS] = mine[32 * (i % SLABS * lane_vectors() + i / SLABS)];
   }
-  if (GROUP == TILE_K) scale_group(totals, partial, stage, 0);
+#pragma unroll
+  for (int first = 0; first < steps; first += GROUP / 16) {
+    if (TILE > 32 && first > 0) __syncwarp();  // which loads of later groups do not pass
+    Scaling scalings[LINES];
+    load_scalings(scalings, stage, 16 * first / GROUP, codec, globals, lookups);
+    if (in_integers()) add_integers(totals, words, stage, first, scalings, scales_of_x(first));
+    else add_floats(totals, words, stage, first, scalings, lookups.table, with_offsets);
+  }
+}
+
+// Adds this thread block's share of K, for one term of the table.
+DEVICE void add_pass(Sums& totals, const TensorMatmul& job, const Place& place, const Codec& codec,
+                     const Lookups& lookups, bool with_offsets) {
+  const Tiles& w = job.w;
+  const i64 first_tile = blockIdx.y * job.split_tiles;
+  const int tiles = lesser(job.split_tiles, w.depth_tiles.value - first_tile);
+  Fetcher fetcher(w, place.band, first_tile, job.x, place.first_row * job.terms,
+                  place.rows * job.terms);
+  // Every stage commits, even nothing, to keep the count.
+#pragma unroll 1
+  for (int ahead = 0; ahead < stage_count() - 1; ahead++) {
+    if (ahead < tiles) fetcher.fetch(Stage(ahead), w);
+    commit_copies();
+  }
+  i64 global_rows[LINES];
+  Globals globals[LINES], next[LINES];  // which are read a tile ahead
+#pragma unroll
+  for (int j = 0; j < LINES; j++) {
+    global_rows[j] = w.globals_of_line(place.band * TILE_N + Place::line(j));
+    next[j] = load_globals(w.stored, global_rows[j] + w.globals_of_column(first_tile * TILE_K));
+  }
+
+#pragma unroll 1
+  for (int turn = 0, full = 0, spent = stage_count() - 1; turn < tiles; turn++) {
+    wait_for_stage();
+    __syncthreads();  // this turn's tile has landed, and all are done with the one before it
+    if (turn + stage_count() - 1 < tiles) fetcher.fetch(Stage(spent), w);
+    commit_copies();
+    const i64 column = (first_tile + turn) * TILE_K;
+    const i64 global_column = GRID ? w.globals_of_column(column + TILE_K) : 0;
+#pragma unroll
+    for (int j = 0; j < LINES; j++) {
+      globals[j] = next[j], next[j] = load_globals(w.stored, global_rows[j] + global_column);
+    }
+    Stage stage(full);
+    const auto add = [&](int done, int steps) {
+      add_steps(totals, stage, steps, codec, globals, lookups, with_offsets, [&](int step) {
+        return block_scales_of_x(job, place.first_row, column + 16 * (done + step));
+      });
+    };
+    if (goes_by_halves()) {
+#pragma unroll 1
+      for (int done = 0; done < STEPS; done += STEPS / 2, stage.skip(STEPS / 2)) add(done, STEPS / 2);
+    } else {
+      add(0, STEPS);
+    }
+    spent = full, full = full + 1 == stage_count() ? 0 : full + 1;
+  }
+}
+
+// The last of a tile's splits to finish adds them all in a fixed order, which unlike atomic sums
+// gives repeatable bits. Returns whether this thread block is that one.
+DEVICE bool join_splits(Sums& totals, const TensorMatmul& job, const Place& place) {
+  __shared__ u32 earlier;
+  const i64 split_vectors = job.row_pairs * TILE_N / 2;
+  Vector* first = job.partials + (i64)blockIdx.x * job.splits * split_vectors +
+                  threadIdx.x % 4 * TILE_N / 2 + threadIdx.x / 4;
+  const auto for_each_share = [&](int split, auto action) {
+#pragma unroll
+    for (int i = 0; i < SLABS * OCTETS; i++) {
+      const int octet = i / SLABS, slab = i % SLABS;
+      if (Place::row(octet) >= place.rows * job.terms) break;
+      action(totals[slab][octet], first + split * split_vectors + octet * 2 * TILE_N + slab * 32);
+    }
+  };
+  for_each_share(blockIdx.y, [](float(&sums)[4], Vector* share) {
+    *share = {{__float_as_uint(sums[0]), __float_as_uint(sums[1]), __float_as_uint(sums[2]),
+               __float_as_uint(sums[3])}};
+    sums[0] = sums[1] = sums[2] = sums[3] = 0.0f;
+  });
+  __threadfence();
+  __syncthreads();  // the whole GPU can see this split's sums
+  if (threadIdx.x == 0) earlier = atomicInc(job.arrivals + blockIdx.x, job.splits - 1);
+  __syncthreads();  // the count is in
+  if (earlier != job.splits - 1) return false;
+  __threadfence();
+#pragma unroll(TILE <= 16 ? 4 : 1)
+  for (int split = 0; split < job.splits; split++) {
+    for_each_share(split, [](float(&sums)[4], const Vector* share) {
+      const Vector vector = load_past_cache(share);
+#pragma unroll
+      for (int i = 0; i < 4; i++) sums[i] += __uint_as_float(vector.word[i]);
+    });
+  }
+  return true;
+}
+
+// The number that `terms` rows stand for.
+template <class Read>
+DEVICE float joined_terms(int terms, Read read) {
+  return terms == 1 ? read(0) : (read(2) * 0x1p-8f + read(1)) * 0x1p-8f + read(0);
+}
+
+DEVICE float scale_of_row(const TensorMatmul& job, i64 row) {
+  const float scale = load_number(job.x_scales, row / job.x_height * job.x_scale_stride, job.x_scale_type);
+  return job.x_global_scale ? scale * *job.x_global_scale : scale;
+}
+
+// One result from decoded operands, a value at a time. A sum can overflow before it is scaled, and
+// an infinity can meet a term of zero, so whatever is not finite is worked out again in this way.
+DEVICE float careful_product(const TensorMatmul& job, const Codec& codec, i64 row, i64 line) {
+  const float row_scale = scale_of_row(job, row);
+  float sum = 0.0f;
+#pragma unroll 1
+  for (i64 k = 0; k < job.w.depth && sum == sum; k++) {
+    const float x = joined_terms(job.terms, [&](int term) {
+      return load_number(job.x.data, job.x.index(row * job.terms + term, k), DTYPE);
+    });
+    const float* block_scale = block_scales_of_x(job, row, k);
+    const float weight = codec.decode(codec.value(job.w.code(line, k)), job.w.scaling(codec, line, k));
+    sum = __fmaf_rn(x * (block_scale ? *block_scale * row_scale : row_scale), weight, sum);
+  }
+  return sum;
 }
 
 // By way of the ring's memory, so that neighbouring threads write neighbouring results.
-DEVICE void store_totals(const Sums& totals, const TensorMatmul& job, i64 band, i64 first_row) {
+DEVICE void store_totals(const Sums& totals, const TensorMatmul& job, const Place& place,
+                         const Codec& codec) {
   constexpr int PADDED = TILE_N + 4;  // spreads the lanes of a warp over all banks
   float* staged = (float*)dynamic_shared();
-  __syncthreads();  // all are done with the last tile
 #pragma unroll
-  for (int slab = 0; slab < SLABS; slab++) {
-#pragma unroll
-    for (int j = 0; j < 4 * OCTETS; j++) {
-      const int octet = j / 4, i = j % 4, row = 8 * octet + threadIdx.x % 4 * 2 + i % 2;
-      staged[row * PADDED + line_of(slab, i)] = totals[slab][octet][i];
-    }
+  for (int i = 0; i < 4 * SLABS * OCTETS; i++) {
+    const int octet = i / (4 * SLABS), j = i / 2 % LINES;
+    staged[(Place::row(octet) + i % 2) * PADDED + Place::line(j)] = totals[j / 2][octet][i % 4];
   }
   __syncwarp();  // a warp reads back its own lines
 
-  const Matrix& out = job.out;
-  const i64 line = band * TILE_N + threadIdx.x;
-  if (line >= out.columns) return;
-  const int rows = lesser<i64>(out.rows - first_row, TILE);
+  const i64 line = place.band * TILE_N + threadIdx.x;
+  if (line >= job.out.columns) return;
 #pragma unroll 1
-  for (int m = 0; m < rows; m++) {
-    const i64 row = first_row + m;
-    const float total = staged[m * PADDED + threadIdx.x];
-    if (job.splits == 1) out.store(row, line, RowScales(job, row).apply(total));
-    else job.partials[(blockIdx.y * out.rows + row) * out.columns + line] = total;
+  for (int m = 0; m < place.rows; m++) {
+    const i64 row = place.first_row + m;
+    const float* first = staged + m * job.terms * PADDED + threadIdx.x;
+    const float sum = joined_terms(job.terms, [&](int term) { return first[term * PADDED]; });
+    const float total = sum * scale_of_row(job, row);
+    job.out.store(row, line, is_finite(total) ? total : careful_product(job, codec, row, line));
   }
 }
 
 KERNEL(THREADS, TILE <= 16 ? 3 : 2) tensor_matmul(ARGUMENT TensorMatmul job) {
+  __shared__ Lookups lookups;
   // Thread blocks that read the same weights are neighbours, so they meet in the L2 cache.
   const i64 band = blockIdx.x / job.row_tiles;
-  const i64 first_row = (blockIdx.x - band * job.row_tiles.value) * TILE;
-  const i64 first_tile = blockIdx.y * job.split_tiles;
-  const int tiles = lesser(job.split_tiles, job.depth_tiles - first_tile);
+  const i64 first_row = (blockIdx.x - band * job.row_tiles.value) * job.tile_rows;
+  const Place place = {band, first_row, (int)lesser<i64>(job.out.rows - first_row, job.tile_rows)};
+  const Codec codec(job.w.stored);
+  for (int bits = threadIdx.x; looks_up_scales() && bits < 256; bits += THREADS) {
+    lookups.scales[bits] = codec.scaling(bits, 0).scale;
+  }
 
   Sums totals = {};
-  // The first turns only fill the ring. Every turn commits, even nothing, to keep the count.
 #pragma unroll 1
-  for (int turn = 1 - STAGES; turn < tiles; turn++) {
-    wait_for_copies<STAGES - 2>();
-    __syncthreads();  // this turn's tile has landed, and all are done with the one before it
-    const int ahead = turn + STAGES - 1;
-    if (ahead < tiles) fetch(Stage(ahead % STAGES), job, band, first_row, first_tile + ahead);
-    commit_copies();
-    if (turn >= 0) multiply_tile(totals, Stage(turn % STAGES), job);
+  for (int term = decodes_by_table() ? job.passes - 1 : 0; term >= 0; term--) {  // least first
+    if (decodes_by_table()) lookups.table.fill(codec, term);
+    add_pass(totals, job, place, codec, lookups, term == 0);
+    __syncthreads();  // all are done with the last tile
   }
-  store_totals(totals, job, band, first_row);
+  if (job.splits == 1 || join_splits(totals, job, place)) store_totals(totals, job, place, codec);
 }

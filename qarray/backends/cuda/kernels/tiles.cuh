@@ -1,55 +1,68 @@
-// The preshuffled layout of 4-bit weights [N, K], and the end of a product on them.
+// The layout in which tensor cores read weights [N, K]. A code takes a field of 4 or 8 bits.
 //
-//   words   [N / 128][K / 128]   a tile: 8 KiB that one thread block copies as it lies
-//           [8]                  16 lines
-//           [2]                  64 codes of each
-//           [32]                 a lane
-//           [4]                  a word: that lane's operand for one mma over 16 codes
-//   scales  [N / 128][blocks along K][128]
+//   words   [N / 128][K / 128]   a tile, which one thread block copies as it lies
+//           [8]                  a slab of 16 lines
+//           [2 or 4]             a vector for each lane
+//           [32]                 lane 4g + t, which has lines g and g + 8 of the slab
+//           [4]                  words: of each step of 16 codes, those from 4t to 4t + 3
+//   scales  [N / 128][blocks along K][128], and zero points or offsets alike
 //
-// Both are padded with zeros to whole tiles.
+// All are padded with zeros to whole tiles. Global terms stay as they are stored.
 #pragma once
 #include "codec.cuh"
 #include "addressing.cuh"
-#include "matrix.cuh"
 
-constexpr int TILE_N = 128, TILE_K = 128, TILE_WORDS = TILE_N * TILE_K / 8;
+constexpr int TILE_N = 128, TILE_K = 128, STEPS = TILE_K / 16;
 
-// Integers decode two nibbles 16 bits apart at a time, and tables two neighbours.
-DEVICE bool decodes_by_arithmetic() { return KIND == SIGNED || KIND == UNSIGNED; }
+DEVICE int field_bits() { return BITS <= 4 ? 4 : 8; }
+DEVICE int lane_vectors() { return field_bits() / 2; }
+DEVICE int tile_vectors() { return TILE_N / 16 * 32 * lane_vectors(); }
+DEVICE int grid_bytes(int type) { return type == UNIT ? 0 : TILE_N * size_of(type); }
 
-// The nibble that holds half `half` of register `reg` of the mma's first operand.
-DEVICE int nibble_of(int reg, int half) {
-  return decodes_by_arithmetic() ? reg + 4 * half : 2 * reg + half;
-}
+DEVICE bool has_integer_codes() { return KIND == SIGNED || KIND == UNSIGNED; }
+DEVICE bool is_e2m1() { return KIND == SMALL_FLOAT && BITS == 4 && MANTISSA == 1; }
+DEVICE bool decodes_by_table() { return !has_integer_codes() && !is_e2m1(); }
 
-struct TensorMatmul {
-  Matrix x, out;  // the rows of x are contiguous and start on 16 bytes
-  const u32* words;
-  const void* scales;
-  const float* global_scale;
-  i64 scale_rows, depth_tiles;
-  Divisor edge, row_tiles;
-  const void* x_scales;  // one for each `x_height` rows of x
-  const float* x_global_scale;
-  i64 x_scale_stride;
-  Divisor x_height;
-  int x_scale_type;
-  int splits;
-  i64 split_tiles;  // tiles along K for each split
-  float* partials;  // [splits][M][N], if there are several
-  u32 table[8];     // the low bytes of the 16 values in the type of x, then their high bytes
+// Where a lane's words hold code `i` of its 4 in a step, on its upper line or its lower one.
+// Masks take two fields that are 16 bits apart at a time, and a table of 16 two neighbours.
+struct Field {
+  int word, shift;
+
+  DEVICE Field(int step, int upper, int i) {
+    const int reg = upper + i / 2 * 2, half = i % 2;
+    if (field_bits() == 8) word = 2 * step + upper, shift = i / 2 * 8 + 16 * half;
+    else word = step, shift = 4 * (decodes_by_table() ? 2 * reg + half : reg + 4 * half);
+  }
 };
 
-// The scales that a whole row of the result shares.
-struct RowScales {
-  float weights, activations;
+// The four lines that a lane has in two neighbouring slabs lie together in a row of scales.
+DEVICE int place_in_grid(int line) { return line / 32 * 32 + line % 8 * 4 + line / 8 % 4; }
 
-  DEVICE RowScales(const TensorMatmul& job, i64 row) {
-    weights = job.global_scale ? *job.global_scale : 1.0f;
-    activations = load_number(job.x_scales, row / job.x_height * job.x_scale_stride,
-                              job.x_scale_type);
-    if (job.x_global_scale) activations *= *job.x_global_scale;
+struct Tiles {
+  Stored stored;
+  i64 lines, depth, scale_rows, global_stride;
+  Divisor depth_tiles, edge, global_edge, global_height;
+
+  DEVICE Vector* tile(i64 band, i64 along) const {
+    return (Vector*)stored.words + (band * depth_tiles.value + along) * tile_vectors();
   }
-  DEVICE float apply(float sum) const { return sum * weights * activations; }
+
+  DEVICE u32 code(i64 line, i64 column) const {
+    const int n = line % TILE_N, k = column % TILE_K, lane = n % 8 * 4 + k / 4 % 4;
+    const Field field(k / 16, n / 8 % 2, k % 4);
+    const Vector* slab = tile(line / TILE_N, column / TILE_K) + n / 16 * 32 * lane_vectors();
+    return slab[field.word / 4 * 32 + lane].word[field.word % 4] >> field.shift & ((1 << BITS) - 1);
+  }
+
+  // Lines and columns past the end have the last one's global terms.
+  DEVICE i64 globals_of_line(i64 line) const {
+    return lesser(line, lines - 1) / global_height * global_stride;
+  }
+  DEVICE i64 globals_of_column(i64 column) const { return lesser(column, depth - 1) / global_edge; }
+
+  DEVICE Scaling scaling(const Codec& codec, i64 line, i64 column) const {
+    const i64 row = line / TILE_N * scale_rows + column / edge;
+    const i64 cell = row * TILE_N + place_in_grid(line % TILE_N);
+    return load_scaling(codec, stored, cell, cell, globals_of_line(line) + globals_of_column(column));
+  }
 };

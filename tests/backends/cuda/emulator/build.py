@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -43,6 +44,19 @@ def compile_cached(files, main, flags):
 def machine(sanitizer):
     flags = [*FLAGS, "-O2", *["-DDETECT_RACES", "-fno-builtin"] * (sanitizer == "thread")]
     return compile_cached({"machine.cpp": (HERE / "machine.cpp").read_text()}, "machine.cpp", flags)
+
+
+@cache
+def loaded_machine(sanitizer):
+    library = ctypes.CDLL(machine(sanitizer))
+    library.run_grid.restype = ctypes.c_char_p
+    library.run_grid.argtypes = [*[ctypes.c_void_p] * 2, *[ctypes.c_uint] * 3, ctypes.c_size_t]
+    return library
+
+
+def hooks():
+    files = {"hooks.cpp": (HERE / "hooks.cpp").read_text()}
+    return compile_cached(files, "hooks.cpp", [*FLAGS, "-O3"])
 
 
 def layout_assertions(struct):

@@ -1,4 +1,4 @@
-// Which lane holds which entry, in the PTX ISA's mma.m16n8k16 and ldmatrix. Checked against CuTe.
+// Which lane holds which entry, in the PTX ISA's mma.m16n8k16. Checked against CuTe.
 #pragma once
 
 struct Entry {
@@ -15,7 +15,10 @@ constexpr Entry entry_of_b(int lane, int i) {  // as [n][k]
 constexpr Entry entry_of_sums(int lane, int i) {
   return {lane / 4 + i / 2 * 8, lane % 4 * 2 + i % 2};
 }
-// The lane whose address names the row, and the byte in that row.
-constexpr Entry source_of_matrix(int lane, int matrix) {
-  return {matrix * 8 + lane / 4, lane % 4 * 4};
+// The same for the bytes of mma.m16n8k32, whose sums lie alike.
+constexpr Entry entry_of_byte_a(int lane, int i) {
+  return {lane / 4 + i / 4 % 2 * 8, lane % 4 * 4 + i % 4 + i / 8 * 16};
+}
+constexpr Entry entry_of_byte_b(int lane, int i) {
+  return {lane / 4, lane % 4 * 4 + i % 4 + i / 4 * 16};
 }

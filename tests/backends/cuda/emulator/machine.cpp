@@ -44,7 +44,7 @@ static void prepare(Context& context, char* stack, size_t size, void (*entry)())
 #endif
 
 Dim3 blockIdx, blockDim, gridDim;
-int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID;
+int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID, TWO_LEVEL;
 
 namespace {
 
@@ -71,6 +71,7 @@ struct Thread {
 struct Exchange {
   uint64_t value[32];
   float a[16][16], b[8][16];
+  int8_t byte_a[16][32], byte_b[8][32];
 };
 
 Thread threads[MAX_THREADS];
@@ -184,38 +185,65 @@ void check_shared(const void* address) {
   if (bytes < shared || bytes + 16 > shared + shared_size) fail("outside of shared memory");
 }
 
-uint32_t reduce_or(uint32_t value) {
-  const uint64_t* values = gather(value, REDUCE);
-  for (int lane = 0; lane < 32; lane++) value |= values[lane];
-  return value;
-}
-
-void matrix_addresses(const void* row, const void** addresses) {
-  check_shared(row);
-  const uint64_t* rows = gather((uintptr_t)row, LOAD_MATRICES);
-  for (int matrix = 0; matrix < 4; matrix++) {
-    const Entry source = source_of_matrix(current % 32, matrix);
-    addresses[matrix] = (const uint8_t*)rows[source.row] + source.column;
+// Looked up, since converting would be much of a product's time.
+static const struct Halves {
+  float values[1 << 16];
+  Halves() {
+    for (int bits = 0; bits < 1 << 16; bits++) values[bits] = half_to_float(bits);
   }
+  float of(uint32_t pair, int i, bool brain) const {
+    const uint16_t bits = pair >> i % 2 * 16;
+    return brain ? brain_to_float(bits) : values[bits];
+  }
+} halves;
+
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c, bool brain) {
+  uint32_t result = 0;
+  for (int i = 0; i < 2; i++) {
+    const float value = (double)halves.of(a, i, brain) * halves.of(b, i, brain) + halves.of(c, i, brain);
+    const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+    result |= (brain && !(bits << 16) ? bits >> 16 : round_to_16_bits(value, brain ? 7 : 10)) << 16 * i;
+  }
+  return result;
 }
 
 void multiply_fragments(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, bool brain) {
   Exchange& exchange = next_exchange();
   const int lane = current % 32;
-  const auto half = [&](uint32_t pair, int i) {
-    return (brain ? brain_to_float : half_to_float)(pair >> i % 2 * 16);
-  };
+#pragma GCC unroll 8
   for (int i = 0; i < 8; i++) {
     const Entry in_a = entry_of_a(lane, i), in_b = entry_of_b(lane, i);
-    exchange.a[in_a.row][in_a.column] = half(a[i / 2], i);
-    if (i < 4) exchange.b[in_b.row][in_b.column] = half(i < 2 ? b0 : b1, i);
+    exchange.a[in_a.row][in_a.column] = halves.of(a[i / 2], i, brain);
+    if (i < 4) exchange.b[in_b.row][in_b.column] = halves.of(i < 2 ? b0 : b1, i, brain);
   }
   meet(MMA);
   for (int i = 0; i < 4; i++) {
     const Entry entry = entry_of_sums(lane, i);
-    double sum = sums[i];
-    for (int k = 0; k < 16; k++) sum += (double)exchange.a[entry.row][k] * exchange.b[entry.column][k];
-    sums[i] = sum;
+    const float *row = exchange.a[entry.row], *column = exchange.b[entry.column];
+    double quarters[4] = {sums[i]};
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; k++) quarters[k % 4] += (double)row[k] * column[k];
+    const double sum = quarters[0] + quarters[1] + (quarters[2] + quarters[3]);
+    // Tensor cores are reported to cut their sums short, where an adder would round.
+    sums[i] = __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, sum) >> 29 << 29);
+  }
+}
+
+void multiply_byte_fragments(uint32_t* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
+  Exchange& exchange = next_exchange();
+  const int lane = current % 32;
+#pragma GCC unroll 16
+  for (int i = 0; i < 16; i++) {
+    const Entry in_a = entry_of_byte_a(lane, i), in_b = entry_of_byte_b(lane, i);
+    exchange.byte_a[in_a.row][in_a.column] = a[i / 4] >> i % 4 * 8;
+    if (i < 8) exchange.byte_b[in_b.row][in_b.column] = (i < 4 ? b0 : b1) >> i % 4 * 8;
+  }
+  meet(MMA);
+  for (int i = 0; i < 4; i++) {
+    const Entry entry = entry_of_sums(lane, i);
+    int sum = 0;
+    for (int k = 0; k < 32; k++) sum += exchange.byte_a[entry.row][k] * exchange.byte_b[entry.column][k];
+    sums[i] += sum;
   }
 }
 

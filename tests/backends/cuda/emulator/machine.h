@@ -14,20 +14,20 @@ struct Copy {
 };
 
 // Only warp barriers and block barriers order memory.
-enum Collective { SHUFFLE = 1, REDUCE, LOAD_MATRICES, MMA, WARP_BARRIER, BLOCK_BARRIER };
+enum Collective { SHUFFLE = 1, MMA, WARP_BARRIER, BLOCK_BARRIER };
 
 extern "C" {
 extern Dim3 blockIdx, blockDim, gridDim;
 // The fields of `Traits`. They are variables here, so that one build serves every scheme.
-extern int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID;
+extern int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID, TWO_LEVEL;
 
 Dim3 current_thread();
 uint8_t* shared_memory();
 void check_shared(const void* address);
 void barrier(Collective kind);
 uint64_t shuffle_from(uint64_t value, int lane);
-uint32_t reduce_or(uint32_t value);
-void matrix_addresses(const void* row, const void** addresses);
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c, bool brain);
+void multiply_byte_fragments(uint32_t* sums, const uint32_t* a, uint32_t b0, uint32_t b1);
 void multiply_fragments(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, bool brain);
 void queue_copy(void* target, const void* source, int bytes);
 void close_copy_group();

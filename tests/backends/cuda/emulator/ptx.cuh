@@ -15,6 +15,10 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
+struct alignas(16) Vector {
+  u32 word[4];
+};
+
 #define fabsf __builtin_fabsf
 #define copysignf __builtin_copysignf
 #define fminf __builtin_fminf
@@ -28,7 +32,7 @@ inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value);
 inline void __syncthreads() { barrier(BLOCK_BARRIER); }
 inline void __syncwarp() { barrier(WARP_BARRIER); }
 inline i64 __shfl_sync(u32, i64 value, int lane) { return shuffle_from(value, lane); }
-inline u32 __reduce_or_sync(u32, u32 value) { return reduce_or(value); }
+inline void __threadfence() {}  // thread blocks run one at a time
 inline void atomicOr(u32* target, u32 value) { __atomic_fetch_or(target, value, __ATOMIC_RELAXED); }
 
 inline void atomicMax(u32* target, u32 value) {
@@ -37,9 +41,22 @@ inline void atomicMax(u32* target, u32 value) {
   }
 }
 
-inline float __shfl_xor_sync(u32, float value, int distance) {
-  return __uint_as_float(shuffle_from(__float_as_uint(value), threadIdx.x % 32 ^ distance));
+inline u32 atomicInc(u32* target, u32 last) {
+  const u32 old = *target;
+  *target = old >= last ? 0 : old + 1;
+  return old;
 }
+
+template <class Word>
+Word __shfl_xor_sync(u32, Word value, int distance) {
+  u64 bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  bits = shuffle_from(bits, threadIdx.x % 32 ^ distance);
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline u32 __funnelshift_r(u32 low, u32 high, int shift) { return ((u64)high << 32 | low) >> shift; }
 
 inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   u32 result = 0;
@@ -52,29 +69,30 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
 inline u8* dynamic_shared() { return shared_memory(); }
 inline float from_float16(u16 bits) { return half_to_float(bits); }
 inline u16 to_float16(float value) { return round_to_16_bits(value, 10); }
-inline u16 to_bfloat16(float value) { return round_to_16_bits(value, 7); }
 inline u32 and_xor(u32 bits, u32 mask, u32 flip) { return (bits & mask) ^ flip; }
 
-inline float min_or_nan(float a, float b) {
-  return a != a || b != b ? __uint_as_float(0x7fffffff) : a < b ? a : b;
-}
-inline float max_or_nan(float a, float b) {
-  return a != a || b != b ? __uint_as_float(0x7fffffff) : a > b ? a : b;
+inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
+
+constexpr bool HAS_E4M3 = true;
+inline u16 to_e4m3(float value) {
+  const float size = fminf(fabsf(value), 448);
+  const int exponent = size < 0x1p-6f ? -6 : __builtin_ilogbf(size);
+  return __float_as_uint(value) >> 31 << 7 | (8 * (exponent + 6) + (int)rintf(__builtin_ldexpf(size, 3 - exponent)));
 }
 
-inline u32 subtract_float16_pairs(u32 a, u32 b) {
-  return to_float16(half_to_float(a) - half_to_float(b)) |
-         (u32)to_float16(half_to_float(a >> 16) - half_to_float(b >> 16)) << 16;
-}
-inline u32 subtract_bfloat16_pairs(u32 a, u32 b) {
-  return to_bfloat16(brain_to_float(a) - brain_to_float(b)) |
-         (u32)to_bfloat16(brain_to_float(a >> 16) - brain_to_float(b >> 16)) << 16;
-}
+inline Vector load_past_cache(const Vector* global) { return *global; }
+
+#include "turing.cuh"
+
+// The kernels ask only for results that float32 holds, so its own rounding does not show.
+inline u32 fma_float16_pairs(u32 a, u32 b, u32 c) { return fma_pairs(a, b, c, false); }
+inline u32 fma_bfloat16_pairs(u32 a, u32 b, u32 c) { return fma_pairs(a, b, c, true); }
 
 // The worst that the ISA allows: the target is garbage at once, and right only after the wait.
+// The garbage is finite, since a product that comes to NaN is worked out again.
 inline void copy_async(void* shared, const void* global, int bytes) {
   check_shared(shared);
-  for (int i = 0; i < 4; i++) ((volatile u32*)shared)[i] = ~0u;
+  for (int i = 0; i < 4; i++) ((volatile u32*)shared)[i] = 0x4b4b4b4b;
   queue_copy(shared, global, bytes);
 }
 
@@ -87,12 +105,9 @@ void wait_for_copies() {
   }
 }
 
-inline void load_matrices(u32 (&fragments)[4], const void* row) {
-  const void* addresses[4];
-  matrix_addresses(row, addresses);
-  for (int i = 0; i < 4; i++) fragments[i] = *(const u32*)addresses[i];
+inline void mma_int8(u32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  multiply_byte_fragments(sums, a, b0, b1);
 }
-
 inline void mma_float16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   multiply_fragments(sums, a, b0, b1, false);
 }

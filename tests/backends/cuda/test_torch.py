@@ -1,0 +1,206 @@
+"""torch's CUDA tensors: no copies, torch's stream and memory, and lifetimes."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
+
+import qarray as qa
+from qarray._array.torch_tensors import as_tensor
+from qarray._ops.inputs import real_array
+
+from ...support.helpers import assert_same_array, assert_same_bits, normal, varied
+from ...support.targets import REFERENCE, assert_obeys_law
+from . import tensors
+from .targets import HAS_GPU, emulator
+
+W = REFERENCE.quantize(varied(9, 256), "q4_0")
+
+
+@pytest.fixture(autouse=True)
+def torch_on_the_gpu(cuda, monkeypatch):
+    if HAS_GPU and not torch.cuda.is_available():
+        pytest.skip("needs a torch that was built for CUDA")
+    if HAS_GPU:
+        yield
+        return
+    with tensors.pretending(monkeypatch):
+        yield
+
+
+@pytest.fixture
+def p(cuda):
+    return qa.preshuffle(cuda.put(W))
+
+
+@pytest.fixture
+def side():
+    """torch's current stream, while CuPy's is the default one."""
+    emulator()
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with tensors.current_stream(stream.ptr):
+        yield stream.ptr
+
+
+def tensor(array, dtype=torch.float32):
+    return torch.from_numpy(array).to(dtype).cuda()
+
+
+def values(tensor):
+    assert tensor.is_cuda
+    return real_array(tensor.cpu(), "the result")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_tensors_go_in_and_come_out(cuda, p, dtype):
+    x = tensor(normal(2, 3, 256), dtype)
+    q = qa.quantize(x[1], "nvfp4")
+    assert q.device == "cuda:0"
+    assert_same_array(cuda.get(q), REFERENCE.quantize(values(x[1]), "nvfp4"))
+    assert_obeys_law(values(x @ p.T), values(x), W.T)
+    assert_obeys_law(values(cuda.put(W) @ x[0].T), W, values(x[0]).T)
+    assert_obeys_law(values(x[0, 0] @ p.T), values(x[0, 0]), W.T)
+    assert qa.matmul(x, p.T, dtype=str(dtype).removeprefix("torch.")).dtype == dtype
+    assert (x[:0] @ p.T).shape == (0, 3, 9)
+
+
+def test_out_and_indices_may_be_tensors(cuda):
+    w, x = REFERENCE.quantize(varied(4, 9, 64), "q4_0"), tensor(normal(3, 1, 64))
+    out, chosen = tensor(np.zeros((3, 1, 9))), np.array([3, 0, -1])
+    indices = torch.from_numpy(chosen).cuda()
+    assert qa.matmul(x, cuda.put(w).mT, out=out, indices=indices) is out
+    assert_obeys_law(values(out), values(x), w[chosen].mT)
+    got = qa.matmul(qa.quantize(x, "int8_row"), cuda.put(w).mT, indices=indices)
+    assert_obeys_law(got.get(), REFERENCE.quantize(values(x), "int8_row"), w[chosen].mT)
+
+
+def test_nothing_is_copied_and_each_side_keeps_the_others_memory_alive():
+    x = tensor(normal(4, 6), torch.bfloat16)[1:, ::2]
+    want, array = values(x), real_array(x, "x")
+    assert (array.data.ptr, array.strides) == (x.data_ptr(), (12, 4))
+    fresh = cupy.asarray(want)
+    back, alive = as_tensor(fresh, x), weakref.ref(fresh)
+    assert back.data_ptr() == fresh.data.ptr
+    assert_same_bits(values(as_tensor(fresh[::-1], x)), want[::-1])
+    del x, fresh
+    gc.collect()
+    assert_same_bits(array.get(), want)
+    assert_same_bits(values(back), want)
+    assert alive() is not None
+    del back
+    assert alive() is None
+
+
+def test_results_and_scratch_are_torchs_memory(p):
+    x, pool = tensor(normal(3, 256)), cupy.get_default_memory_pool()
+    x @ p.T
+    gc.collect()
+    before = pool.used_bytes()
+    results = x @ p.T, qa.quantize(x, "nvfp4")
+    assert pool.used_bytes() == before and results[0].untyped_storage().resizable()
+
+
+def test_a_gradient_is_not_dropped_and_nothing_moves_unasked(p):
+    x = tensor(normal(1, 256))
+    with pytest.raises(ValueError, match="cuda:0 and cpu"):
+        qa.matmul(x, W.T)
+    with pytest.raises(ValueError, match="requires a gradient"):
+        qa.matmul(x.requires_grad_(), p.T)
+
+
+def test_work_goes_on_torchs_current_stream_after_cupys(p, side):
+    x, runtime = tensor(normal(3, 256)), emulator()
+    x @ p.T
+    assert runtime.orderings == [(side, 0)]
+    qa.quantize(x, "fp8_row", check_finite=False) @ p.T
+    assert {launch.stream for launch in runtime.launches} == {side}
+    assert (0, side) in runtime.orderings and runtime.waits == 0
+    assert cupy.cuda.get_current_stream().ptr == 0
+
+
+def test_memory_goes_home_only_behind_its_borrowers_work(side):
+    x, runtime = tensor(normal(3, 256)), emulator()
+    for make, (lender, borrower) in [
+        (lambda: real_array(x, "x"), (side, 0)),
+        (lambda: qa.quantize(x, "q4_0", check_finite=False), (side, 0)),
+        (lambda: as_tensor(cupy.ones(3), x), (0, side)),
+    ]:
+        borrowed = make()
+        assert (borrower, lender) in runtime.orderings
+        runtime.orderings.clear()
+        del borrowed
+        assert set(runtime.orderings) == {(lender, borrower)}
+
+
+def test_a_capture_of_torchs_has_all_the_work_and_keeps_nothing_of_ours(p, side):
+    x, runtime = tensor(np.zeros((3, 256))), emulator()
+
+    def work():
+        return as_tensor(qa.quantize(x, "int8_b32", check_finite=False) @ p.T, x), x @ p.T
+
+    work()
+    blocks, new_empty = [], tensors.CudaTensor.new_empty
+
+    def from_the_graphs_pool(*args, **options):
+        blocks.append(new_empty(*args, **options))
+        return blocks[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensors.CudaTensor, "new_empty", from_the_graphs_pool)
+        cupy.cuda.runtime.streamBeginCapture(side)
+        quantized, dense = work()
+        graph = cupy.cuda.runtime.streamEndCapture(side)
+    x.copy_(tensor(normal(3, 256)))
+    cupy.cuda.runtime.graphLaunch(graph)
+    assert_obeys_law(values(dense), values(x), W.T)
+    assert_obeys_law(values(quantized), REFERENCE.quantize(values(x), "int8_b32"), W.T)
+    assert {launch.stream for launch in runtime.launches} == {side}
+    assert not qa.backends.cuda.graphs._kept_for_good
+
+
+def test_a_real_graph_of_torchs_replays(p):
+    if not HAS_GPU:
+        pytest.skip("needs a GPU, for torch.cuda.graph")
+    x, graph = tensor(np.zeros((3, 256))), torch.cuda.CUDAGraph()
+    x @ p.T
+    with torch.cuda.graph(graph):
+        y = x @ p.T
+    x.copy_(tensor(normal(3, 256)))
+    graph.replay()
+    assert_obeys_law(values(y), values(x), W.T)
+
+
+@torch.no_grad()
+def test_a_layer_moves_to_the_gpu_and_back():
+    from qarray.interop.torch import QuantizedLinear
+
+    x, bias = normal(2, 3, 256), normal(9)
+    for activations in None, "int8_b32":
+        layer = QuantizedLinear(W, torch.from_numpy(bias), activations=activations).to("cuda")
+        assert layer.weight.device == "cuda:0"
+        rows = REFERENCE.dequantize(REFERENCE.quantize(x, activations)) if activations else x
+        want = rows @ REFERENCE.dequantize(W).T + bias
+        np.testing.assert_allclose(values(layer(tensor(x))), want, rtol=0, atol=1e-4)
+        assert layer(tensor(x, torch.bfloat16)).dtype == torch.bfloat16
+    assert_same_array(layer.to("cpu").weight.unshuffle(), W)
+
+
+@torch.no_grad()
+def test_a_model_is_quantized_on_the_gpu_and_runs_on_torchs_stream_without_waiting(side):
+    from qarray.interop.torch import quantize_model
+
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(2)))
+
+    there, x = build(), normal(3, 64)
+    for layer in there:
+        layer.weight = torch.nn.Parameter(layer.weight.detach().cuda())
+    here, there = (quantize_model(m, "q4_0", activations="int8_b32") for m in (build(), there))
+    x_there, runtime = tensor(x), emulator()
+    got = values(there(x_there))
+    assert {launch.stream for launch in runtime.launches} == {side} and runtime.waits == 0
+    np.testing.assert_allclose(got, here(torch.from_numpy(x)), rtol=0, atol=1e-5)
