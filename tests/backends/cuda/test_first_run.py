@@ -1,0 +1,42 @@
+"""What someone with a GPU runs first: the documented example and the benchmark."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import qarray as qa
+from benchmarks import gpu as benchmark
+
+from ...support.helpers import normal
+from .targets import taking
+
+SMALL = "--shape 16 128 --rows 3 --rounds 1 --calls 1 --cold-bytes 1 --no-peers --paths"
+
+
+def test_the_documented_examples_run(cuda):
+    text = (Path(__file__).parents[3] / "docs" / "gpu.md").read_text()
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        if "torch" not in example:
+            exec(example.replace("4096", "128"), names)
+    want = names["x"].get().astype(np.float32) @ names["w"].dequantize().get().T
+    np.testing.assert_allclose(names["y"].get(), want, rtol=0, atol=1e-4)
+
+
+def test_the_benchmark_checks_every_row_of_its_tables(cuda, capsys, monkeypatch):
+    monkeypatch.setattr(benchmark, "CODEC_PRESETS", ["nvfp4"])
+    monkeypatch.setattr(benchmark, "PRODUCTS", {"int4_g128": (None, "int4_g128")})
+    with taking("fixed"):
+        assert benchmark.main(SMALL.split()) == 0
+    assert capsys.readouterr().out.count("| ok |") == 1 + 3 + 5 + 2
+
+
+@pytest.mark.parametrize("place", [(-1, -1), (0, 0)])
+def test_the_benchmarks_check_can_fail(cuda, place):
+    x, w = normal(3, 128), qa.quantize(cuda.put(normal(16, 128)), "q4_0")
+    out = x @ w.dequantize().get().T
+    assert benchmark.is_product(cuda.put(out), cuda.put(x), w)
+    out[place] += 9
+    assert not benchmark.is_product(cuda.put(out), cuda.put(x), w)
