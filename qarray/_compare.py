@@ -20,6 +20,7 @@ from ._display import brief_name, short_name
 from ._float_mode import keeps_subnormals
 from ._loss import Loss, measure
 from ._ops.inputs import host_array, real_array
+from ._ops.quantize import METHODS
 from ._ops.supplied import checked_importance
 from ._scheme import Scheme, as_scheme, scheme_name
 from ._text import html_table, text_table
@@ -27,7 +28,7 @@ from .backends.protocol import Backend
 
 # One of each family. Every scheme costs a compilation the first time it is used.
 DEFAULT_SCHEMES = ("q8_0", "fp8_row", "q4_0", "nf4", "nvfp4", "mxfp4")
-RULES = ("auto", "peak", "ceil", "search", "importance")
+RULES = (*METHODS, "importance")
 Schemes: TypeAlias = Iterable[Scheme | str] | Mapping[str, Scheme | str] | Scheme | str
 _REPEATS, _ENOUGH_SECONDS = 5, 0.02
 

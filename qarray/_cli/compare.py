@@ -17,9 +17,8 @@ from .._common import FLOAT32, Array
 from .._compare import DEFAULT_SCHEMES, Comparison, compare_each, formats_of
 from .._files.entries import Entry
 from .._scheme import presets
-from .._text import printable
+from .._text import Progress, printable
 from . import sources
-from .progress import Progress
 
 _BUILT_IN_SHAPE = (2048, 2048)
 _BUILT_IN = "built-in seeded Gaussian matrix, 2048 x 2048"

@@ -75,10 +75,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.scheme not in (known := [*presets, *MIXES]):
+    if options.scheme.partition("@")[0] not in (known := [*presets, *MIXES]):
         raise unknown_name("scheme", options.scheme, known)
     mix = options.scheme if options.scheme in MIXES else ""
-    scheme, wanted = presets[MIXES.get(mix, options.scheme)], sources.tensor_filter(options.tensors)
+    scheme = as_scheme(MIXES.get(mix, options.scheme))
+    wanted = sources.tensor_filter(options.tensors)
     overrides = tuple(map(_override, options.override))
     path, importance = Path(options.target).expanduser(), None
     if options.importance is not None:

@@ -103,6 +103,12 @@ def test_a_model_that_cannot_run_is_refused_before_anything_is_written(convert, 
         assert not (tmp_path / "out.gguf").exists()
 
 
+def test_a_preset_with_another_block(convert):
+    convert(tiny_llama(), "out", "int4_g128@32")
+    with qa.load("out") as saved:
+        assert saved["model.layers.0.mlp.up_proj.weight"].block_shape == (1, 32)
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [

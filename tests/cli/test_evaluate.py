@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import qarray as qa
+import qarray.interop.torch as qt
 from qarray import backends
 from qarray._cli import main
 from qarray.backends.reference import ReferenceBackend
-from qarray.interop.torch import _ranking as qt
 from qarray.interop.torch import gather_importance, quantize_model
 from qarray.interop.torch._evaluation import start_token, token_times, windows
 

@@ -9,11 +9,13 @@ from ._importance import gather_importance  # noqa: E402
 from ._linear import QuantizedLinear  # noqa: E402
 from ._loading import load_model  # noqa: E402
 from ._operands import from_torch, to_torch  # noqa: E402
+from ._ranking import evaluate  # noqa: E402
 from ._saving import save_model  # noqa: E402
 from ._surgery import quantize_model  # noqa: E402
 
 __all__ = [
     "QuantizedLinear",
+    "evaluate",
     "fake_quantize",
     "from_torch",
     "gather_importance",

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ..._text import optional_module
-from ._linear import QuantizedLinear
+from ._replacing import held_weights
 
 PROMPT_TOKENS, USUAL_CONTEXT = 16, 512
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version and model
@@ -99,16 +99,13 @@ def sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
 
 def quantized_bytes(model: torch.nn.Module) -> tuple[int, int]:
     """The bytes and the number of the quantized weights, counting tied ones once."""
-    layers = (each for each in model.modules() if isinstance(each, QuantizedLinear))
-    weights = {id(layer._transposed): layer.weight for layer in layers}.values()
-    return sum(w.unshuffle().nbytes for w in weights), sum(math.prod(w.shape) for w in weights)
+    layouts = [weights.shuffled.layout for weights in held_weights(model)]
+    return sum(each.nbytes for each in layouts), sum(each.size for each in layouts)
 
 
 def float_bytes(model: torch.nn.Module) -> int:
     """The bytes of the parameters that are not quantized."""
-    layers = (each for each in model.modules() if isinstance(each, QuantizedLinear))
-    biases = [layer.bias for layer in layers if layer.bias is not None]
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *biases))
+    return sum(parameter.nbytes for parameter in model.parameters())
 
 
 class Scorer:

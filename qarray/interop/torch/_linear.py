@@ -74,10 +74,6 @@ class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
         self.register_parameter("bias", _frozen(bias))
         self._hold(weights, activations)
 
-    @property
-    def _transposed(self) -> Any:
-        return self._weights.transposed
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         bias = self._parameters["bias"]
         # Generation's case is recognized by NumPy, whose attributes cost a fraction of torch's.
