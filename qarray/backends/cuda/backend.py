@@ -103,10 +103,8 @@ class CudaBackend:
             return recorded(gpu, stacks.multiply)
         return each_matrix(self, problem, lambda _: replaying(gpu, partial(matmul.prepare, gpu)))
 
-    def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
-        """With more rows, decoding for cuBLAS costs little beside the product."""
-        few = problem.a.shape[0] <= matmul.FEW_ROWS
-        return recorded(self.gpu, stacks.multiply_in_float64) if few else None
+    def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul:
+        return replaying(self.gpu, partial(matmul.prepare_float64, self.gpu))
 
     def round_with_feedback(
         self, scheme: Scheme, trials: Trials, rounded: Array, picks: Array

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._common import BFLOAT16, FLOAT16, FLOAT32, UINT32, Array, DType, Shape
+from ..._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT32, Array, DType, Shape
 from ..._parts import Parts
 from ..._scheme.elements import Element
 from . import graphs
@@ -26,8 +26,9 @@ MAX_GRID = (2**31 - 1, 65535)
 DEFAULT_SHARED_BYTES = 32 << 10  # of 48 KiB, to leave room for a kernel's static arrays
 
 # From library_types.h and cublas_api.h
-_CUDA_TYPES = {FLOAT32: 0, FLOAT16: 2, BFLOAT16: 14}
-_COMPUTE_32F, _DEFAULT_ALGORITHM, _POINTERS_ON_HOST, _NO_NARROW_REDUCTION = 68, -1, 0, 16
+_CUDA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}
+_COMPUTE_32F, _COMPUTE_64F = 68, 70
+_DEFAULT_ALGORITHM, _POINTERS_ON_HOST, _NO_NARROW_REDUCTION = -1, 0, 16
 
 
 def item_strides(array: Array) -> Shape:
@@ -123,7 +124,12 @@ class Gpu:
         assert count <= ARRIVALS
         stream = self.stream().ptr
         if stream and self._is_capturing(stream):  # a graph may run beside its own stream's work
-            return self.zeros((count,), UINT32)
+            kept = graphs.notes(self.stream())
+            if kept is None:
+                return self.zeros((count,), UINT32)
+            if "arrivals" not in kept:  # so that a replay clears them once, not for each product
+                kept["arrivals"] = self.zeros((ARRIVALS,), UINT32)
+            return kept["arrivals"]
         key = (stream, threading.get_ident()) if stream == PER_THREAD_STREAM else stream
         if key not in self._arrivals:
             self._arrivals.setdefault(key, self.zeros((ARRIVALS,), UINT32))
@@ -207,7 +213,7 @@ class Gpu:
         return module.get_function(kernel.name)
 
     def gemm(self, a: Array, b: Array, out: Array, accumulate: bool) -> None:
-        """`out = a @ b.T`, or `+=`, with float32 sums. Each matrix has a `blas_layout`.
+        """`out = a @ b.T`, or `+=`, summed in float32 or float64. Each matrix has a `blas_layout`.
 
         `cupy.matmul` will not do: it may use TF32, and gives 16-bit operands a 16-bit result.
         """
@@ -217,7 +223,8 @@ class Gpu:
         if out_by_rows:  # BLAS writes by columns, so have it compute the transpose
             a, a_by_rows, lda, b, b_by_rows, ldb = b, b_by_rows, ldb, a, a_by_rows, lda
         cublas, handle = self.xp.cuda.cublas, self.xp.cuda.device.get_cublas_handle()
-        alpha, beta = ctypes.c_float(1), ctypes.c_float(accumulate)
+        wide = a.dtype == FLOAT64
+        alpha, beta = map(ctypes.c_double if wide else ctypes.c_float, (1, accumulate))
         modes = cublas.getMathMode(handle), cublas.getPointerMode(handle)
         try:
             cublas.setMathMode(handle, _NO_NARROW_REDUCTION)
@@ -229,7 +236,7 @@ class Gpu:
                 self.address(b), _CUDA_TYPES[b.dtype], ldb,
                 ctypes.addressof(beta),
                 self.address(out), _CUDA_TYPES[out.dtype], ldc,
-                _COMPUTE_32F, _DEFAULT_ALGORITHM,
+                _COMPUTE_64F if wide else _COMPUTE_32F, _DEFAULT_ALGORITHM,
             )  # fmt: skip
         finally:
             cublas.setMathMode(handle, modes[0])

@@ -25,6 +25,15 @@ def is_cupys(stream: Any) -> bool:
     return _owner(stream) is not None
 
 
+def notes(stream: Any) -> dict[str, Any] | None:
+    """What the calls of one capture share, if the capture is CuPy's."""
+    if (owner := _owner(stream)) is None:
+        return None
+    if not owner or not isinstance(owner[0], dict):
+        owner.insert(0, {})
+    return owner[0]
+
+
 def _keep(stream: Any, memory: Any) -> None:
     owner = _owner(stream)
     (_kept_for_good if owner is None else owner).append((memory,))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
-from ..._common import BFLOAT16, FLOAT32, KERNEL_DTYPES, Array, DType
+from ..._common import BFLOAT16, FLOAT32, FLOAT64, KERNEL_DTYPES, Array, DType
 from ..._parts import Parts
 from ..._parts.spans import spans
 from ..protocol import length_class
@@ -14,7 +14,7 @@ from . import choosing, codec, geometry, matvec, self_check, stacks, tensor_core
 from .arguments import traits_for
 from .geometry import TILE_N
 from .gpu import AMPERE, Gpu, blas_layout
-from .programs import locate, record
+from .programs import Program, locate, record
 from .shuffled import Tiled, can_tile
 from .tensor_cores import Form
 
@@ -42,9 +42,22 @@ def prepare(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
     name = choosing.choose(gpu, kind, rivals, lambda name: partial(program(name), addresses))
     if name != "cublas":
         return program(name)
-    # CuPy refuses to call cuBLAS during a capture.
-    usual, captured = program(name), program(next((n for n in names if n != name), "general"))
-    return lambda addresses: (captured if gpu.is_capturing() else usual)(addresses)
+    return _unless_capturing(
+        program(name), program(next((n for n in names if n != name), "general"))
+    )
+
+
+def prepare_float64(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
+    """The same, summed in float64."""
+    kernel = record(gpu, stacks.multiply_in_float64, operands)
+    if operands[0].shape[0] <= FEW_ROWS:
+        return kernel
+    return _unless_capturing(record(gpu, partial(_by_cublas, wide=True), operands), kernel)
+
+
+def _unless_capturing(usual: Program, captured: Program) -> Callable[[list[int]], None]:
+    """CuPy refuses to call cuBLAS during a capture."""
+    return lambda addresses: (captured if usual.gpu.is_capturing() else usual)(addresses)
 
 
 def _kind(operand: Any) -> object:
@@ -115,14 +128,22 @@ def _on_tensor_cores(gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array, f
             del slab  # so that the next one takes its memory
 
 
-def _by_cublas(gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array) -> None:
+def _for_cublas(gpu: Gpu, a: Array | Parts, wide: bool) -> Array:
+    x = codec.dense(gpu, a, FLOAT64 if wide else FLOAT32)
+    if x.dtype == FLOAT64:
+        return x if blas_layout(x) else codec.copied(gpu, x, FLOAT64)
+    # On Turing, cuBLAS may not have bfloat16.
+    dtype = FLOAT64 if wide else FLOAT32 if x.dtype == BFLOAT16 and gpu.arch < AMPERE else x.dtype
+    fits = dtype == x.dtype and blas_layout(x)
+    return x if fits else codec.convert(gpu, x, gpu.empty(x.shape, dtype))
+
+
+def _by_cublas(
+    gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array, wide: bool = False
+) -> None:
     lines, step = w.shape[0], _slab_lines(w)
-    for rows, chunk in _row_chunks(a, _is_plain_floats(a) and gpu.arch >= AMPERE):
-        x = codec.dense(gpu, chunk)
-        if x.dtype == BFLOAT16 and gpu.arch < AMPERE:  # where cuBLAS may not have it
-            x = codec.convert(gpu, x, gpu.empty(x.shape, FLOAT32))
-        elif not blas_layout(x):
-            x = codec.convert(gpu, x, gpu.empty(x.shape, x.dtype))
+    for rows, chunk in _row_chunks(a, _is_plain_floats(a) and gpu.arch >= AMPERE and not wide):
+        x = _for_cublas(gpu, chunk, wide)
         if isinstance(w, Parts):
             for start, stop in spans(w, 0, step):
                 _multiply_strip(gpu, x, w.window(0, start, stop), out[rows, start:stop])
@@ -142,9 +163,13 @@ def _multiply_strip(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
 
 def _sum_slabs(gpu: Gpu, terms: Sequence[tuple[Array, Callable[[], Array]]], out: Array) -> None:
     """`out` is the sum of `x @ decode().T` over the terms."""
-    writable = out.dtype == FLOAT32 or (out.dtype == terms[0][0].dtype and len(terms) == 1)
-    total = out if writable and blas_layout(out) else gpu.empty(out.shape, FLOAT32)
+    dtype = terms[0][0].dtype
+    sums = FLOAT64 if dtype == FLOAT64 else FLOAT32
+    writable = out.dtype == sums or (out.dtype == dtype and len(terms) == 1)
+    total = out if writable and blas_layout(out) else gpu.empty(out.shape, sums)
     for i, (x, decode) in enumerate(terms):
         gpu.call(gpu.gemm, x, decode(), total, i > 0)
-    if total is not out:
+    if total is not out and out.dtype == FLOAT64:  # which our own kernel reads as float32
+        gpu.call(gpu.xp.copyto, out, total)
+    elif total is not out:
         codec.convert(gpu, total, out)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import qarray as qa
+from qarray.backends.cuda.tensor_cores import TensorMatmul
 
 from ...support.helpers import BFLOAT16, assert_same_array, normal, varied
 from ...support.targets import REFERENCE, assert_obeys_law
@@ -48,7 +49,7 @@ def replayed(stream, work, change):
         (17, np.float32, "q4_0", False),  # which cuBLAS takes outside a capture, as it does these
         (90, np.float32, "q4_0", True),
         (17, np.float32, qa.Scheme("int3", block=5), True),
-        (3, np.float64, "q4_k", True),
+        (17, np.float64, "q4_k", True),
     ],
     ids=str,
 )
@@ -90,6 +91,14 @@ def test_a_graph_keeps_what_its_caller_drops(cuda, stream):
     assert_obeys_law(got.get(), REFERENCE.quantize(x, "fp8_row"), w.T)
 
 
+def test_products_in_one_graph_share_their_counters(cuda, stream):
+    needs_tensor_cores()
+    x, w = normal(2, 1100).astype(BFLOAT16), REFERENCE.quantize(varied(9, 1100), "q4_0")
+    a, p = cupy.zeros(x.shape, x.dtype), qa.preshuffle(cuda.put(w))
+    got = replayed(stream, lambda: [row @ p.T for row in a], lambda: a.set(x))
+    assert_obeys_law(np.stack([row.get() for row in got]), x, w.T)
+
+
 def test_graphs_follow_the_indices_that_they_find(cuda, stream):
     x, w = normal(3, 1, 64), REFERENCE.quantize(varied(4, 9, 64), "q4_0")
     a, b, indices = cuda.put(x), cuda.put(w).mT, cupy.zeros(3, np.int32)
@@ -98,8 +107,6 @@ def test_graphs_follow_the_indices_that_they_find(cuda, stream):
 
 
 def test_a_graphs_memory_goes_when_the_graph_does(cuda, stream):
-    if not hasattr(stream, "_graph_host_funcargs"):
-        pytest.skip("this CuPy does not say which graph a capture ends in")
     a, pool = cuda.put(normal(3, 256)), cupy.get_default_memory_pool()
     gc.collect()
     before = pool.used_bytes()
@@ -118,8 +125,7 @@ def test_a_wait_in_a_capture_is_explained(cuda, stream):
 
 
 def test_streams_and_graphs_share_no_scratch(cuda, monkeypatch):
-    from qarray.backends.cuda.tensor_cores import TensorMatmul
-
+    needs_tensor_cores()
     runtime, jobs = emulator(), []
     x = cuda.put(normal(1, 1100).astype(BFLOAT16))
     p = qa.preshuffle(cuda.put(REFERENCE.quantize(varied(9, 1100), "q4_0")))

@@ -8,7 +8,7 @@ from qarray._scheme import element_of
 from qarray.backends.cuda import geometry
 
 from ...support.helpers import BFLOAT16, assert_same_bits, every_preset, normal, varied
-from ...support.targets import REFERENCE
+from ...support.targets import REFERENCE, exact
 from .targets import emulator, kernels_run, taking
 
 
@@ -49,6 +49,17 @@ def test_products_larger_than_a_slab(cuda, scheme, path, monkeypatch, no_plans):
         for x in normal(21, 400), normal(21, 800)[:, ::2], weights(21, 400, "int8_b32"):
             cuda.check_matmul(x, w.T, preshuffle=True)
         cuda.check_matmul(normal(50, 270), w, dtype=np.float16)
+
+
+@pytest.mark.parametrize("rows", [2, 17])
+def test_float64_products_of_any_operands_and_strides(cuda, rows, monkeypatch, no_plans):
+    monkeypatch.setattr(geometry, "SLAB_VALUES", 1500)
+    w, roomy = weights(20, 100, "q5_k"), np.empty((2 * rows, 40))
+    wide = normal(rows, 200).astype(float)[:, ::2] / 3
+    for x in wide, wide.astype(np.float16), wide.astype(np.int32), weights(rows, 100, "q8_0"):
+        got = cuda.matmul(x, w.T, out=roomy[::2, ::2])
+        np.testing.assert_allclose(got, exact(x) @ exact(w).T, rtol=0, atol=1e-12)
+    cuda.check_matmul(wide[:, :20], w, dtype=np.float32)
 
 
 @pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16], ids=str)

@@ -1,4 +1,4 @@
-// out = x @ w.T in float64, for few rows of x. A warp takes a result.
+// out = x @ w.T in float64, for few rows of x or for a graph. A warp takes a result.
 #include "codec.cuh"
 #include "addressing.cuh"
 #include "fields.cuh"

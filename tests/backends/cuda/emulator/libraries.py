@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from qarray._common import BFLOAT16, FLOAT16, FLOAT32
+from qarray._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 from .memory import host_view
 
@@ -42,22 +42,31 @@ class Cublas:
         if transposed:
             return Cublas._matrix(address, type_, leading, columns, rows).T
         assert leading >= rows
-        dtype = {0: FLOAT32, 2: FLOAT16, 14: BFLOAT16}[type_]
+        dtype = {0: FLOAT32, 1: FLOAT64, 2: FLOAT16, 14: BFLOAT16}[type_]
         strides = dtype.itemsize, leading * dtype.itemsize
         return host_view(address, (rows, columns), strides, dtype)
 
+    def _in_order(self, a, b):
+        a, b = np.ascontiguousarray(a, FLOAT32), np.ascontiguousarray(b, FLOAT32)
+        product = np.zeros((len(a), b.shape[1]), FLOAT32)
+        sizes = map(ctypes.c_long, (*product.shape, len(b)))
+        self.runtime.hooks.multiply_in_order(a.ctypes, b.ctypes, product.ctypes, *sizes)
+        return product
+
     def gemmEx(self, handle, transa, transb, m, n, k, alpha, *rest):
         a, b, beta, c, compute = rest[:3], rest[3:6], rest[6], rest[7:10], rest[10]
-        assert (self.math_mode, self.pointer_mode, compute) == (16, 0, 68)
+        assert (self.math_mode, self.pointer_mode, compute) == (16, 0, 70 if a[1] == 1 else 68)
         assert a[1] == b[1] and c[1] in (0, a[1]), "cuBLAS has no such mix of types"
         if not self.runtime.call_library("cublas", a[1]):
             return
-        alpha, beta = (ctypes.c_float.from_address(scalar).value for scalar in (alpha, beta))
-        a, b = self._matrix(*a, m, k, transa), self._matrix(*b, k, n, transb)
-        a, b = np.ascontiguousarray(a, FLOAT32), np.ascontiguousarray(b, FLOAT32)
-        c, product = self._matrix(*c, m, n), np.zeros((m, n), FLOAT32)
-        sizes = map(ctypes.c_long, (m, n, k))
-        self.runtime.hooks.multiply_in_order(a.ctypes, b.ctypes, product.ctypes, *sizes)
+        number = ctypes.c_double if a[1] == 1 else ctypes.c_float
+        alpha, beta = (number.from_address(scalar).value for scalar in (alpha, beta))
+        a, b, c = (
+            self._matrix(*a, m, k, transa),
+            self._matrix(*b, k, n, transb),
+            self._matrix(*c, m, n),
+        )
+        product = a @ b if a.dtype == FLOAT64 else self._in_order(a, b)
         with np.errstate(all="ignore"):
             c[...] = alpha * product + beta * c if beta else alpha * product
 

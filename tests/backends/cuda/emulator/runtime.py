@@ -58,7 +58,8 @@ class Runtime:
 
     def __init__(self, sanitizer=None, free=False):
         self.sanitizer, self.free, self.edits = sanitizer, free, {}
-        self.arch, self.processors = 90, 132 if free else 2
+        self.compiles_for = os.environ.get("QARRAY_TEST_COMPILE_FOR")  # see .ci/gpu
+        self.arch, self.processors = int(self.compiles_for or 90), 132 if free else 2
         self.launches, self.waits, self.orderings = [], 0, []
         self.hooks = ctypes.PyDLL(build.hooks())
         self._handles, self._objects, self._capturing = itertools.count(16), {}, {}
@@ -205,8 +206,8 @@ class Runtime:
             perform("launchKernel", [Word, *[c_uint] * 7, Word, Word], self._launch)
 
     def _image(self, kernel, arch):
-        if real_arch := os.environ.get("QARRAY_TEST_COMPILE_FOR"):  # see .ci/gpu
-            compiler.machine_code(kernel, int(real_arch))
+        if self.compiles_for:
+            compiler.machine_code(kernel, arch)
         return b"%d" % self._new(kernel)
 
     def _cupy_module(self, source, *args, **options):
