@@ -6,7 +6,7 @@ Calls take turns among copies of their weights, so that none finds them in the L
 
     wall     the host's clock, over calls in a row: what a Python loop gets
     device   CUDA events, over the same calls queued behind other work: the kernels alone
-    graph    the same calls as a graph. CuPy cannot capture cuBLAS
+    graph    the same calls as a graph. CuPy cannot capture cuBLAS, so "measure" takes our kernel
 """
 
 import argparse
@@ -162,7 +162,7 @@ class Bench:
                     times = self.peer(prepare, rows, shape)
                 except (ImportError, RuntimeError, AssertionError, ValueError) as error:
                     row(rows, name, f"not run: {str(error).splitlines()[0]}", *[""] * 5)
-                    break
+                    continue
                 row(rows, name, "", *spelled(times), f"{baselines[rows] / times[1]:.2f}×", "")
 
     def paths(self, rows, plain):
@@ -175,6 +175,8 @@ class Bench:
     def peer(self, prepare, rows, shape):
         import torch
 
+        if not torch.cuda.is_available():
+            raise RuntimeError("this torch was not built for CUDA")
         count = math.ceil(2 * self.options.cold_bytes / math.prod(shape))
         with torch.cuda.stream(torch.cuda.ExternalStream(self.gpu.stream().ptr)):
             return self.times([prepare(torch, rows, *shape) for _ in range(count)], capture=False)

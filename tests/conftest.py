@@ -3,7 +3,7 @@
 Most of a first run's time goes to compiling kernels, so by default the CPU gets a sample: one
 preset of each family, every fifth case of other tests, and few of Hypothesis' schemes.
 `QARRAY_TEST_THOROUGH=1`, as in CI, runs everything, gives the sample to the portable path too, and
-fails if a test is skipped for want of a package. Even then, the CUDA emulator leaves half of each
+fails if a test is skipped for want of a package. Even then, the CUDA emulator leaves part of each
 long sweep to `-m slow`.
 """
 
@@ -44,7 +44,8 @@ def target(request):
 
 
 ONE_OF_EACH_FAMILY = {"q4_0", "nvfp4", "fp8_block", "q4_k"}
-LONG_SWEEP = 12
+SHARES_OF_SWEEPS = (24, 0.27), (6, 0.5), (0, 1)  # by their number of cases
+GOLDEN_RATIO = (5**0.5 + 1) / 2
 
 
 def _parameters(item):
@@ -66,23 +67,24 @@ def _runs(item, seen):
     return seen[item.function] % 5 == 1
 
 
-def _leave_half_to_slow_runs(items):
-    """Of each long sweep on the CUDA emulator. The half differs from one test to the next."""
+def _thin_out_sweeps(items):
+    """Leave some of each sweep on the CUDA emulator to `-m slow`, and other cases in each test."""
     sweeps = defaultdict(list)
     for item in items:
         given = _parameters(item)
         if given.get("target") == "cuda" or ("preset" in given and item.path.parent.name == "cuda"):
             sweeps[item.function].append(item)
     for function, cases in sweeps.items():
-        for i, item in enumerate(cases if len(cases) >= LONG_SWEEP else ()):
-            if (i.bit_count() + len(function.__name__)) % 2:  # which no parameter's period follows
+        share = next(share for length, share in SHARES_OF_SWEEPS if len(cases) >= length)
+        for i, item in enumerate(cases, len(function.__name__)):
+            if i * GOLDEN_RATIO % 1 >= share:  # which follows no parameter's period
                 item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
     if not EVERY_CUDA_CASE:
-        _leave_half_to_slow_runs(items)
+        _thin_out_sweeps(items)
     seen = Counter()
     runs = {item: _runs(item, seen) for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not runs[item]])

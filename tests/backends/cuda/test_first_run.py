@@ -1,6 +1,8 @@
 """What someone with a GPU runs first: the documented example and the benchmark."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +14,12 @@ from benchmarks import gpu as benchmark
 from ...support.helpers import normal
 from .targets import taking
 
+ROOT = Path(__file__).parents[3]
 SMALL = "--shape 16 128 --rows 3 --rounds 1 --calls 1 --cold-bytes 1 --no-peers --paths"
 
 
 def test_the_documented_examples_run(cuda):
-    text = (Path(__file__).parents[3] / "docs" / "gpu.md").read_text()
+    text = (ROOT / "docs" / "gpu.md").read_text()
     names = {}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         if "torch" not in example:
@@ -40,3 +43,10 @@ def test_the_benchmarks_check_can_fail(cuda, place):
     assert benchmark.is_product(cuda.put(out), cuda.put(x), w)
     out[place] += 9
     assert not benchmark.is_product(cuda.put(out), cuda.put(x), w)
+
+
+@pytest.mark.slow
+def test_the_kernels_keep_to_their_instruction_budgets(cuda):
+    command = [sys.executable, "-m", "benchmarks.gpu_static", "--only", "instructions"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("| Instructions per") == 9, done

@@ -39,7 +39,13 @@ def test_every_kernel_is_clean(sanitizer):
     assert done.stdout.split() == sorted(path.stem for path in compiler.KERNELS.glob("*.cu"))
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+ONE_OF_EACH_KIND = {"ring barrier", "lax wait", "bounds guard", "divergence"}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(f, marks=() if f in ONE_OF_EACH_KIND else pytest.mark.slow) for f in FAULTS],
+)
 def test_a_planted_fault_is_caught(fault):
     sanitizer, *_, symptom = FAULTS[fault]
     done = run_workloads(sanitizer, fault)

@@ -46,6 +46,14 @@ def test_weights_are_not_rounded(cuda, scheme, dtype):
     cuda.check_matmul(x, w.T, dtype=np.float32, preshuffle=True)
 
 
+@pytest.mark.parametrize(
+    ("left", "right"), [(None, "fp8_row"), (None, "q4_1"), (None, "cb4"), ("int8_b32", "q8_0")]
+)
+def test_the_tallest_tile_takes_a_stage_in_halves(cuda, left, right):
+    x = weights(35, 300, left) if left else normal(35, 300).astype(BFLOAT16)
+    cuda.check_matmul(x, weights(9, 300, right).T, dtype=np.float32, preshuffle=True)
+
+
 @halves
 @pytest.mark.parametrize("element", ["uint4", "int4", "uint8", "int8"])
 def test_every_code_less_every_zero_point_is_exact(cuda, element, dtype):

@@ -25,9 +25,10 @@ struct Stage {
     affine = scales + stage_bytes(SCALE);
   }
 
-  // Moves on along K, by whole groups and vectors.
+  // Moves on along K, by whole vectors.
   DEVICE void skip(int steps) {
     words += 16 * 32 * lane_vectors() * steps / STEPS, x += 16 * steps * size_of(DTYPE);
+    if (GROUP == TILE_K) return;
     scales += stage_bytes(SCALE) * steps / STEPS, affine += stage_bytes(affine_type()) * steps / STEPS;
   }
 };

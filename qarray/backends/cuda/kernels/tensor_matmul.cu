@@ -91,7 +91,17 @@ DEVICE void multiply_floats(float (&sums)[4], const Operand& weights, Pair x) {
   else mma_bfloat16(sums, weights, x.word[0], x.word[1]);
 }
 
-// Adds the GROUP codes from step `first` on.
+// Where registers are shortest, a real loop keeps the compiler from overlapping too many groups.
+DEVICE bool goes_by_halves() {
+  if (TILE <= 32) return false;
+  if (GROUP == TILE_K) return field_bits() == 8 && !in_integers();
+  return field_bits() == 8 || decodes_by_table() || AFFINE || GRID || in_integers();
+}
+
+// The steps that are summed before they are scaled.
+DEVICE int group_steps() { return lesser(GROUP / 16, goes_by_halves() ? STEPS / 2 : STEPS); }
+
+// Adds a group, from step `first` on.
 DEVICE void add_floats(Sums& totals, const Vector (&words)[SLABS][4], const Stage& stage, int first,
                        const Scaling (&scalings)[LINES], const Table& table, bool with_offsets) {
   u32 corrections[LINES];
@@ -101,7 +111,7 @@ DEVICE void add_floats(Sums& totals, const Vector (&words)[SLABS][4], const Stag
   }
   Operand weights[STEPS][SLABS];
 #pragma unroll
-  for (int i = 0; i < GROUP / 16 * SLABS; i++) {
+  for (int i = 0; i < group_steps() * SLABS; i++) {
     const int step = i / SLABS, slab = i % SLABS;
     decode_floats(weights[step][slab], words[slab], first + step, corrections + 2 * slab, table);
   }
@@ -111,7 +121,7 @@ DEVICE void add_floats(Sums& totals, const Vector (&words)[SLABS][4], const Stag
   for (int octet = 0; octet < OCTETS; octet++) {
     float sums[SLABS][4] = {}, sums_of_x[4] = {};
 #pragma unroll
-    for (int step = 0; step < GROUP / 16; step++) {
+    for (int step = 0; step < group_steps(); step++) {
       const Pair x = *(const Pair*)x_of_lane(stage, octet, first + step);
 #pragma unroll
       for (int slab = 0; slab < SLABS; slab++) multiply_floats(sums[slab], weights[step][slab], x);
@@ -165,12 +175,6 @@ DEVICE const float* block_scales_of_x(const TensorMatmul& job, i64 row, i64 colu
          lesser(column >> job.x_block_shift, scales.rows - 1) * scales.row_stride;
 }
 
-// Where registers are shortest, a real loop keeps the compiler from overlapping too many groups.
-DEVICE bool goes_by_halves() {
-  const bool light = field_bits() == 4 && !decodes_by_table() && !AFFINE && !GRID && !in_integers();
-  return TILE > 32 && GROUP < TILE_K && !light;
-}
-
 // Adds the first `steps` of a stage.
 template <class ScalesOfX>
 DEVICE void add_steps(Sums& totals, const Stage& stage, int steps, const Codec& codec,
@@ -183,7 +187,7 @@ DEVICE void add_steps(Sums& totals, const Stage& stage, int steps, const Codec& 
     words[i % SLABS][i / SLABS] = mine[32 * (i % SLABS * lane_vectors() + i / SLABS)];
   }
 #pragma unroll
-  for (int first = 0; first < steps; first += GROUP / 16) {
+  for (int first = 0; first < steps; first += group_steps()) {
     if (TILE > 32 && first > 0) __syncwarp();  // which loads of later groups do not pass
     Scaling scalings[LINES];
     load_scalings(scalings, stage, 16 * first / GROUP, codec, globals, lookups);
