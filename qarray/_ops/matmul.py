@@ -66,7 +66,7 @@ def _key(operand: Any) -> tuple[Any, ...]:
     if kind is Parts:
         return backends.for_array(operand.words), operand.layout, operand.words.strides
     if kind is Oriented:
-        return operand.weights.backend, operand.weights.layout, operand.transposed
+        return operand.weights.kind, operand.transposed
     return backends.for_array(operand), operand.shape, operand.strides, operand.dtype
 
 

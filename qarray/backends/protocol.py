@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._common import Array, DType, Shape
@@ -38,12 +38,22 @@ class Shuffling(NamedTuple):
     layout: Layout  # of the plain array
 
 
+@lru_cache(maxsize=1024)
+def _token(description: Any) -> object:
+    return object()
+
+
 class Shuffled(ABC):
     """`[..., N, K]` weights, arranged by the back end that subclasses this."""
 
     def __init__(self, backend: Backend, layout: Layout, nbytes: int) -> None:
         self.backend, self.layout, self.nbytes = backend, layout, nbytes
         self.shape = layout.shape
+
+    @cached_property
+    def kind(self) -> object:
+        """Stands for the back end and the layout in the key of a plan, and is quicker to hash."""
+        return _token((self.backend, self.layout))
 
     @abstractmethod
     def plain(self) -> Parts:

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from ..._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT32, Array, DType, Shape
+from ..._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, Shape
 from ..._parts import Parts
 from ..._scheme.elements import Element
 from . import graphs
 from .compiler import Kernel, machine_code
 
 OLDEST_ARCH, AMPERE = 75, 80
-ARRIVALS = 4096  # counters for each stream
+COUNTER_BYTES = 16 << 10
 PER_THREAD_STREAM = 2  # one handle, for a stream of each thread
 MAX_GRID = (2**31 - 1, 65535)
 DEFAULT_SHARED_BYTES = 32 << 10  # of 48 KiB, to leave room for a kernel's static arrays
@@ -55,7 +55,7 @@ class Gpu:
     """What queues work expects to be called inside `active()`.
 
     A function that `programs` records does all its work on the device through `empty`, `zeros`,
-    `arrivals`, `launch` and `call`.
+    `workspace`, `launch` and `call`.
     """
 
     def __init__(self, cupy: Any, index: int) -> None:
@@ -78,7 +78,7 @@ class Gpu:
         self._functions: dict[Kernel, Any] = {}
         self._shared_limits: dict[Kernel, int] = {}
         self._codebooks: dict[bytes, Array] = {}  # never dropped, since a graph may read one
-        self._arrivals: dict[Any, Array] = {}
+        self._workspaces: dict[Any, Array] = {}
         self._current_device, self._is_capturing = runtime.getDevice, runtime.streamIsCapturing
         self.stream: Callable[[], Any] = partial(cupy.cuda.get_current_stream, index)
 
@@ -119,21 +119,24 @@ class Gpu:
     def zeros(self, shape: Shape, dtype: DType) -> Array:
         return self.xp.zeros(shape, dtype)
 
-    def arrivals(self, count: int = ARRIVALS) -> Array:
-        """Counters that are zero, for one launch that leaves them zero."""
-        assert count <= ARRIVALS
-        stream = self.stream().ptr
-        if stream and self._is_capturing(stream):  # a graph may run beside its own stream's work
-            kept = graphs.notes(self.stream())
-            if kept is None:
-                return self.zeros((count,), UINT32)
-            if "arrivals" not in kept:  # so that a replay clears them once, not for each product
-                kept["arrivals"] = self.zeros((ARRIVALS,), UINT32)
-            return kept["arrivals"]
-        key = (stream, threading.get_ident()) if stream == PER_THREAD_STREAM else stream
-        if key not in self._arrivals:
-            self._arrivals.setdefault(key, self.zeros((ARRIVALS,), UINT32))
-        return self._arrivals[key]
+    def workspace(self, size: int) -> Array:
+        """At least `size` bytes, for one launch at a time. They start with `COUNTER_BYTES` of
+        zeros, which each launch leaves zero.
+
+        Each stream has its own, and so has each graph, which may run beside its stream's work.
+        """
+        stream, owners = self.stream(), self._workspaces
+        key: Any = stream.ptr
+        if key and self._is_capturing(key):
+            owners = graphs.notes(stream)
+        elif key == PER_THREAD_STREAM:
+            key = key, threading.get_ident()
+        found = owners.get(key)
+        if found is None or found.size < size:
+            found = self.xp.empty(size, np.uint8)
+            found.data.memset_async(0, COUNTER_BYTES)
+            owners[key] = found
+        return found
 
     def upload(self, array: Array) -> Array:
         if self.is_capturing():

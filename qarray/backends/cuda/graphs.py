@@ -25,10 +25,10 @@ def is_cupys(stream: Any) -> bool:
     return _owner(stream) is not None
 
 
-def notes(stream: Any) -> dict[str, Any] | None:
-    """What the calls of one capture share, if the capture is CuPy's."""
+def notes(stream: Any) -> dict[Any, Any]:
+    """What the calls of one capture share. They can only if the capture is CuPy's."""
     if (owner := _owner(stream)) is None:
-        return None
+        return {}
     if not owner or not isinstance(owner[0], dict):
         owner.insert(0, {})
     return owner[0]

@@ -15,7 +15,9 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ..._common import UINT32, Array, DType, Shape, round_up
+import numpy as np
+
+from ..._common import Array, DType, Shape, round_up
 from ..._parts import Parts
 from .compiler import Kernel
 from .geometry import VECTOR_BYTES
@@ -24,7 +26,7 @@ from .shuffled import Tiled
 
 # A made-up address is MADE_UP | slot << SLOT_SHIFT | ORIGIN + offset, far above any real one.
 MADE_UP, SLOT_SHIFT, ORIGIN = 1 << 62, 52, 1 << 51
-SCRATCH, ARRIVALS, FIRST_OPERAND = range(3)  # slots
+SCRATCH, WORKSPACE, FIRST_OPERAND = range(3)  # slots
 SCRATCH_ALIGNMENT = 256
 MOST_PROGRAMS = 64  # for each plan
 
@@ -61,7 +63,7 @@ class Program:
     """Call it with the address of each array of the operands, after two for its own use."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.scratch_bytes, self.arrivals = gpu, 0, 0
+        self.gpu, self.scratch_bytes, self.workspace_bytes = gpu, 0, 0
         self.steps: list[Callable[[], None]] = []
         self.patches: list[tuple[Any, int, int, int]] = []  # words, which, slot, offset
         self.jobs: list[Any] = []  # which the steps know only by their addresses
@@ -72,9 +74,9 @@ class Program:
         if self.scratch_bytes:
             scratch = self._allocate(self.scratch_bytes)
             addresses[SCRATCH] = scratch.ptr
-        if self.arrivals:
-            arrivals = self.gpu.arrivals(self.arrivals)
-            addresses[ARRIVALS] = arrivals.data.ptr
+        if self.workspace_bytes:
+            workspace = self.gpu.workspace(self.workspace_bytes)
+            addresses[WORKSPACE] = workspace.data.ptr
         with self._one_caller:
             for words, which, slot, offset in self.patches:
                 words[which] = addresses[slot] + offset
@@ -116,9 +118,9 @@ class Recorder(Gpu):
         self.program.steps.append(lambda: fill(words[0], 0, size, stream().ptr))
         return array
 
-    def arrivals(self, count: int = 0) -> Array:
-        self.program.arrivals = max(self.program.arrivals, count)
-        return self.made_up(ARRIVALS, 0, _Kind((count,), UINT32))
+    def workspace(self, size: int) -> Array:
+        self.program.workspace_bytes = max(self.program.workspace_bytes, size)
+        return self.made_up(WORKSPACE, 0, _Kind((size,), np.dtype(np.uint8)))
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
         gpu = self.program.gpu

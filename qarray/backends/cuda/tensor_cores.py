@@ -15,7 +15,7 @@ from . import codec, geometry
 from .arguments import TYPES, UNIT, Divisor, Matrix, divisor, fields, grid_of, type_of
 from .compiler import Kernel
 from .geometry import TILE_N, VECTOR_BYTES
-from .gpu import Gpu, item_strides
+from .gpu import COUNTER_BYTES, Gpu, item_strides
 from .shuffled import Tiled, Tiles, group_of, tile_bytes, tile_traits
 
 THREADS, SPLIT_THREADS = 128, 256
@@ -178,7 +178,9 @@ def multiply(
         _scales = _add_scales(gpu, job, a, form.height)
     if tiles.splits > 1:
         job.row_pairs = ceil_div(min(len(x), form.height), 2)
-        partials = gpu.empty((tiles.blocks, tiles.splits, job.row_pairs, 2 * TILE_N), FLOAT32)
-        job.partials, job.arrivals = gpu.address(partials), gpu.address(gpu.arrivals(tiles.blocks))
+        assert 4 * tiles.blocks <= COUNTER_BYTES
+        sums = tiles.blocks * tiles.splits * job.row_pairs * 2 * TILE_N
+        workspace = gpu.workspace(COUNTER_BYTES + 4 * sums)
+        job.arrivals, job.partials = gpu.address(workspace), gpu.address(workspace) + COUNTER_BYTES
     shared_bytes = geometry.ring_bytes(form.height, x.itemsize, tile_bytes(w.layout))
     gpu.launch(kernel_of(w.layout, form), job, tiles.blocks, THREADS, shared_bytes, tiles.splits)

@@ -91,7 +91,7 @@ def test_a_graph_keeps_what_its_caller_drops(cuda, stream):
     assert_obeys_law(got.get(), REFERENCE.quantize(x, "fp8_row"), w.T)
 
 
-def test_products_in_one_graph_share_their_counters(cuda, stream):
+def test_products_in_one_graph_share_a_workspace(cuda, stream):
     needs_tensor_cores()
     x, w = normal(2, 1100).astype(BFLOAT16), REFERENCE.quantize(varied(9, 1100), "q4_0")
     a, p = cupy.zeros(x.shape, x.dtype), qa.preshuffle(cuda.put(w))
