@@ -39,7 +39,7 @@ class Shuffling(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _token(description: Any) -> object:
+def _token(backend: Any, layout: Layout) -> object:
     return object()
 
 
@@ -53,7 +53,8 @@ class Shuffled(ABC):
     @cached_property
     def kind(self) -> object:
         """Stands for the back end and the layout in the key of a plan, and is quicker to hash."""
-        return _token((self.backend, self.layout))
+        backend: Any = self.backend
+        return _token(backend, self.layout)
 
     @abstractmethod
     def plain(self) -> Parts:
