@@ -19,7 +19,7 @@ from ..._scheme.elements import Element
 from . import graphs
 from .compiler import Kernel, machine_code
 
-OLDEST_ARCH, AMPERE = 75, 80
+OLDEST_ARCH, AMPERE, BLACKWELL = 75, 80, 100
 COUNTER_BYTES = 16 << 10
 PER_THREAD_STREAM = 2  # one handle, for a stream of each thread
 MAX_GRID = (2**31 - 1, 65535)

@@ -26,7 +26,8 @@ FEW_ROWS, SOME_ROWS, MANY_ROWS = 16, 64, 256
 def prepare(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
     """A program for `out = a @ w.T`. It may run now, to be timed."""
     a, w, out = operands
-    form = tensor_cores.form_of(a, w.layout, out.dtype) if can_tile(gpu, w.layout) else None
+    tiles = can_tile(gpu, w.layout)
+    form = tensor_cores.form_of(a, w.layout, out.dtype, gpu.arch) if tiles else None
     pinned, names = choosing.pinned_path(gpu), _rivals(a, w, out.dtype, form)
     if form and "tensor" in (pinned, *names) and not self_check.is_sound(gpu, w.layout, form):
         form, names = None, _rivals(a, w, out.dtype, None)

@@ -14,8 +14,8 @@ from ..._scheme.elements import Element
 from . import codec, geometry
 from .arguments import TYPES, UNIT, Divisor, Matrix, divisor, fields, grid_of, type_of
 from .compiler import Kernel
-from .geometry import TILE_N, VECTOR_BYTES
-from .gpu import COUNTER_BYTES, Gpu, item_strides
+from .geometry import TILE_K, TILE_N, VECTOR_BYTES
+from .gpu import BLACKWELL, COUNTER_BYTES, Gpu, item_strides
 from .shuffled import Tiled, Tiles, group_of, tile_bytes, tile_traits
 
 THREADS, SPLIT_THREADS = 128, 256
@@ -84,19 +84,21 @@ def _suits_integers(a: Parts, w: Layout) -> bool:
     return fits and signed and group_of(w) >= 32
 
 
-def tile_height(rows: int, w: Layout) -> int:
-    # With offsets under a grid of global terms, the tallest tile would spill registers.
-    return 16 if rows <= 16 else 32 if rows <= 32 or (w.scheme.affine and grid_of(w)) else 64
+def tile_height(rows: int, w: Layout, arch: int) -> int:
+    # The tallest would spill registers for affine terms under a grid, and for short groups on the
+    # architectures from Blackwell on.
+    heavy = (w.scheme.affine and grid_of(w)) or (arch >= BLACKWELL and group_of(w) < TILE_K)
+    return 16 if rows <= 16 else 32 if rows <= 32 or heavy else 64
 
 
-def form_of(a: Array | Parts, w: Layout, result: DType) -> Form | None:
+def form_of(a: Array | Parts, w: Layout, result: DType, arch: int) -> Form | None:
     """The cheapest form, or None for a table with values too small to split.
 
     The table is rounded only where the activations and the result are both 16-bit.
     """
 
     def form(dtype: DType, terms: int, passes: int) -> Form:
-        return Form(dtype, terms, passes, tile_height(a.shape[0] * terms, w))
+        return Form(dtype, terms, passes, tile_height(a.shape[0] * terms, w, arch))
 
     direct: list[DType] = []
     if not isinstance(a, Parts):

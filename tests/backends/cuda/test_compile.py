@@ -79,7 +79,7 @@ def of_presets():
         if keeps_size(layout):
             kernels.append(Kernel("dequantize_tiles", tile_traits(layout, dtype)))
         kernels.append(Kernel("shuffle", tile_traits(layout, FLOAT32)))
-        heights = [tile_height(rows, layout) for rows in (16, 32, 64)]
+        heights = [tile_height(rows, layout, 90) for rows in (16, 32, 64)]
         kernels += [kernel_of(layout, Form(dtype, 1, 1, height)) for height in heights]
         for kernel in kernels:
             yield (
@@ -97,6 +97,8 @@ def cases():
     turn = 0
     for kernel, in_sample in sampled.items():
         archs, turn = ARCHS[kernel.name in TILED :], turn + in_sample
+        if kernel.tile == 64 and kernel.traits.group < 128:  # see `tile_height`
+            archs = [arch for arch in archs if arch < 100]
         for j, arch in enumerate(archs):
             label = f"{kernel.name}-{'.'.join(map(str, kernel.traits))}-{kernel.tile}-sm_{arch}"
             marks = [] if in_sample and turn % len(archs) == j else [pytest.mark.slow]

@@ -6,6 +6,8 @@
 // Lets a kernel index its argument without first copying it to local memory.
 #define ARGUMENT const __grid_constant__
 
+constexpr int ARCH = __CUDA_ARCH__ / 10;
+
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -50,7 +52,7 @@ DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
 }
 
 // To nearest, and at most the largest finite value. Only where HAS_E4M3.
-constexpr bool HAS_E4M3 = __CUDA_ARCH__ >= 890;
+constexpr bool HAS_E4M3 = ARCH >= 89;
 DEVICE u16 to_e4m3(float value) {
   u16 pair = 0;
 #if __CUDA_ARCH__ >= 890

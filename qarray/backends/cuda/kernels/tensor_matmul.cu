@@ -95,7 +95,8 @@ DEVICE void multiply_floats(float (&sums)[4], const Operand& weights, Pair x) {
 DEVICE bool goes_by_halves() {
   if (TILE <= 32) return false;
   if (GROUP == TILE_K) return field_bits() == 8 && !in_integers();
-  return field_bits() == 8 || decodes_by_table() || AFFINE || GRID || in_integers();
+  const bool simplest = field_bits() == 4 && has_integer_codes() && !AFFINE && !GRID;
+  return !(simplest && !in_integers() && ARCH == 90);  // the one case that is known to fit
 }
 
 // The steps that are summed before they are scaled.

@@ -9,6 +9,8 @@
 #define __shared__ static
 #define threadIdx current_thread()
 
+constexpr int ARCH = 90;
+
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
