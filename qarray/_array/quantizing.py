@@ -39,7 +39,7 @@ def quantize(
     Parameters
     ----------
     x
-        Real numbers of any rank, layout and dtype: an array, a list or a CPU torch tensor.
+        Real numbers of any rank, layout and dtype: an array, a list or a torch tensor.
     scheme
         A `Scheme` or the name of one of `presets`.
     axis

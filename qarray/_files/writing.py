@@ -14,7 +14,7 @@ import numpy as np
 from .. import backends
 from .._array import QuantizedArray
 from .._common import Array, unknown_name
-from .._ops.inputs import is_torch_tensor, real_array
+from .._ops.inputs import host_array, is_torch_tensor
 from .._ops.operand import Quantized
 from .._scheme import Scheme
 from . import sharding
@@ -242,10 +242,9 @@ def entry_of(name: str, value: Any) -> Entry:
 def _plain(argument: str, value: Any) -> Array:
     if isinstance(value, Quantized):
         raise TypeError(f"{argument} is preshuffled for this machine; save its unshuffle()")
-    if backends.is_device_array(value):
-        value = backends.for_array(value).to_host(value)
-    elif is_torch_tensor(value) or isinstance(value, np.ma.MaskedArray):
-        value = real_array(value, argument)
+    foreign = backends.is_device_array(value) or is_torch_tensor(value)
+    if foreign or isinstance(value, np.ma.MaskedArray):
+        value = host_array(value, argument)
     array = np.asarray(value)
     dtype = array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else array.dtype
     if dtype not in DTYPES.values() or not is_shape(array.shape):
