@@ -1,7 +1,8 @@
-"""Error feedback, stochastic rounding and `hadamard`: `python -m benchmarks.rounding`."""
+"""Error feedback, stochastic rounding and `hadamard`: `python -m benchmarks.rounding [TABLE]`."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -52,7 +53,9 @@ def stochastic() -> Iterator[Row]:
     x = normal(SIZE, SIZE)
     for preset in "nvfp4", "mxfp4", "mxfp8", "fp8_row", "q4_0", "nf4":
         nearest = partial(qa.quantize, x, preset)
-        times = race({"nearest": nearest, "ours": partial(nearest, rounding="stochastic", seed=0)})
+        ours = partial(nearest, rounding="stochastic", seed=0)
+        nearest(), ours()  # which compiles them
+        times = race({"nearest": nearest, "ours": ours})
         yield {"Preset": preset, "Speed over nearest": times["nearest"] / times["ours"]}
 
 
@@ -62,6 +65,8 @@ def rotation() -> Iterator[Row]:
         calls = {
             f"Axis {axis}": partial(qa.hadamard, x, block, axis=axis, seed=0) for axis in (1, 0)
         }
+        for call in calls.values():
+            call()
         times = race({"copy": lambda: split(np.copyto, np.empty_like(x), x), **calls})
         yield {"Block": block} | {
             f"{name}, over a new copy": times["copy"] / times[name] for name in calls
@@ -70,6 +75,7 @@ def rotation() -> Iterator[Row]:
 
 if __name__ == "__main__":
     print(describe_machine())
-    for table in stochastic, rotation, feedback, gains:
+    tables = {each.__name__: each for each in (stochastic, rotation, feedback, gains)}
+    for name in sys.argv[1:] or tables:
         print()
-        print_table(table())
+        print_table(tables[name]())

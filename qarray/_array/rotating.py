@@ -12,7 +12,7 @@ from .._common import FLOAT32, FLOAT64, KERNEL_DTYPES, Array, as_integer
 from .._float_mode import keeps_subnormals
 from .._ops.inputs import is_torch_tensor, real_array
 from .._scheme.blocks import check_axis
-from .._scheme.noise import keys_of, uniform
+from .._scheme.noise import NOISE_BITS, keys_of, uniform
 from ..backends.reference.hadamard import hadamard as in_array_operations
 from .torch_tensors import as_tensor
 
@@ -57,7 +57,7 @@ def hadamard(
         )
     signs = np.ones(block)
     if seed is not None:
-        signs[uniform(keys_of(seed), block) < 0.5] = -1
+        signs[uniform(keys_of(seed), block) >> NOISE_BITS - 1 == 0] = -1
     # Shrinking first keeps every sum within the range of the result.
     factors = np.full(block, block**-0.5), np.ones(block)
     before, after = (factors[0], signs) if inverse else (factors[0] * signs, factors[1])

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._common import FLOAT32, UINT32, Array, as_integer
+from .._common import UINT32, Array, as_integer
 
 # Odd multipliers. The first is 2^32 over the golden ratio, and the others are MurmurHash3's.
 SPREAD, FIRST_MIX, SECOND_MIX = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
+NOISE_BITS = 22  # which leaves an int32 room for any integer code above them
 
 
 class Noise(NamedTuple):
@@ -30,8 +31,8 @@ def keys_of(seed: Any) -> tuple[int, int]:
 
 
 def uniform(keys: tuple[int, int], count: int) -> Array:
-    """The noise of the first `count` indices: multiples of 2^-24 from 0 to below 1, as float32."""
+    """The noise of the first `count` indices, as int32 from 0 to below 2^`NOISE_BITS`."""
     state = np.arange(count).astype(UINT32) * SPREAD + keys[0]
     state = (state ^ state >> 16) * FIRST_MIX
     state = (state ^ state >> 13 ^ keys[1]) * SECOND_MIX
-    return (state >> 8).astype(FLOAT32) * 2.0**-24
+    return (state >> 32 - NOISE_BITS).astype(np.int32)

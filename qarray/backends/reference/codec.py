@@ -11,6 +11,7 @@ from ..._parts import Parts, per_inner_block
 from ..._scheme import Scheme, scale_type_of
 from ..._scheme.blocks import spread
 from ..._scheme.elements import SMALL_FLOATS, Element
+from ..._scheme.noise import NOISE_BITS
 
 F32 = np.float32
 ZERO, ONE, HALF = F32(0), F32(1), F32(0.5)
@@ -76,17 +77,25 @@ def encode_stochastically(
     point = ZERO if scaling.zero_point is None else scaling.zero_point
     wanted = np.clip(_quotient(x, scaling), F32(element.bottom) - point, F32(element.top) - point)
     if element.is_integer:
-        below, above = np.floor(wanted), np.floor(wanted) + ONE
+        level = ((_fixed_point(wanted) + noise) >> NOISE_BITS).astype(F32)
     else:
+        size = np.abs(wanted) if element.kind == "float" else wanted
         levels = element.levels.astype(F32)
-        rank = np.searchsorted(levels, wanted, side="right") - 1
+        rank = np.searchsorted(levels, size, side="right") - 1
         below, above = levels[rank], levels[np.minimum(rank + 1, len(levels) - 1)]
-    level = np.where(noise * (above - below) < wanted - below, above, below)
-    fields = _nearest(
-        np.copysign(level, wanted) if element.kind == "float" else level, element, scaling
-    )
+        if element.kind == "float":  # whose gaps are powers of two
+            rises = (_fixed_point(divided(size - below, above - below)) + noise) >> NOISE_BITS > 0
+            level = np.copysign(np.where(rises, above, below), wanted)
+        else:
+            rises = noise.astype(F32) * ((above - below) * F32(2**-NOISE_BITS)) < size - below
+            level = np.where(rises, above, below)
+    fields = _nearest(level, element, scaling)
     finite = np.abs(decode(fields, element, scaling)) < limit
     return np.where(finite, fields, encode(x, element, scaling))
+
+
+def _fixed_point(steps: Array) -> Array:
+    return (steps * F32(2**NOISE_BITS)).astype(np.int32)
 
 
 def _nearest(quotient: Array, element: Element, scaling: Scaling) -> Array:

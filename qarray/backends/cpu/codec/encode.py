@@ -85,6 +85,14 @@ class Encoder:
         """The nearest integer codes."""
         return (quotients + ROUNDER if point is None else quotients + ROUNDER + point).view(I32)
 
+    def surely_within(self, scaling: Scaling, limit: Value) -> Value:
+        """Where every code decodes below `limit`, with room to spare."""
+        bound = abs(scaling.scale) * (abs(self._top) + abs(self._bottom))
+        if self._format.affine == "offset":
+            assert scaling.affine is not None
+            bound += abs(scaling.affine)
+        return bound * 2.0 < limit
+
     def nearest(self, quotients: Value) -> Value:
         kind = self._format.kind
         if kind in ("int", "uint"):

@@ -62,14 +62,14 @@ def _encode_magnitude(magnitude: Value, name: str) -> Value:
     return (magnitude + magic.view(F32)).view(I32)
 
 
-def _sign(values: Value, bits: int) -> Value:
+def sign_of(values: Value, bits: int) -> Value:
     return (values.view(I32) >> (32 - bits)) & 2 ** (bits - 1)
 
 
 def encode_saturating(values: Value, name: str) -> Value:
     """The codes of a small float, in the low 16 bits of int32 lanes."""
     fields = FloatFields.of(name)
-    return _encode_magnitude(abs(values).min(fields.largest), name) | _sign(values, fields.bits)
+    return _encode_magnitude(abs(values).min(fields.largest), name) | sign_of(values, fields.bits)
 
 
 def widen(isa: Isa, bits: Value, name: str) -> Value:
@@ -128,7 +128,7 @@ def narrow(isa: Isa, values: Value, name: str) -> Value:
     if isa.converts_half:
         return isa.to_half(values)
     rounded = _encode_magnitude(abs(values).min(65536.0), name)  # 65536 has infinity's code
-    return values.equals(values).select(rounded | _sign(values, 16), 0x7E00).to(I16)
+    return values.equals(values).select(rounded | sign_of(values, 16), 0x7E00).to(I16)
 
 
 def order_key(bits: Value) -> Value:

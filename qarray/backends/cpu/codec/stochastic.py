@@ -8,16 +8,17 @@ import numpy as np
 
 from ...._common import UINT32, Array
 from ...._parts import Parts, as_lines
-from ...._scheme.noise import FIRST_MIX, SECOND_MIX, SPREAD, Noise
+from ...._scheme.noise import FIRST_MIX, NOISE_BITS, SECOND_MIX, SPREAD, Noise
 from ..jit.emitter import Emitter, Matrix
-from ..jit.vectors import F32, I32, Pointer, Value
-from .decode import Scaling
+from ..jit.vectors import F32, I32, Pointer, Value, Variable
+from .decode import Elements, Scaling
 from .encode import Encoder, quotient
-from .floats import EXPONENT_MASK, FloatFields
+from .floats import EXPONENT_MASK, FloatFields, sign_of
 from .formats import Format
 
-# Offsets in a call's table, in 32-bit words: two keys, then each rank's level, and the next one's.
-LEVELS, NEXT_LEVELS, TABLE_WORDS = 2, 258, 514
+# Offsets in a call's table, in 32-bit words: two keys, each rank's level, and its gap to the
+# next for each unit of noise.
+LEVELS, GAPS, TABLE_WORDS = 2, 258, 514
 
 
 class Draws(NamedTuple):
@@ -41,7 +42,8 @@ class Draws(NamedTuple):
             noise.keys[1],
         )
         table[LEVELS:][: len(levels)] = levels
-        table[NEXT_LEVELS:][: len(levels)] = *levels[1:], levels[-1]
+        with np.errstate(over="ignore"):
+            table[GAPS:][: len(levels) - 1] = np.diff(levels.astype(np.float32)) * 2.0**-NOISE_BITS
         return cls(as_lines(places, noise.axis), table)
 
 
@@ -59,7 +61,7 @@ class StochasticEncoder:
         self._lanes = g.vector(range(g.lanes), I32) * self._step + self._keys.lane(0)
         if format.kind == "codebook":
             self._levels = g.isa.lookup(table + LEVELS, 2**format.bits)
-            self._next_levels = g.isa.lookup(table + NEXT_LEVELS, 2**format.bits)
+            self._gaps = g.isa.lookup(table + GAPS, 2**format.bits)
 
     def noise(self, row: Value, column: Value) -> Value:
         """For a vector of values from this place on."""
@@ -67,39 +69,39 @@ class StochasticEncoder:
         state = self._lanes + (first + column.to(I32) * self._step)
         state = (state ^ state >> 16) * _signed(FIRST_MIX)
         state = (state ^ state >> 13 ^ self._keys.lane(1)) * _signed(SECOND_MIX)
-        return (state >> 8).to(F32) * 2.0**-24
+        return state >> 32 - NOISE_BITS
 
-    def fields(self, values: Value, scaling: Scaling, noise: Value, limit: Value) -> Value:
+    def fields(
+        self, values: Value, scaling: Scaling, noise: Value, elements: Elements, limit: Value
+    ) -> Value:
+        format, nearest = self._format, self._nearest
+        fields = Variable(self._either(values, scaling, noise))
+        # Only scales near the top of the range need the real test.
+        with self._g.when((~nearest.surely_within(scaling, limit)).any()):
+            finite = abs(scaling.apply(elements.of_fields(fields.value), format)) < limit
+            fields.value = finite.select(fields.value, nearest.fields(values, scaling))
+        return fields.value
+
+    def _either(self, values: Value, scaling: Scaling, noise: Value) -> Value:
         format, nearest = self._format, self._nearest
         point = scaling.affine if format.affine == "zero_point" else None
         if format.affine == "offset":
             assert scaling.affine is not None
             values -= scaling.affine
-        wanted = nearest.clipped(quotient(values, scaling.scale), point)
-
-        def finite(level: Value) -> Value:
-            return abs(scaling.apply(level if point is None else level + point, format)) < limit
-
+        wanted = quotient(values, scaling.scale)
         if format.kind == "codebook":
-            closest = nearest.rank(wanted)
-            rank = closest - (wanted < self._levels(closest)).to(I32)
-            below, above = self._levels(rank), self._next_levels(rank)
-            rises = noise * (above - below) < wanted - below
-            usable = finite(rises.select(above, below))
-            return nearest.of_rank(usable.select(rank + rises.to(I32), closest))
+            rank = nearest.rank(wanted)
+            rank = (wanted < self._levels(rank)).select(rank - 1, rank).max(0)
+            past = nearest.clipped(wanted) - self._levels(rank)
+            return nearest.of_rank((noise.to(F32) * self._gaps(rank) < past).select(rank + 1, rank))
         if format.kind in ("int", "uint"):
-            level = _either(wanted, noise)
-            return nearest.of_clipped(finite(level).select(level, wanted), point)
-        fields, bits = FloatFields.of(format.kind), wanted.view(I32)
-        gap = (bits & EXPONENT_MASK).max((127 + fields.least_exponent) << 23) - (
-            fields.mantissa << 23
-        )
-        level = _either(wanted * ((254 << 23) - gap).view(F32), noise) * gap.view(F32)
-        level = (level.view(I32) | bits & -(2**31)).view(F32)
-        return nearest.nearest(finite(level).select(level, wanted))
-
-
-def _either(steps: Value, noise: Value) -> Value:
-    """The integer below or above."""
-    below = steps.floor()
-    return (noise < steps - below).select(below + 1.0, below)
+            fixed = (nearest.clipped(wanted, point) * 2.0**NOISE_BITS).to(I32)
+            steps = (fixed + noise).shift_signed(NOISE_BITS)
+            return steps if point is None else steps + point.to(I32)
+        # A code is its exponent's first one, plus the magnitude in steps of that exponent.
+        bits, mantissa, least_exponent, largest = FloatFields.of(format.kind)
+        size, floor = abs(wanted).min(largest), (127 + least_exponent) << 23
+        exponent = (size.view(I32) & EXPONENT_MASK).max(floor) - floor
+        per_step = ((254 + mantissa + NOISE_BITS << 23) - floor - exponent).view(F32)
+        steps = ((size * per_step).to(I32) + noise) >> NOISE_BITS
+        return steps + (exponent >> 23 - mantissa) | sign_of(wanted, bits)

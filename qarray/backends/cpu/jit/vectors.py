@@ -176,11 +176,6 @@ class Value:
         name = f"llvm.fmuladd.{_suffix(self.item, self.lanes)}"
         return call(self.builder, name, self.ir.type, self, self.like(factor), self.like(addend))
 
-    def floor(self) -> Value:
-        return call(
-            self.builder, f"llvm.floor.{_suffix(self.item, self.lanes)}", self.ir.type, self
-        )
-
     def view(self, item: Type) -> Value:
         """The same bits as lanes of another type."""
         lanes = self.lanes * width_of(self.item) // width_of(item)

@@ -169,7 +169,9 @@ def _fields_of(g: Emitter, format: Format, chooser: Chooser, source: Source) -> 
     encoder = StochasticEncoder(
         g, format, nearest, Matrix(source.items[2]), data_of(source.items[3])
     )
-    return lambda values, scaling, *at: encoder.fields(values, scaling, encoder.noise(*at), limit)
+    return lambda values, scaling, *at: encoder.fields(
+        values, scaling, encoder.noise(*at), chooser.elements, limit
+    )
 
 
 def _encode(

@@ -212,11 +212,8 @@ class Chooser:
         g, rule = self._g, self.rule
         infinite = Variable((low < 0) & 0)
         # Only scales near the top of the range need the real test.
-        bound = abs(scaling.scale) * (abs(rule.top) + abs(rule.bottom))
-        if self._format.affine == "offset":
-            assert scaling.affine is not None
-            bound += abs(scaling.affine)
-        with g.when((~(bound * 2.0 < rule.value_limit)).any()), g.loop(0, 2) as upper:
+        risky = ~self.encoder.surely_within(scaling, rule.value_limit)
+        with g.when(risky.any()), g.loop(0, 2) as upper:
             fields = self.encoder.fields(g.flag(upper).select(high, low), scaling)
             decoded = scaling.apply(self.elements.of_fields(fields), self._format)
             infinite.value |= ~(abs(decoded) < rule.value_limit)

@@ -8,36 +8,37 @@ struct Stochastic {
   const u32* keys;  // two
 };
 
-DEVICE float noise_at(const Stochastic& job, u32 index) {
+constexpr int NOISE_BITS = 22;
+
+DEVICE int noise_at(const Stochastic& job, u32 index) {
   u32 state = index * 0x9e3779b9u + job.keys[0];
   state = (state ^ state >> 16) * 0x85ebca6bu;
   state = (state ^ state >> 13 ^ job.keys[1]) * 0xc2b2ae35u;
-  return (state >> 8) * 0x1p-24f;
+  return state >> (32 - NOISE_BITS);
 }
 
 // The integer below or above.
-DEVICE float either(float steps, float noise) {
-  const float nearest = rintf(steps), below = nearest - (nearest > steps);
-  return noise < steps - below ? below + 1.0f : below;
+DEVICE float either(float steps, int noise) {
+  return ((int)(steps * (1 << NOISE_BITS)) + noise) >> NOISE_BITS;
 }
 
-DEVICE float neighbour(const Codec& codec, float wanted, float noise) {
+DEVICE float neighbour(const Codec& codec, float wanted, int noise) {
   if (KIND == CODEBOOK) {
     const auto level = [&](int rung) { return codec.value(codec.codebook->codes[rung]); };
     int rung = codec.rung_of(wanted);
     rung -= wanted < level(rung);
     const float below = level(rung), above = level(rung + (below < codec.top));
-    return noise * (above - below) < wanted - below ? above : below;
+    return noise * ((above - below) / (1 << NOISE_BITS)) < wanted - below ? above : below;
   }
   if (KIND != SMALL_FLOAT) return either(wanted, noise);
   const u32 least_exponent = (129 - (1 << (BITS - MANTISSA - 2))) << 23;
   const u32 gap = greater(__float_as_uint(wanted) & INFINITY_BITS, least_exponent) - (MANTISSA << 23);
   const float steps = wanted * __uint_as_float((254 << 23) - gap);
-  return copysignf(either(steps, noise) * __uint_as_float(gap), wanted);
+  return copysignf(either(fabsf(steps), noise) * __uint_as_float(gap), wanted);
 }
 
 DEVICE u32 encode_either(const Stochastic& job, const Codec& codec, float x, const Scaling& scaling,
-                         float noise) {
+                         int noise) {
   const float point = AFFINE == ZERO_POINT ? scaling.shift : 0.0f;
   const float quotient = codec.quotient(AFFINE == OFFSET ? x - scaling.shift : x, scaling.scale);
   const float wanted = clip(quotient, codec.bottom - point, codec.top - point);
@@ -64,7 +65,7 @@ KERNEL(128, 4) round_stochastic(ARGUMENT Stochastic job) {
   PackedRun packed;
 #pragma unroll
   for (int i = 0; i < RUN; i++) {
-    const float noise = noise_at(job, first + i * (u32)inner);
+    const int noise = noise_at(job, first + i * (u32)inner);
     packed.set(i, encode_either(job, codec, values[i], scaling, noise));
     if (GROUP < RUN && i + 1 < run.count && walk.advance()) {
       scaling = load_scaling(codec, plain.out, walk.cell, walk.cell, globals_of(plain, run, i + 1));
