@@ -16,15 +16,17 @@ from .timing import Array, race, split
 SIZE = 4096
 
 
-def correlated(length: int, tokens: int) -> Array:
-    """Two sets of inputs. Variances fall as 1/k in a random basis, and 1 column in 64 is large."""
-    mixing = normal(length, length, seed=1) / np.sqrt(np.arange(1, length + 1, dtype="f4"))[:, None]
-    mixing[:, ::64] *= 10
-    return normal(2, tokens, length, seed=2) @ mixing
+def layer(rows: int, length: int, tokens: int) -> tuple[Array, Array]:
+    """Weights, and two sets of inputs whose variances fall as 1/k, with 1 large column in 64."""
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((rows, length), np.float32)
+    mixing = rng.standard_normal((length, length)) / np.sqrt(np.arange(1, length + 1))[:, None]
+    mixing[:, rng.choice(length, length // 64, replace=False)] *= 10
+    return w, (rng.standard_normal((2, tokens, length)) @ mixing).astype(np.float32)
 
 
 def gains() -> Iterator[Row]:
-    w, (x, fresh) = normal(256, 512), correlated(512, 2048)
+    w, (x, fresh) = layer(256, 512, 2048)
     for preset in qa.presets:
         pair = ({"importance": np.square(x).sum(axis=0)}, {"hessian": x.T @ x})
         errors = [fresh @ (w - qa.quantize(w, preset, **each).dequantize()).T for each in pair]
@@ -33,7 +35,7 @@ def gains() -> Iterator[Row]:
 
 
 def feedback() -> Iterator[Row]:
-    w, x = normal(SIZE, SIZE), correlated(SIZE, SIZE)[0]
+    w, (x, _) = layer(SIZE, SIZE, SIZE)
     hessian = x.T @ x + np.eye(SIZE, dtype="f4")
     for preset in "q4_0", "nvfp4", "cb4", "q4_k", "int4_g128", "fp8_row":
         ours = partial(qa.quantize, w, preset, hessian=hessian)
