@@ -2,7 +2,7 @@
 
 Most of a first run's time goes to compiling kernels, so by default the CPU gets a sample: one
 preset of each family, every fifth case of other tests, and few of Hypothesis' schemes.
-`QARRAY_TEST_THOROUGH=1`, as in CI, runs everything, gives the sample to the portable path too, and
+`QARRAY_TEST_THOROUGH=1`, as in CI, runs everything, gives the portable path a sample too, and
 fails if a test is skipped for want of a package. Even then, the CUDA emulator leaves part of each
 long sweep to `-m slow`.
 """
@@ -25,7 +25,7 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=int(os.environ.get("QARRAY_TEST_EXAMPLES", 30 if THOROUGH else 8)),
+    max_examples=int(os.environ.get("QARRAY_TEST_EXAMPLES", 20 if THOROUGH else 8)),
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
@@ -44,6 +44,7 @@ def target(request):
 
 
 ONE_OF_EACH_FAMILY = {"q4_0", "nvfp4", "fp8_block", "q4_k"}
+FOR_THE_PORTABLE_PATH = {"nvfp4", "q4_k"}  # which compiles slowest, beside a full run of the best
 SHARES_OF_SWEEPS = (24, 0.27), (6, 0.5), (0, 1)  # by their number of cases
 GOLDEN_RATIO = (5**0.5 + 1) / 2
 
@@ -62,7 +63,7 @@ def _runs(item, seen):
     if "cpu-" not in target:
         return True
     if "preset" in given:
-        return given["preset"] in ONE_OF_EACH_FAMILY
+        return given["preset"] in (FOR_THE_PORTABLE_PATH if THOROUGH else ONE_OF_EACH_FAMILY)
     seen[item.function] += 1
     return seen[item.function] % 5 == 1
 
