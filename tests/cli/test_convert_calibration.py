@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 import qarray as qa
-from qarray.interop.torch import quantize_model
 
 from ..support.foreign_files import gguf, write_gguf
 from ..support.helpers import assert_same_array, normal
 from ..support.language_models import VOCABULARY, random_tokens, tiny_gpt2, tiny_llama, tiny_model
 from ..support.tokenizers import word_tokenizer, words
+
+# isort: split
+from qarray.interop.torch import quantize_model
 
 pytestmark = pytest.mark.filterwarnings("always::UserWarning:qarray")  # the command prints them
 TOKENS = random_tokens(65)

@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 
 import qarray as qa
-import qarray.interop.torch as qt
 from qarray import backends
 from qarray._cli import main
 from qarray.backends.reference import ReferenceBackend
-from qarray.interop.torch import gather_importance, quantize_model
-from qarray.interop.torch._evaluation import start_token, token_times, windows
 
 from ..support.language_models import random_tokens, tiny_llama, torch
 from ..support.tokenizers import word_tokenizer, words
+
+# isort: split
+import qarray.interop.torch as qt
+from qarray.interop.torch import gather_importance, quantize_model
+from qarray.interop.torch._evaluation import start_token, token_times, windows
 
 TOKENS = random_tokens(100)
 SMALL = ("--tokens", 40, "--context", 24, "--generate", 0)

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import qarray as qa
-from qarray.interop.torch import QuantizedLinear, _calibration, quantize_model
 
 from ..support.helpers import assert_same_array
 from ..support.language_models import ARCHITECTURES, random_tokens, tiny_model, torch, transformers
+
+# isort: split
+from qarray.interop.torch import QuantizedLinear, _calibration, quantize_model
 
 nn = torch.nn
 BATCHES = [random_tokens(4, 24, seed=seed) for seed in (1, 2)]

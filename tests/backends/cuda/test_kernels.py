@@ -91,15 +91,18 @@ def test_presets_take_the_fused_kernels(preset):
     assert kernels_run(lambda cuda: cuda.quantize(x, preset, method="peak")) == passes
     w = weights(9, 256, preset)
     fused = "matvec" if element_of(scheme).bits in (4, 8) else "stack_matmul"
+    kernels_run(lambda cuda: cuda.matmul(x[:3], w.T))  # a first use runs self-checks too
     assert kernels_run(lambda cuda: cuda.matmul(x[:3], w.T)) == [fused]
 
 
 def test_only_the_finite_check_waits_for_the_device(cuda):
     x, w = cuda.put(varied(20, 256)), cuda.put(weights(20, 256, "nvfp4"))
     p, half, runtime = qa.preshuffle(w), x.astype(BFLOAT16), emulator()
-    qa.quantize(x, "nvfp4", check_finite=False).dequantize()
-    for activations in x, x[:1], half:
-        activations @ p.T, activations @ w.T
+    for _ in range(2):  # a first use waits for the self-checks
+        runtime.waits = 0
+        qa.quantize(x, "nvfp4", check_finite=False).dequantize()
+        for activations in x, x[:1], half:
+            activations @ p.T, activations @ w.T
     assert runtime.waits == 0
     qa.quantize(x, "nvfp4")
     assert runtime.waits == 1

@@ -140,6 +140,7 @@ def test_no_pair_of_presets_goes_to_cublas_and_preshuffling_saves_work(cuda, pre
     x, w = cuda.put(weights(17, 64, "mxfp8")), cuda.put(weights(20, 64, preset))
     p = qa.preshuffle(w)
     with taking("measure"):
+        x @ w.T, x @ p.T  # a first use runs the self-check too
         plain, shuffled = (kernels_run(lambda _, b=b: x @ b.T) for b in (w, p))
     assert plain == ["shuffle", "dequantize", "split_terms", "tensor_matmul"]
     assert shuffled == plain[w._operand.element.bits in (4, 8) :]
