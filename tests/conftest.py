@@ -31,6 +31,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 prepare()
 
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Every core has a worker, and BLAS threads that spin beside them slow small products 20×."""
+    for name in "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS":
+        os.environ.setdefault(name, "1")
+
+
 TARGETS = {
     "reference": lambda: REFERENCE,
     **CPU_TARGETS,

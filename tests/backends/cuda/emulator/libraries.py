@@ -98,8 +98,10 @@ def _operands(source, name, parameters):
     return list(operands.values())
 
 
-def _take(a, indices, before, chosen, after, extent, out):
-    taken = a.reshape(before, extent, after)[:, indices.reshape(before, chosen, after)[0, :, 0]]
+def _take(a, indices, *rest):
+    *_, after, extent, out = rest  # the sizes before these differ between CuPy's versions
+    a = a.reshape(-1, extent, after)
+    taken = a[:, indices.reshape(len(a), -1, after)[0, :, 0]]
     out[...] = taken.reshape(out.shape)
 
 
