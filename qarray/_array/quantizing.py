@@ -48,9 +48,10 @@ def quantize(
         ``"peak"`` maps each block's peak to the end of the element's range, with the scale
         rounded to nearest. ``"ceil"`` takes the smallest stored scale that clips nothing.
         ``"search"`` tries a list of scales and keeps the one of least squared error.
-        ``"auto"`` is ``"search"`` for `iq4_nl`, `cb4` and elements of 1 or 2 bits, for integer
-        scale types, and with `importance` or `hessian`; ``"ceil"`` for integers of 6 bits or more
-        under e4m3, ue4m3 or bfloat16 scales; and ``"peak"`` otherwise.
+        ``"auto"`` is ``"search"`` with `importance` or `hessian`, and ``"ceil"`` with stochastic
+        rounding. Otherwise it is ``"search"`` for `iq4_nl`, `cb4`, tapered codebooks, elements of
+        1 or 2 bits and integer scale types; ``"ceil"`` for integers of 6 bits or more under e4m3,
+        ue4m3 or bfloat16 scales; and ``"peak"`` for the rest.
     importance
         Weights for the search's squared errors, not negative and broadcastable to `x`: for a
         linear layer, the mean square of each input column's activations.

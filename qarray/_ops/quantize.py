@@ -119,7 +119,10 @@ def _plan(
     dtype = next((half for half in (FLOAT16, BFLOAT16) if x.dtype.type is half.type), FLOAT32)
     layout = Layout.along(axis, scheme, x.shape, dtype)
     lines = layout if axis == x.ndim - 1 else layout.lines()
-    method = "given" if "scales" in given else auto_method(scheme) if method == "auto" else method
+    if "scales" in given:
+        method = "given"
+    elif method == "auto":
+        method = auto_method(scheme, rounding.stochastic)
     affine_given, block_size = (
         bool(given & {"zero_points", "offsets"}),
         math.prod(layout.block_shape),

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._common import Array
 from .scheme import Scheme, element_of, scale_type_of
+from .tapering import inner_landings
 
 # A candidate must beat the best so far by this factor. Rounding in the sums of errors is then
 # never why the peak rule's scale, or an earlier candidate that ties, is replaced.
@@ -75,10 +76,27 @@ def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int, weigh
             found = _affine(scheme, extra)
         else:
             found = _symmetric(scheme, reach, signs, extra)
+    if len(inner_landings(element_of(scheme), 1)):
+        found = _with_inner_landings(found, scheme, reach, signs)
     if scale_type_of(scheme).fine or scale_type_of(scheme).integers or scheme.affine:
         found.append(Candidate(anchor=Anchor.FIT))
     assert len(found) <= MOST_CANDIDATES
     return np.array(found, np.float32)
+
+
+def _with_inner_landings(
+    usual: list[Candidate], scheme: Scheme, reach: float, signs: tuple[bool, ...]
+) -> list[Candidate]:
+    """For a table that is finer inside: a sweep of its levels, then closer ones at the best."""
+    element = element_of(scheme)
+    closer = [] if scheme.affine else [*_around(1 / 4, 3), *_around(1 / 16, 3)]
+    room = min(MOST_CANDIDATES - 1 - len(usual) - len(closer), 32)
+    landings = inner_landings(element, room // len(signs))
+    if scheme.affine:  # the range grows about the table's zero, which stays at its centre
+        factors, zero = max(element.top, -element.bottom) / landings, -element.bottom / reach
+        return [*(Candidate(f, inset=(1 - f) * zero) for f in factors), *usual]
+    inner = [Candidate(reach / landing, negate=sign) for sign in signs for landing in landings]
+    return [*inner, *usual, *closer]
 
 
 def trials(scheme: Scheme, reach: float, flips: bool, block_size: int) -> Array:
@@ -122,7 +140,7 @@ def _landings(
     element = element_of(scheme)
     levels = element.levels
     ends = [(levels[-1], levels[-1] - levels[-2]), (-levels[0], levels[1] - levels[0])]
-    if reach != element.top:
+    if reach == -element.bottom != element.top:
         ends.reverse()
     ends = [(end, gap) for end, gap in ends[: len(signs)] if end > 0]
     found = []

@@ -13,6 +13,7 @@ import numpy as np
 from .._common import Array, DType
 from .candidates import Candidate, candidates
 from .scheme import Scheme, element_of, scale_type_of
+from .tapering import best_landing, is_tapered
 
 Method = Literal["peak", "ceil", "search", "given"]
 
@@ -42,13 +43,14 @@ class Rule:
     global_given: bool  # the output already holds its global scales and offsets
     affine_given: bool  # the output already holds its zero points or offsets
     rounds_up: bool  # take the next stored scale where the nearest would clip
-    stochastic: bool  # a value takes either neighbour, by `noise`; its scale is chosen as ever
+    covers: bool  # and round a zero point or an offset so that it clips nothing either
+    stochastic: bool  # a value takes either neighbour, by `noise`
     flips: bool  # a scale turns negative to put the peak on the table's longer end
     reach: float  # the table value that a block's peak, or an affine block's span, maps to
     exponent: int  # the exponent of `reach`, for the OCP floor rule
     global_top: float  # the inner scale that the global scale gives the largest block
     global_flips: bool  # a global term takes the sign that makes that inner term negative
-    tilt: float  # integer offsets have one sign, so a range starts at or below `tilt` times its end
+    offset_step: float  # the gap between float offsets, relative to their size
     scale_limit: float  # a wanted scale above this overflows; infinite if it saturates
     offset_limit: float  # likewise for a wanted offset
     offset_cap: float  # the largest stored offset that is finite in the array's dtype
@@ -56,13 +58,15 @@ class Rule:
     candidates: Array | None  # what a search tries after the peak rule; see `candidates`
 
 
-def auto_method(scheme: Scheme) -> Method:
+def auto_method(scheme: Scheme, stochastic: bool = False) -> Method:
+    if stochastic:  # a clipped value's mean is not the value
+        return "ceil"
     # These tables were fitted with a search in the loop, and integer scales are too coarse without.
     if scheme.element in ("iq4_nl", "cb4") or scale_type_of(scheme).integers:
         return "search"
     # With so few levels the best scale is far below the peak's, whose error can exceed the signal.
     element = element_of(scheme)
-    if element.bits <= 2:
+    if element.bits <= 2 or is_tapered(element):
         return "search"
     # With fine codes, the clipping from a coarse scale that was rounded down dominates the error.
     fine_codes = element.is_integer and element.bits >= 6
@@ -93,14 +97,17 @@ def _offset_cap(scheme: Scheme, dtype: DType) -> float:
     return float(scale.to_float(cap - 1 if scale.to_float(cap) > dtype_max else cap))
 
 
-def _tilt(scheme: Scheme) -> float:
+def _check_starts_at_zero(scheme: Scheme) -> None:
+    """Integer offsets share their global offset's sign, so they place only a block's low end."""
     element = element_of(scheme)
-    if not element.bottom <= 0 < element.top:
+    if element.bottom != 0:
+        unsigned = f"element='uint{element.bits}'"
+        if not element.is_integer:
+            unsigned += ", a table that starts at 0"
         raise ValueError(
-            f"{scheme.scale} offsets can only be chosen for a table that runs from zero or below "
-            f"to above it, not from {element.bottom:g} to {element.top:g}; use scale='float16'"
+            f"{scheme.scale} offsets have one sign, so they cannot be chosen for a table that "
+            f"runs from {element.bottom:g} to {element.top:g}; use {unsigned}, or scale='float16'"
         )
-    return float(np.float32(element.bottom / element.top))
 
 
 class Rounding(NamedTuple):
@@ -132,6 +139,10 @@ def make_rule(
         reach = max(element.top, -element.bottom)
     else:
         reach = element.top
+    if method == "search" and is_tapered(element) and not scheme.affine:
+        reach = best_landing(element)
+    if scheme.affine == "offset" and scale.integers and not affine_given:
+        _check_starts_at_zero(scheme)
     # The floor rule would clip up to half of an affine block's span.
     rounds_up = method == "ceil" or (scale.exponent_only and scheme.affine is not None)
     scale_limit = rounding_limit(scheme)
@@ -149,13 +160,14 @@ def make_rule(
         global_given=global_given,
         affine_given=affine_given,
         rounds_up=rounds_up,
+        covers=method == "ceil" and scheme.affine is not None,
         stochastic=rounding.stochastic,
         flips=flips,
         reach=reach,
         exponent=math.frexp(reach)[1] - 1,
         global_top=global_top,
         global_flips=global_flips,
-        tilt=_tilt(scheme) if scheme.affine == "offset" and scale.integers else 0.0,
+        offset_step=0.0 if scale.integers else float(ml_dtypes.finfo(scale.dtype).eps),
         scale_limit=math.inf if rounding.saturates else float(np.float32(scale_limit)),
         offset_limit=math.inf if rounding.saturates else rounding_limit(scheme),
         offset_cap=_offset_cap(scheme, dtype),

@@ -127,3 +127,34 @@ def test_long_affine_blocks_too(element, affine, centre, skewed):
     factors, places = (a.ravel() for a in np.meshgrid(np.geomspace(0.01, 1.5, 100), places))
     scales = np.ptp(x, axis=1, keepdims=True) / levels[-1] * factors
     assert shortfall(x + centre, scheme, least_errors(x, levels, scales, -places * scales)) < 0.2
+
+
+def posit(bits, exponent_bits):
+    """Its values by code, with 0 for NaR."""
+
+    def value(code, half=2 ** (bits - 1)):
+        if code % half == 0:
+            return 0.0
+        text = format(min(code, 2 * half - code), f"0{bits - 1}b")
+        run = len(text) - len(text.lstrip(text[0]))
+        rest = text[run + 1 :].ljust(12, "0")
+        power = (run - 1 if text[0] == "1" else -run) << exponent_bits
+        power += int("0" + rest[:exponent_bits], 2)
+        fraction = int(rest[exponent_bits:], 2) / 2 ** (12 - exponent_bits)
+        return (-1) ** (code > half) * 2.0**power * (1 + fraction)
+
+    return tuple(map(value, range(2**bits)))
+
+
+@pytest.mark.parametrize("table", [(8, 2), (8, 1), (8, 0), (6, 1), (5, 2), (4, 1), (4, 0)], ids=str)
+@pytest.mark.parametrize("block", [None, -1])
+@pytest.mark.parametrize("tails", [3, 100])
+def test_the_search_finds_the_scale_of_a_tapered_table(table, block, tails):
+    scheme = qa.Scheme(posit(*table), block=block)
+    x = np.random.default_rng(0).standard_t(tails, (2, 4096)).astype(np.float32) * 0.02
+    swept = max(
+        sqnr(x, REFERENCE.roundtrip(x, scheme, scales=scale))
+        for scale in 0.02 * 2 ** np.arange(-6, 6, 1 / 16)
+    )
+    assert sqnr(x, qa.quantize(x, scheme, method="search").dequantize()) > swept - 0.2
+    assert sqnr(x, qa.quantize(x, scheme).dequantize()) > swept - 6

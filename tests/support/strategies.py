@@ -40,7 +40,8 @@ def schemes(draw):
     affines, outer = [None], {}
     if "int" in element:
         affines.append("zero_point")
-    if scale in OFFSET_TYPES:
+    # Integer offsets are chosen only for a table that starts at zero.
+    if scale in OFFSET_TYPES and ("uint" in element or not SCALE_TYPES[scale].integers):
         affines.append("offset")
     if SCALE_TYPES[scale].integers or draw(st.booleans()):
         outer = {

@@ -120,8 +120,8 @@ class Stored(Structure):
 
 class Rule(Structure):
     _fields_ = fields(
-        (c_int, "given affine_given rounds_up flips global_flips exponent"),
-        (c_float, "reach global_top tilt scale_limit offset_limit offset_cap value_limit"),
+        (c_int, "given affine_given rounds_up covers flips global_flips exponent"),
+        (c_float, "reach global_top offset_step scale_limit offset_limit offset_cap value_limit"),
         (c_float, "least_global most_global least_integer_scale"),
         (c_float, "largest farthest smallest"),
         (c_uint32, "largest_bits sign_bit nan_bits"),

@@ -11,9 +11,26 @@ from ..._scheme.rules import Rule
 from .codec import F32, HALF, ONE, ZERO, decode, divided, encode, outer_terms, scaling_of
 
 
+def _needier_end(up: Array, top: Array, down: Array, depth: Array) -> tuple[Array, Array]:
+    """To clip nothing, serve the end of the table that needs the larger scale."""
+    needier = up.astype(np.float64) * depth >= down.astype(np.float64) * top  # exact
+    upward = (top > 0) & ((depth <= 0) | needier)
+    return np.where(upward, up, down), np.where(upward, top, depth)
+
+
+def _steps_below_zero(up: Array, down: Array, reach: Array) -> Array:
+    """Where the zero point that needs the least scale lies, among `reach` steps."""
+    steps = np.floor(divided(down * HALF, down * HALF + up * HALF) * reach)
+    steps += down.astype(np.float64) * (reach - steps - ONE) > up.astype(np.float64) * steps
+    return np.clip(steps, (down > 0).astype(F32), reach - (up > 0))
+
+
 def demand_of(low: Array, high: Array, scheme: Scheme, rule: Rule) -> tuple[Array, Array, Array]:
     """`(span, reach, flip)`: a block wants the scale `span / reach`, negated where `flip`."""
     element, reach = element_of(scheme), F32(rule.reach)
+    if scheme.affine == "zero_point" and rule.covers:
+        below = _steps_below_zero(high, ZERO - low, reach)
+        return *_needier_end(high, reach - below, ZERO - low, below), np.zeros(low.shape, bool)
     if scheme.affine:
         fits = np.isfinite(high - low)
         span = np.where(fits, high - low, high * HALF - low * HALF)
@@ -21,22 +38,41 @@ def demand_of(low: Array, high: Array, scheme: Scheme, rule: Rule) -> tuple[Arra
     flip = rule.flips & ((-low >= high) != (-element.bottom > element.top))
     if not rule.rounds_up:
         return np.maximum(high, ZERO - low), reach, flip
-    # To clip nothing, serve the end of the table that needs the larger scale.
     up, down = np.where(flip, ZERO - low, high), np.where(flip, high, ZERO - low)
-    top, depth = F32(element.top), F32(-element.bottom)
-    if top <= 0 or depth <= 0:
-        return (up, top, flip) if top > 0 else (down, depth, flip)
-    upward = up.astype(np.float64) * depth >= down.astype(np.float64) * top  # exact
-    return np.where(upward, up, down), np.where(upward, top, depth), flip
+    return *_needier_end(up, F32(element.top), down, F32(-element.bottom)), flip
 
 
-def bounds_of(least: Array, most: Array, scheme: Scheme, rule: Rule) -> tuple[Array, Array]:
+def bounds_of(least: Array, most: Array, scheme: Scheme) -> tuple[Array, Array]:
     """The range that a scale has to cover. Adding zero turns -0.0 into 0.0."""
     if scheme.affine != "offset":
         return np.minimum(least, ZERO) + ZERO, np.maximum(most, ZERO) + ZERO
-    if scale_type_of(scheme).integers:
-        least = np.minimum(least, np.maximum(most * F32(rule.tilt), -rules.FLOAT32_MAX))
+    if scale_type_of(scheme).integers:  # which are never positive
+        least = np.minimum(least, ZERO)
     return least + ZERO, most + ZERO
+
+
+def widened(
+    low: Array, high: Array, outer_offset: Array | None, scheme: Scheme, rule: Rule
+) -> tuple[Array, Array]:
+    """Under `ceil`, the range that stays covered once its offset is rounded."""
+    if scheme.affine != "offset" or not rule.covers:
+        return low, high
+    stored, bottom = scale_type_of(scheme), F32(element_of(scheme).bottom)
+    if outer_offset is not None:
+        unit = np.abs(outer_offset)
+        steps = np.rint(np.minimum(divided(ZERO - low, unit), F32(256)))
+        steps = np.minimum(steps + (steps * unit < ZERO - low), F32(stored.largest))
+        return np.minimum(low, np.maximum(ZERO - steps * unit, -rules.FLOAT32_MAX)), high
+    if bottom == 0:  # the offset is the low end, rounded down
+        held = np.abs(low) <= rule.offset_cap
+        bits = stored.to_bits(np.where(held, low, ZERO)).astype(np.int64)
+        bits += (stored.to_float(bits.astype(stored.storage)) > low) * np.where(low < 0, 1, -1)
+        return np.where(held, stored.to_float(bits.astype(stored.storage)), low), high
+    # The offset depends on the scale, so leave room at both ends for any rounding of it.
+    size = np.maximum(high, ZERO - low) * F32(rule.offset_step)
+    room = size * (ONE + np.abs(bottom) / (F32(rule.reach) * HALF))
+    room = np.where(size > 0, np.maximum(room, F32(stored.smallest)), ZERO)
+    return np.maximum(low - room, -rules.FLOAT32_MAX), np.minimum(high + room, rules.FLOAT32_MAX)
 
 
 def _global_term(span: Array, reach: Array, negative: Array, out: Parts, rule: Rule) -> Array:
@@ -48,6 +84,10 @@ def _global_term(span: Array, reach: Array, negative: Array, out: Parts, rule: R
     return np.where(negative ^ rule.global_flips, -term, term)
 
 
+def _global_offset(low: Array, out: Parts, rule: Rule) -> Array:
+    return np.where(low < 0, _global_term(-low, ONE, low < 0, out, rule), 0)
+
+
 def set_globals(demand: tuple[Array, Array, Array], low: Array, out: Parts, rule: Rule) -> None:
     """Fill `out`'s global terms from each global block's greatest demand and lowest offset."""
     span, reach, flip = demand
@@ -55,13 +95,15 @@ def set_globals(demand: tuple[Array, Array, Array], low: Array, out: Parts, rule
     scale = _global_term(span, reach, flip & rule.global_flips, out, rule)
     out.global_scale[...] = np.where(span > 0, scale, ONE)
     if out.global_offset is not None:
-        out.global_offset[...] = np.where(low < 0, _global_term(-low, ONE, low < 0, out, rule), 0)
+        out.global_offset[...] = _global_offset(low, out, rule)
 
 
 def choose_globals(least: Array, most: Array, out: Parts, rule: Rule) -> None:
     """From each global block's least and greatest finite value, as if it were one block."""
-    low, high = bounds_of(least, most, out.scheme, rule)
-    set_globals(demand_of(low, high, out.scheme, rule), low, out, rule)
+    scheme, (low, high) = out.scheme, bounds_of(least, most, out.scheme)
+    offset = None if out.global_offset is None else _global_offset(low, out, rule).astype(F32)
+    demand = demand_of(*widened(low, high, offset, scheme, rule), scheme, rule)
+    set_globals(demand, low, out, rule)
 
 
 def round_scale(span: Array, reach: Array, outer: Array, scheme: Scheme, rule: Rule) -> Array:
@@ -115,8 +157,9 @@ def fit_affine(
     element = element_of(scheme)
     end: Array = np.where(scale < 0, high, low)
     if scheme.affine == "zero_point":
-        points = F32(element.bottom) - np.rint(divided(end, scale))
-        points = np.clip(points, element.bottom, element.top)
+        steps = np.rint(divided(end, scale))
+        steps -= rule.covers & (steps * scale > end)
+        points = np.clip(F32(element.bottom) - steps, element.bottom, element.top)
         return points.astype(element.code_dtype), np.zeros(end.shape, bool)
     wanted = np.fmax(end - F32(element.bottom) * scale, -rules.FLOAT32_MAX)
     wanted = np.fmin(wanted, rules.FLOAT32_MAX)
@@ -134,7 +177,7 @@ def choose_scales(least: Array, most: Array, out: Parts, rule: Rule) -> Array:
     negative: Array = (least < 0) & ~non_finite & (element.kind == "uint" and not scheme.affine)
     refused = non_finite | negative
     least, most = np.where(refused, ZERO, least), np.where(refused, ZERO, most)
-    low, high = bounds_of(least, most, scheme, rule)
+    low, high = widened(*bounds_of(least, most, scheme), outer_offset, scheme, rule)
     span, reach, flip = demand_of(low, high, scheme, rule)
 
     def attempt(bits: Array) -> tuple[Array | None, Array, Array]:

@@ -117,7 +117,7 @@ def _moved(anchor: Range, to: Anchor, best: Parts, scorer: Scorer, rule: Rule) -
 
 def _regridded(anchor: Range, headroom: float, best: Parts, rule: Rule) -> Parts:
     """With the global terms under which the anchors' greatest scale and offset take the ends."""
-    trial, scale = best.converted(np.copy), anchor.span / anchor.reach
+    trial, scale = best.converted(np.ndarray.copy), anchor.span / anchor.reach
     up, down, depth = (
         per_global_block(np.fmax, term, best) * F32(headroom)
         for term in (
@@ -153,7 +153,7 @@ def _proposed(
 def search_scales(least: Array, most: Array, out: Parts, rule: Rule, scorer: Scorer) -> None:
     """Replace the peak rule's terms in `out` wherever a candidate has less weighted error."""
     scheme, element = out.scheme, out.element
-    ends = np.stack(bounds_of(least, most, scheme, rule))
+    ends = np.stack(bounds_of(least, most, scheme))
     anchor = Range(*demand_of(ends[0], ends[1], scheme, rule), ends[0], ends[1])
     searched = np.abs(per_block_scaling(out).scale) > 0  # zero and NaN scales stay
     best = scorer.errors(out)

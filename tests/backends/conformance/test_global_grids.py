@@ -56,25 +56,25 @@ def test_ceil_clips_nothing_under_integer_scales(preset, bottom, top):
     assert steps.max() <= top
 
 
-WIDENED = pytest.mark.xfail(
-    strict=True, reason="offsets are never positive, so a signed table loses 6 dB above zero"
-)
+@pytest.mark.parametrize(("centre", "floor"), [(-2, 23.13), (0, 23.19), (2, 22.78)])
+def test_integer_offsets_serve_values_of_either_sign(centre, floor):
+    x = normal(8, 512) + centre
+    assert sqnr(x - centre, REFERENCE.roundtrip(x, "q4_k") - centre) > floor
 
 
 @pytest.mark.parametrize(
-    ("element", "centre", "floor"),
-    [("uint4", -2, 23.13), ("uint4", 0, 23.19), ("uint4", 2, 22.78),
-     ("int4", -2, 23.18), ("int4", 0, 22.11), pytest.param("int4", 2, 19, marks=WIDENED),
-     ("nf4", -2, 22.84), ("nf4", 0, 22.8), pytest.param("nf4", 2, 19, marks=WIDENED)],
-)  # fmt: skip
-def test_integer_offsets_serve_values_of_either_sign(element, centre, floor):
-    x, scheme = normal(8, 512) + centre, replace(qa.presets["q4_k"], element=element)
-    assert sqnr(x - centre, REFERENCE.roundtrip(x, scheme) - centre) > floor
-
-
-def test_integer_offsets_are_refused_for_a_table_that_cannot_reach_zero():
-    with pytest.raises(ValueError, match="from 1 to 4"):
-        qa.quantize(normal(32), replace(qa.presets["q2_k"], element=(1, 2, 3, 4)))
+    ("element", "instead"), [("int4", "uint4"), ("nf4", "uint4"), ((1, 2, 3, 4), "uint2")]
+)
+def test_integer_offsets_are_chosen_only_for_a_table_that_starts_at_zero(target, element, instead):
+    scheme = replace(qa.presets["q4_k"], element=element)
+    with pytest.raises(ValueError, match=f"have one sign.*use element='{instead}'"):
+        qa.quantize(normal(32), scheme)
+    # An array that has them already still decodes and multiplies.
+    codes = np.random.default_rng(0).integers(0, 4, (5, 256))
+    terms = {"offsets": 9, "global_scale": 0.25, "global_offset": -0.5}
+    w = qa.from_codes(codes, 7, scheme, **terms)
+    assert_same_bits(target.dequantize(w), scheme.values[codes] * 1.75 - 4.5)
+    target.check_matmul(normal(2, 256), w.T)
 
 
 @pytest.mark.parametrize(("preset", "value"), [("q4_k", 1e8), ("q4_k", -5e6), ("q3_k", 1e7)])

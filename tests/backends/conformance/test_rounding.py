@@ -19,6 +19,7 @@ from .test_codec import awkward_rows
 
 STOCHASTIC = {"rounding": "stochastic", "seed": 7}
 ZERO_POINTS = qa.Scheme("uint4", block=32, scale="float16", affine="zero_point")
+TERMS = "scales", "zero_points", "offsets", "global_scale", "global_offset"
 KINDS = ["nvfp4", "q4_k", "nf4", ZERO_POINTS, "fp8_block", "mxfp8_e5m2"]
 
 
@@ -77,9 +78,35 @@ def test_with_no_seed_each_call_draws_one():
     assert (first.words != second.words).any()
 
 
+COVERED = [
+    "q4_0", "nvfp4", "mxfp4", "q4_1", "q4_k", "q6_k", "cb4", ZERO_POINTS,
+    qa.Scheme("int2", block=32, scale="ue4m3", two_level=True, affine="zero_point"),
+    qa.Scheme("int8", block=-1, scale="e8m0", affine="zero_point"),
+    qa.Scheme("nf4", block=32, scale="bfloat16", affine="offset"),
+    qa.Scheme("uint8", block=32, scale="bfloat16", affine="offset"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("scheme", COVERED, ids=range(len(COVERED)))
+def test_ceil_clips_nothing_and_is_the_default_of_stochastic_rounding(target, scheme):
+    x = varied(12, 256) + np.float32([0, 0, 0, 1, -1, 2, -2, 5, -5, 30, -30, 100])[:, None]
+    x[0, :32] = -1.4, *[0.3] * 30, 13.6
+    q = target.check_codec(x, scheme, method="ceil")
+    terms = {name: getattr(q, name) for name in TERMS}
+    ends = [
+        REFERENCE.roundtrip(np.full_like(x, far), scheme, **terms)
+        for far in np.float32([-1e9, 1e9])
+    ]
+    slack = 2.0**-21 * np.abs(ends).max(0)  # of decoding them in float32
+    assert ((ends[0] - slack <= x) & (x <= ends[1] + slack)).all()
+    drawn = target.quantize(x, scheme, **STOCHASTIC)
+    assert_same_array(drawn, REFERENCE.quantize(x, scheme, **terms, **STOCHASTIC))
+
+
 def test_a_search_keeps_its_scales_under_stochastic_rounding(target):
     x = varied(5, 256)
-    q, nearest = target.quantize(x, "q4_k", **STOCHASTIC), target.quantize(x, "q4_k")
+    q = target.quantize(x, "q4_k", method="search", **STOCHASTIC)
+    nearest = target.quantize(x, "q4_k")
     terms = {n: getattr(nearest, n) for n in ("scales", "offsets", "global_scale", "global_offset")}
     assert_same_array(q, REFERENCE.quantize(x, "q4_k", **terms, **STOCHASTIC))
 

@@ -25,6 +25,19 @@ def _nearest(values: Value) -> Value:
     return values + ROUNDER - ROUNDER
 
 
+def _needier_end(up: Value, top: Value, down: Value, depth: Value) -> tuple[Value, Value]:
+    needier = up.to(F64) * depth.to(F64) >= down.to(F64) * top.to(F64)
+    upward = (top > 0) & ((depth <= 0) | needier)
+    return upward.select(up, down), upward.select(top, depth)
+
+
+def _steps_below_zero(up: Value, down: Value, reach: Value) -> Value:
+    steps = (quotient(down * 0.5, down * 0.5 + up * 0.5) * reach).to(I32).to(F32)
+    more = down.to(F64) * (reach - steps - 1.0).to(F64) > up.to(F64) * steps.to(F64)
+    steps = more.select(steps + 1.0, steps)
+    return (down > 0).select(steps.max(1.0), steps).min((up > 0).select(reach - 1.0, reach))
+
+
 class Constants(NamedTuple):
     """A rule's numbers. They are read at run time, so that schemes can share a kernel."""
 
@@ -35,7 +48,7 @@ class Constants(NamedTuple):
     flips: Value
     global_top: Value
     global_flips: Value
-    tilt: Value
+    offset_step: Value
     scale_limit: Value
     offset_limit: Value
     offset_cap: Value
@@ -55,6 +68,7 @@ class Choice(NamedTuple):
 
     dtype: str
     rounds_up: bool
+    covers: bool
     stochastic: bool
     scales_given: bool
     affine_given: bool
@@ -74,7 +88,7 @@ def choice_of(lines: Layout, rule: Rule, dtype: str, weighted: bool) -> Choice:
     flat = searches and height == 1 and format.grain > 1 and format.block == "grain"
     joint = siblings(lines.scheme) * searches * (not rule.global_given)
     return Choice(
-        dtype, rule.rounds_up, rule.stochastic, given, rule.affine_given,
+        dtype, rule.rounds_up, rule.covers, rule.stochastic, given, rule.affine_given,
         searches, weighted, flat, joint, peak_only,
     )  # fmt: skip
 
@@ -98,11 +112,37 @@ class Chooser:
         if self._format.affine != "offset":
             return least.min(0.0), most.max(0.0)
         if self._stored.integers:
-            least = least.min((most * self.rule.tilt).max(-FLOAT32_MAX))
+            least = least.min(0.0)
         return least + 0.0, most + 0.0
+
+    def widened(self, low: Value, high: Value, outer: list[Value]) -> tuple[Value, Value]:
+        if self._format.affine != "offset" or not self.choice.covers:
+            return low, high
+        isa, stored, rule = self._g.isa, self._stored, self.rule
+        if stored.integers:
+            unit = abs(outer[1])
+            steps = _nearest(quotient(0.0 - low, unit).min(256.0))
+            steps = (steps * unit < 0.0 - low).select(steps + 1.0, steps).min(stored.largest)
+            return low.min((0.0 - steps * unit).max(-FLOAT32_MAX)), high
+        held = abs(low) <= rule.offset_cap
+        bits = floats.narrow(isa, held.select(low, 0.0), stored.name)
+        lower = (low < 0).select(bits + 1, bits - 1)
+        bits = (floats.widen(isa, bits, stored.name) > low).select(lower, bits)
+        rounded_down = held.select(floats.widen(isa, bits, stored.name), low)
+        size = high.max(0.0 - low) * rule.offset_step
+        room = size * (abs(rule.bottom) / (rule.reach * 0.5) + 1.0)
+        room = (size > 0).select(room.max(stored.smallest), 0.0)
+        from_zero = rule.bottom.equals(0.0)
+        return (
+            from_zero.select(rounded_down, (low - room).max(-FLOAT32_MAX)),
+            from_zero.select(high, (high + room).min(FLOAT32_MAX)),
+        )
 
     def demand(self, low: Value, high: Value) -> tuple[Value, Value, Value]:
         rule = self.rule
+        if self._format.affine == "zero_point" and self.choice.covers:
+            below = _steps_below_zero(high, 0.0 - low, rule.reach)
+            return *_needier_end(high, rule.reach - below, 0.0 - low, below), (low < 0) & 0
         if self._format.affine:
             fits = high - low <= FLOAT32_MAX
             span = fits.select(high - low, high * 0.5 - low * 0.5)
@@ -112,9 +152,7 @@ class Chooser:
         if not self.choice.rounds_up:
             return high.max(0.0 - low), rule.reach, flip
         up, down = flip.select(0.0 - low, high), flip.select(high, 0.0 - low)
-        needier = up.to(F64) * depth.to(F64) >= down.to(F64) * rule.top.to(F64)
-        upward = (rule.top > 0) & ((depth <= 0) | needier)
-        return upward.select(up, down), upward.select(rule.top, depth), flip
+        return *_needier_end(up, rule.top, down, depth), flip
 
     def _global_term(self, span: Value, reach: Value, negative: Value) -> Value:
         assert self._format.outer
@@ -133,13 +171,17 @@ class Chooser:
         scale = self._global_term(span, reach, flip & (self.rule.global_flips > 0))
         terms = [(span > 0).select(scale, 1.0)]
         if self._format.outer.offsets:
-            terms.append((low < 0).select(self._global_term(0.0 - low, low.like(1), low < 0), 0.0))
+            terms.append(self._global_offset(low))
         return terms
+
+    def _global_offset(self, low: Value) -> Value:
+        return (low < 0).select(self._global_term(0.0 - low, low.like(1), low < 0), 0.0)
 
     def choose_globals(self, least: Value, most: Value) -> list[Value]:
         """For a global block's finite range, which is NaN if it has no finite value."""
         low, high = self.bounds(*((least <= most).select(end, 0.0) for end in (least, most)))
-        return self.globals_for(*self.demand(low, high), low)
+        outer = [low.like(1), self._global_offset(low)]
+        return self.globals_for(*self.demand(*self.widened(low, high, outer)), low)
 
     def scale_of(self, bits: Value, outer: list[Value]) -> Value:
         """The scale of bit patterns in int32 lanes, times the global scale."""
@@ -198,6 +240,8 @@ class Chooser:
         rule, end = self.rule, (scale < 0).select(high, low)
         if self._format.affine == "zero_point":
             steps = _nearest(quotient(end, scale).max(-512.0).min(512.0))
+            if self.choice.covers:
+                steps = (steps * scale > end).select(steps - 1.0, steps)
             points = (rule.bottom - steps).max(rule.bottom).min(rule.top)
             return points.to(I32).to(I8), (end < 0) & 0
         wanted = (end - rule.bottom * scale).max(-FLOAT32_MAX).min(FLOAT32_MAX)
@@ -263,6 +307,7 @@ class Chooser:
         negative = (least < 0) & ~non_finite & (format.kind == "uint" and not format.affine)
         refused = non_finite | negative
         low, high = self.bounds(refused.select(0.0, least), refused.select(0.0, most))
+        low, high = self.widened(low, high, outer)
         span, reach, flip = self.demand(low, high)
 
         given = choice.scales_given

@@ -9,8 +9,8 @@ constexpr int FLAG_SLOTS = 64, FLAG_SPACING = 8;
 
 // `rules.Rule`, and the constants of the scale type.
 struct Rule {
-  int given, affine_given, rounds_up, flips, global_flips, exponent;
-  float reach, global_top, tilt, scale_limit, offset_limit, offset_cap, value_limit;
+  int given, affine_given, rounds_up, covers, flips, global_flips, exponent;
+  float reach, global_top, offset_step, scale_limit, offset_limit, offset_cap, value_limit;
   float least_global, most_global, least_integer_scale;
   float largest, farthest, smallest;
   u32 largest_bits, sign_bit, nan_bits;
@@ -69,26 +69,60 @@ struct Choice {
 };
 
 // The range that a scale has to cover. Adding zero turns -0.0 into 0.0.
-DEVICE Range bounds_of(Range range, const Rule& rule) {
-  if (has_global_offset()) {
-    range.least = fminf(range.least, fmaxf(range.most * rule.tilt, -FLOAT32_MAX));
-  }
+DEVICE Range bounds_of(Range range) {
+  if (has_global_offset()) range.least = fminf(range.least, 0.0f);
   if (AFFINE == OFFSET) return {range.least + 0.0f, range.most + 0.0f};
   return {fminf(range.least, 0.0f) + 0.0f, fmaxf(range.most, 0.0f) + 0.0f};
 }
 
+// Under `ceil`, the range that stays covered once its offset is rounded.
+DEVICE Range widened(Range bounds, float bottom, float global_offset, const Rule& rule) {
+  if (AFFINE != OFFSET || !rule.covers) return bounds;
+  const float low = bounds.least, high = bounds.most;
+  if (has_global_offset()) {
+    const float unit = fabsf(global_offset);
+    float steps = rintf(fminf(Codec::quotient(0.0f - low, unit), 256.0f));
+    steps = fminf(steps + (steps * unit < 0.0f - low), rule.largest);
+    return {fminf(low, fmaxf(0.0f - steps * unit, -FLOAT32_MAX)), high};
+  }
+  if (bottom == 0) {
+    if (fabsf(low) > rule.offset_cap) return bounds;
+    const u32 bits = to_bits(low, SCALE);
+    return {from_bits(from_bits(bits, SCALE) > low ? bits + (low < 0 ? 1 : -1) : bits, SCALE), high};
+  }
+  const float size = fmaxf(high, 0.0f - low) * rule.offset_step;
+  const float needed = size * (1.0f + fabsf(bottom) / (rule.reach * 0.5f));
+  const float room = size > 0 ? fmaxf(needed, rule.smallest) : 0.0f;
+  return {fmaxf(low - room, -FLOAT32_MAX), fminf(high + room, FLOAT32_MAX)};
+}
+
+// To clip nothing, serve the end of the table that needs the larger scale.
+DEVICE Demand needier_end(float up, float top, float down, float depth, bool flip) {
+  const bool needier = (double)up * depth >= (double)down * top;  // exact
+  const bool upward = top > 0 && (depth <= 0 || needier);
+  return {upward ? up : down, upward ? top : depth, flip};
+}
+
+// Where the zero point that needs the least scale lies, among `reach` steps.
+DEVICE float steps_below_zero(float up, float down, float reach) {
+  float steps = (int)(Codec::quotient(down * 0.5f, down * 0.5f + up * 0.5f) * reach);
+  steps += (double)down * (reach - steps - 1.0f) > (double)up * steps;
+  return clip(steps, down > 0 ? 1.0f : 0.0f, reach - (up > 0));
+}
+
 DEVICE Demand demand_of(Range bounds, float bottom, float top, const Rule& rule) {
   const float low = bounds.least, high = bounds.most, depth = -bottom;
+  if (AFFINE == ZERO_POINT && rule.covers) {
+    const float below = steps_below_zero(high, 0.0f - low, rule.reach);
+    return needier_end(high, rule.reach - below, 0.0f - low, below, false);
+  }
   if (AFFINE != NOT_AFFINE) {
     if (is_finite(high - low)) return {high - low, rule.reach, false};
     return {high * 0.5f - low * 0.5f, rule.reach * 0.5f, false};
   }
   const bool flip = rule.flips && (-low >= high) != (depth > top);
   if (!rule.rounds_up) return {fmaxf(high, 0.0f - low), rule.reach, flip};
-  const float up = flip ? 0.0f - low : high, down = flip ? high : 0.0f - low;
-  const bool needier = (double)up * depth >= (double)down * top;  // exact
-  const bool upward = top <= 0 || depth <= 0 ? top > 0 : needier;
-  return {upward ? up : down, upward ? top : depth, flip};
+  return needier_end(flip ? 0.0f - low : high, top, flip ? high : 0.0f - low, depth, flip);
 }
 
 // The factor under which `span / reach` takes the end of the inner type. It is rounded up.
@@ -99,11 +133,14 @@ DEVICE u32 global_term(float span, float reach, bool negative, const Rule& rule)
   return bits | (u32)(negative != (bool)rule.global_flips) << (8 * size_of(global_type()) - 1);
 }
 
+DEVICE u32 global_offset_for(float low, const Rule& rule) {
+  return has_global_offset() && low < 0 ? global_term(-low, 1.0f, true, rule) : 0;
+}
+
 // From a global block's greatest demand and lowest offset.
 DEVICE Globals globals_for(Demand demand, float low, const Rule& rule) {
   const u32 scale = global_term(demand.span, demand.reach, demand.flip && rule.global_flips, rule);
-  return {demand.span > 0 ? scale : to_bits(1.0f, global_type()),
-          has_global_offset() && low < 0 ? global_term(-low, 1.0f, true, rule) : 0};
+  return {demand.span > 0 ? scale : to_bits(1.0f, global_type()), global_offset_for(low, rule)};
 }
 
 // What a block wants its stored scale's magnitude to be.
@@ -154,8 +191,9 @@ DEVICE bool fit_affine(Choice& choice, Range bounds, const Codec& codec, const R
   const float scale = codec.scaling(choice.scale, 0).scale;
   const float end = scale < 0 ? bounds.most : bounds.least;
   if (AFFINE == ZERO_POINT) {
-    const float point = codec.bottom - rintf(codec.quotient(end, scale));
-    choice.affine = to_bits(clip(point, codec.bottom, codec.top), BYTE);
+    float steps = rintf(codec.quotient(end, scale));
+    steps -= rule.covers && steps * scale > end;
+    choice.affine = to_bits(clip(codec.bottom - steps, codec.bottom, codec.top), BYTE);
     return false;
   }
   const float wanted = clip(end - codec.bottom * scale, -FLOAT32_MAX, FLOAT32_MAX);
@@ -180,7 +218,8 @@ DEVICE Choice choose_scale(Range range, Choice choice, const Codec& codec, const
   u32 refusal = 0;
   if (!is_finite(range.least) || !is_finite(range.most)) refusal = NON_FINITE;
   else if (KIND == UNSIGNED && AFFINE == NOT_AFFINE && range.least < 0) refusal = NEGATIVE;
-  const Range bounds = bounds_of(refusal ? Range{0.0f, 0.0f} : range, rule);
+  const Range values = bounds_of(refusal ? Range{0.0f, 0.0f} : range);
+  const Range bounds = widened(values, codec.bottom, codec.global_offset, rule);
   const Demand demand = demand_of(bounds, codec.bottom, codec.top, rule);
 
   const float wanted = wanted_scale(demand, codec);

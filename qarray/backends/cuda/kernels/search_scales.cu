@@ -213,7 +213,7 @@ KERNEL(THREADS, 1) search_scales(ARGUMENT Search job) {
   }
   const float scale = codec.under(best_globals).scaling(best.scale, best.affine).scale;
   const bool searches = present && fabsf(scale) > 0;  // a zero or NaN scale is kept
-  const Range bounds = bounds_of(present ? job.ranges[cell].read() : Range{0.0f, 0.0f}, job.rule);
+  const Range bounds = bounds_of(present ? job.ranges[cell].read() : Range{0.0f, 0.0f});
   Anchor anchor = {demand_of(bounds, codec.bottom, codec.top, job.rule), bounds};
   const u32 exponent = lesser(__float_as_uint(scale) & INFINITY_BITS, 0x7e800000u);
   const float unit = scale == 0 ? 1.0f : __uint_as_float(0x7f000000u - exponent);  // near 1 / scale
