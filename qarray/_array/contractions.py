@@ -1,4 +1,4 @@
-"""`einsum` of two operands and NumPy's vector products, as views around one `matmul`.
+"""`einsum` of two operands and NumPy's other products, as views around one `matmul`.
 
 Each returns NotImplemented for a call that `matmul` cannot serve, which is then decoded.
 """
@@ -10,16 +10,18 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .. import backends
 from .._common import FLOAT32, FLOAT64, DType
 from .._ops.inputs import OUTPUT_DTYPES, check_out, check_same_device, is_torch_tensor, real_array
 from .._ops.matmul import promote
 from .._ops.operand import Quantized, backend_of, parts_of
+from .._ops.repacking import along
 from .decoding import ONLY_MULTIPLIES
 from .products import matmul
 
+MERGED_VALUES = 1 << 17  # whose repeated scales stay under the size that warns
 Labels = list[int]  # one for each axis. Those of `...` count back from -1, as they broadcast
 
 
@@ -30,6 +32,9 @@ class _Term(NamedTuple):
     @property
     def sizes(self) -> dict[int, int]:
         return dict(zip(self.labels, self.array.shape, strict=True))
+
+    def part(self, label: int, span: slice) -> _Term:
+        return self._replace(array=self.array[along(self.labels.index(label), span)])
 
     def arranged(self, groups: list[Labels]) -> Any:
         """With one axis for each group of labels, of which it need not have any."""
@@ -123,8 +128,8 @@ def _contract(a: _Term, b: _Term, result: Labels, dtype: Any = None, out: Any = 
         summed = [label for label in leader.labels if label not in result]
         if parts := parts_of(leader.array):
             summed.sort(key=lambda label: leader.labels.index(label) == parts.axis)
-        if summed:
-            product = _multiplied(a, b, result, summed, dtype)
+        if summed or set(a.labels).isdisjoint(b.labels):
+            product = _summed_in_pieces(a, b, result, summed, dtype, wide)
         else:
             left, right = (x.arranged([[label] for label in result]).astype(wide) for x in (a, b))
             product = (left * right).astype(dtype, copy=False)
@@ -132,6 +137,24 @@ def _contract(a: _Term, b: _Term, result: Labels, dtype: Any = None, out: Any = 
             return product[()]
         check_out(out, product.shape, None, backend)[...] = product
     return out
+
+
+def _summed_in_pieces(
+    a: _Term, b: _Term, result: Labels, summed: Labels, dtype: DType, wide: DType
+) -> Any:
+    """Merging axes may copy or repack an operand, so merge a bounded part of them at a time."""
+    sizes = a.sizes
+    depth, merged = math.prod(sizes[k] for k in summed), [k for k in summed if sizes[k] > 1]
+    if depth <= MERGED_VALUES or len(merged) < 2:
+        return _multiplied(a, b, result, summed, dtype)
+    label, extent = merged[0], sizes[merged[0]]
+    step = max(MERGED_VALUES * extent // depth, 1)
+    step = 1 << step.bit_length() - 1  # as most blocks are
+    total: Any = 0
+    for start in range(0, extent, step):
+        left, right = (term.part(label, slice(start, start + step)) for term in (a, b))
+        total = total + _summed_in_pieces(left, right, result, summed, wide, wide)
+    return total[...].astype(dtype, copy=False)
 
 
 def _multiplied(a: _Term, b: _Term, result: Labels, summed: Labels, dtype: DType) -> Any:
@@ -193,6 +216,36 @@ def _check_depths(a: Any, b: Any, in_a: int, in_b: int) -> None:
         )
 
 
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    if (arrays := _operands((a, b))) is None:
+        return NotImplemented
+    if not np.iterable(axes):
+        if axes < 0:
+            raise ValueError(f"axes={axes} must be 0 or more, or a pair of lists of axes")
+        axes = range(-axes, 0), range(axes)
+    (a, b), rank = arrays, len(arrays[0].shape)
+    in_a, in_b = (normalize_axis_tuple(n, len(x.shape)) for n, x in zip(axes, arrays, strict=True))
+    if [a.shape[i] for i in in_a] != [b.shape[i] for i in in_b]:
+        raise ValueError(f"axes {in_a} of shape {a.shape} do not match {in_b} of shape {b.shape}")
+    left = list(range(rank))
+    right = [in_a[in_b.index(i)] if i in in_b else rank + i for i in range(len(b.shape))]
+    result = [label for label in left + right if label not in in_a]
+    return _contract(_Term(a, left), _Term(b, right), result)
+
+
+def dot(a: Any, b: Any, out: Any = None) -> Any:
+    if (arrays := _operands((a, b))) is None:
+        return NotImplemented
+    a, b = arrays
+    if not a.shape or not b.shape:
+        return np.multiply(a, b, out=out)
+    if len(b.shape) <= 2 or len(a.shape) == 1:
+        return matmul(a, b, out=out)
+    if out is not None:
+        raise TypeError("numpy.dot of quantized batches does not take out=; leave it out")
+    return tensordot(a, b, (-1, -2))
+
+
 def inner(a: Any, b: Any) -> Any:
     if (arrays := _operands((a, b))) is None:
         return NotImplemented
@@ -209,7 +262,11 @@ def vdot(a: Any, b: Any) -> Any:
         return NotImplemented
     a, b = arrays
     if a.shape != b.shape:
-        return inner(np.ravel(a), np.ravel(b))
+        if a.size != b.size:
+            raise ValueError(f"vdot needs operands of one size, not shapes {a.shape} and {b.shape}")
+        # Splitting the axes of the flatter one, or reshaping a dense one, costs the least.
+        a, b = sorted((a, b), key=lambda x: (bool(parts_of(x)), len(x.shape)))
+        a = a.reshape(b.shape)
     labels = list(range(len(a.shape)))
     return _contract(_Term(a, labels), _Term(b, labels), [])
 

@@ -11,6 +11,7 @@ import numpy as np
 from .. import backends
 from .._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType
 from .._ops.inputs import check_same_device, is_torch_tensor, real_array
+from .._ops.matmul import promote
 from .._ops.operand import Quantized, backend_of, parts_of
 from .torch_tensors import as_tensor
 
@@ -26,12 +27,24 @@ _WIDER_FOR_BFLOAT16 = {
     np.percentile: FLOAT32,
     np.quantile: FLOAT32,
 }
-_ACCUMULATIONS = (
-    "average cumprod cumsum cumulative_prod cumulative_sum mean median nancumprod nancumsum "
-    "nanmean nanmedian nanpercentile nanprod nanquantile nanstd nansum nanvar percentile prod ptp "
-    "quantile std sum trace var"
+
+
+def _functions(names: str) -> set[Any]:
+    """Those that this version of NumPy has."""
+    return {getattr(np, name) for name in names.split() if hasattr(np, name)}
+
+
+_ORDER_STATISTICS = _functions("median nanmedian nanpercentile nanquantile percentile ptp quantile")
+ACCUMULATING = {*_NORMS, *_ORDER_STATISTICS, np.linalg.trace} | _functions(
+    "average cumprod cumsum cumulative_prod cumulative_sum mean nancumprod nancumsum nanmean "
+    "nanprod nanstd nansum nanvar prod std sum trace var"
 )
-ACCUMULATING = {*_NORMS, *(getattr(np, n) for n in _ACCUMULATIONS.split() if hasattr(np, n))}
+_ARITHMETIC = {getattr(np.linalg, name) for name in np.linalg.__all__} | _functions(
+    "allclose angle around clip convolve corrcoef correlate cov cross diff dot ediff1d einsum fix "
+    "gradient i0 inner interp isclose kron outer polyval round sinc tensordot trapezoid unwrap vdot"
+)
+_ARITHMETIC -= {np.linalg.diagonal}
+_OF_THE_TYPE = np.nextafter, np.spacing  # whose answers are about the dtype itself
 _NESTS = list, tuple, deque
 
 
@@ -43,6 +56,15 @@ def decoding_type(wanted: Any, default: DType) -> DType:
     return FLOAT32 if wanted.kind in "fc" and wanted.itemsize >= 4 else default
 
 
+def is_arithmetic(function: Any) -> bool:
+    """Whether a function computes new values, rather than moving, choosing or comparing them."""
+    if not isinstance(function, np.ufunc):
+        return function in _ARITHMETIC
+    floats = "f" * function.nin + "->f"
+    gives_floats = any(types.startswith((floats, "fi->f")) for types in function.types)
+    return gives_floats and function not in _OF_THE_TYPE
+
+
 def _quantized_in(values: Any) -> Iterator[Quantized]:
     for value in values:
         if isinstance(value, Quantized):
@@ -52,9 +74,16 @@ def _quantized_in(values: Any) -> Iterator[Quantized]:
 
 
 def on_decoded(
-    function: Any, args: tuple[Any, ...], options: dict[str, Any], wanted: Any = None
+    function: Any,
+    args: tuple[Any, ...],
+    options: dict[str, Any],
+    wanted: Any = None,
+    computes: bool = False,
 ) -> Any:
-    """Call `function` with each quantized array decoded, in lists too, for any `wanted` type."""
+    """Call `function` with each quantized array decoded, in lists too, for any `wanted` type.
+
+    If it `computes`, 16-bit values are widened: NumPy would sum a bfloat16 result in bfloat16.
+    """
     out = options.get("out")
     outs = out if isinstance(out, tuple) else (out,)
     if any(isinstance(array, Quantized) for array in outs):
@@ -74,6 +103,8 @@ def on_decoded(
         elif parts_of(value):
             dtype = value.dtype if wanted is None else decoding_type(wanted, value.dtype)
             value = value.dequantize(dtype=dtype)
+            if computes and wanted is None:
+                value = value.astype(FLOAT32, copy=False)
         if isinstance(value, np.ndarray) or backends.is_device_array(value):
             check_same_device(backend, backends.for_array(value), "the operands")
         return value
@@ -86,36 +117,43 @@ def on_decoded(
 
 
 def accumulated(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """A reduction or scan of `args[0]`, in float32 or wider and rounded once to NumPy's type."""
-    out, asked = options.get("out"), options.get("dtype")
+    """A reduction or scan of `args[0]`, summed in float64 and rounded once to NumPy's type."""
+    out = options.get("out")
     out = out[0] if isinstance(out, tuple) else out
     if isinstance(out, Quantized):
         raise TypeError(IMMUTABLE)
-    final = getattr(args[0], "dtype", None)
-    if asked is not None or out is not None:
-        final = getattr(out, "dtype", None) if asked is None else np.dtype(asked)
-    elif final == BFLOAT16 and function in _WIDER_FOR_BFLOAT16:
-        final = _WIDER_FOR_BFLOAT16[function]
-    elif (weights := options.get("weights")) is not None and final in _NARROW:
-        weights = weights if hasattr(weights, "dtype") else np.asarray(weights)
-        final = final if weights.dtype == final else FLOAT32
-    if not parts_of(args[0]) or final not in _NARROW:
-        return on_decoded(function, args, options, final if parts_of(args[0]) else None)
+    if not parts_of(args[0]):
+        return on_decoded(function, args, options, computes=True)
+    final = _final_type(function, args[0].dtype, options, out)
+    if final not in (*_NARROW, FLOAT32):
+        return on_decoded(function, args, options, final)
+    working = FLOAT32 if function in _ORDER_STATISTICS else FLOAT64
 
     def rounded(*dense: Any, **named: Any) -> Any:
         result = function(*dense, **named)
         if out is None:
-            return _narrowed(result, final)
+            return _narrowed(result, working, final)
         if result.shape != out.shape:
             raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
         out[...] = result
         return out
 
     rest = {key: value for key, value in options.items() if key not in ("dtype", "out")}
-    return on_decoded(rounded, args, rest, FLOAT32)
+    return on_decoded(rounded, args, rest, working)
 
 
-def _narrowed(result: Any, dtype: DType) -> Array:
+def _final_type(function: Any, own: DType, options: dict[str, Any], out: Any) -> DType:
+    if (asked := options.get("dtype")) is not None or out is not None:
+        return np.dtype(getattr(out, "dtype", own) if asked is None else asked)
+    if own == BFLOAT16 and function in _WIDER_FOR_BFLOAT16:
+        return _WIDER_FOR_BFLOAT16[function]
+    other: Any = options.get("weights") if function is np.average else options.get("mean")
+    if isinstance(other, list | tuple) or is_torch_tensor(other):
+        other = real_array(other, "weights")
+    return promote(own, other.dtype) if hasattr(other, "dtype") else own
+
+
+def _narrowed(result: Any, working: DType, final: DType) -> Array:
     if isinstance(result, tuple):
-        return tuple(_narrowed(item, dtype) for item in result)
-    return result.astype(dtype) if result.dtype == FLOAT32 else result
+        return tuple(_narrowed(item, working, final) for item in result)
+    return result.astype(final) if result.dtype == working else result

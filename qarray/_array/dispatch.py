@@ -12,8 +12,8 @@ import numpy as np
 from .._ops.inputs import is_torch_tensor
 from .._ops.operand import Quantized, parts_of
 from . import contractions, structure
-from .decoding import ACCUMULATING, IMMUTABLE, accumulated, on_decoded
-from .products import dot, matmul, tensordot
+from .decoding import ACCUMULATING, IMMUTABLE, accumulated, is_arithmetic, on_decoded
+from .products import matmul
 from .reductions import IN_PIECES, in_pieces
 from .torch_tensors import as_tensor
 
@@ -50,7 +50,8 @@ class Dispatching(Quantized):
             return result
         if method in ("reduce", "accumulate", "reduceat") and "ff->f" in ufunc.types:
             return accumulated(getattr(ufunc, method), inputs, options)
-        return on_decoded(getattr(ufunc, method), inputs, options, options.get("dtype"))
+        computes = is_arithmetic(ufunc) and "signature" not in options
+        return on_decoded(getattr(ufunc, method), inputs, options, options.get("dtype"), computes)
 
 
 def _result_type(*arrays_and_dtypes: Any) -> Any:
@@ -85,8 +86,8 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     np.may_share_memory: _on_words(np.may_share_memory),
     np.astype: lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
     np.linalg.matmul: lambda x1, x2: matmul(x1, x2),
-    np.dot: dot,
-    **dict.fromkeys([np.tensordot, np.linalg.tensordot], tensordot),
+    np.dot: contractions.dot,
+    **dict.fromkeys([np.tensordot, np.linalg.tensordot], contractions.tensordot),
     np.einsum: contractions.einsum,
     np.inner: contractions.inner,
     np.vdot: contractions.vdot,
@@ -147,5 +148,5 @@ def array_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         if result is NotImplemented and function in ACCUMULATING:
             return accumulated(function, (array,), named)
     if result is NotImplemented:
-        return on_decoded(function, args, kwargs, named.get("dtype"))
+        return on_decoded(function, args, kwargs, named.get("dtype"), is_arithmetic(function))
     return result

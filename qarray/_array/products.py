@@ -1,12 +1,10 @@
-"""`matmul`, and the NumPy functions that reduce to it."""
+"""`matmul`."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import backends
 from .._common import Array
@@ -75,44 +73,3 @@ def _of_cuda_tensors(a: Any, b: Any, dtype: Any, out: Any, indices: Any) -> Any:
         options = {"dtype": dtype, "out": array(out, "out"), "indices": array(indices, "indices")}
         result = matmul(array(a, "a"), array(b, "b"), **options)
         return as_tensor(result, tensors[0]) if out is None else out
-
-
-def _operand(value: Any, argument: str) -> Any:
-    return value if isinstance(value, Quantized) else real_array(value, argument)
-
-
-def dot(a: Any, b: Any, out: Any = None) -> Any:
-    left, right = _operand(a, "a"), _operand(b, "b")
-    if not left.shape or not right.shape:
-        return np.multiply(left, right, out=out)
-    if len(right.shape) <= 2 or len(left.shape) == 1:
-        return matmul(left, right, out=out)
-    if out is not None:
-        raise TypeError("numpy.dot of quantized batches does not take out=; leave it out")
-    return tensordot(left, right, (-1, -2))
-
-
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    a, b = _operand(a, "a"), _operand(b, "b")
-    if not all(hasattr(operand, "reshape") for operand in (a, b)):
-        raise TypeError("a PreshuffledMatrix only multiplies; use @, or call unshuffle()")
-    if not np.iterable(axes):
-        if axes < 0:
-            raise ValueError(f"axes={axes} must be 0 or more, or a pair of lists of axes")
-        axes = range(-axes, 0), range(axes)
-    in_a, in_b = (normalize_axis_tuple(n, x.ndim) for n, x in zip(axes, (a, b), strict=True))
-    if [a.shape[i] for i in in_a] != [b.shape[i] for i in in_b]:
-        raise ValueError(f"axes {in_a} of shape {a.shape} do not match {in_b} of shape {b.shape}")
-    # Summing in the quantized operand's own order keeps its blocks and words whole.
-    leads = isinstance(b, Quantized)
-    pairs = sorted(zip(in_a, in_b, strict=True), key=lambda pair: pair[leads])
-
-    def as_matrix(x: Any, summed: list[int]) -> tuple[Any, list[int]]:
-        kept = [i for i in range(x.ndim) if i not in summed]
-        sizes = [x.shape[i] for i in kept]
-        depth = math.prod(x.shape[i] for i in summed)
-        return x.transpose([*kept, *summed]).reshape(math.prod(sizes), depth), sizes
-
-    left, rows = as_matrix(a, [pair[0] for pair in pairs])
-    right, columns = as_matrix(b, [pair[1] for pair in pairs])
-    return matmul(left, right.T).reshape([*rows, *columns])

@@ -24,6 +24,7 @@ from ..backends.protocol import (
     described,
     length_class,
 )
+from .deep_matmul import multiply_in_pieces, piece_depth
 from .indexing import in_bounds, index_array
 from .inputs import check_out, check_same_device, output_dtype
 from .operand import Oriented, backend_of
@@ -35,13 +36,15 @@ View = Callable[[Any], Any]
 
 def matmul(left: Any, right: Any, dtype: Any, out: Array | None, indices: Any) -> Any:
     """`left @ right[indices]`, or with no indices. Each is `Parts`, `Oriented` or dense."""
-    chosen = None
     if indices is not None:
         indices = _checked_indices(backend_of(right), indices, right.shape)
-        chosen = indices.shape
     if out is not None:
         return _multiply_into(left, right, dtype, out, indices)
-    dtype = dtype if dtype is None else output_dtype(dtype)
+    return _multiply(left, right, dtype if dtype is None else output_dtype(dtype), indices)
+
+
+def _multiply(left: Any, right: Any, dtype: DType | None, indices: Array | None) -> Any:
+    chosen = None if indices is None else indices.shape
     key = ("matmul", _key(left), _key(right), dtype, chosen, True)
     return planned(key, _plan, left, right, dtype, chosen, True)(left, right, indices)
 
@@ -193,6 +196,10 @@ def _plan(
     if 0 in (*left.shape, *right.shape, *shape):
         return _call(allocate, [[], [], []], False, partial(_fill_with_zeros, backend))
 
+    if step := piece_depth(left, right):
+        wide = FLOAT64 if FLOAT64 in (promoted, dtype) else FLOAT32
+        deep = partial(multiply_in_pieces, backend, _multiply, step, wide)
+        return _call(allocate, [[], [], []], False, lambda a, b, out, i=None: deep(a, b, i, out))
     family = _family(left, right) if chosen is None else None
     known: list[Any] = planned(("lengths", family, dtype), list) if family else []
     if known:

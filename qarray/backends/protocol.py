@@ -64,6 +64,10 @@ class Shuffled(ABC):
     def matrix_at(self, index: Shape) -> Shuffled:
         """One matrix of a stack."""
 
+    @abstractmethod
+    def columns(self, start: int, stop: int) -> Shuffled:
+        """Part of K. It starts on a multiple of 128, and on a block's edge unless blocks span K."""
+
 
 class Unshuffled(Shuffled):
     """Weights for which a back end has no better arrangement."""
@@ -77,6 +81,9 @@ class Unshuffled(Shuffled):
 
     def matrix_at(self, index: Shape) -> Shuffled:
         return Unshuffled(self.backend, matrix_at(self.backend, self.parts, index))
+
+    def columns(self, start: int, stop: int) -> Shuffled:
+        return Unshuffled(self.backend, self.parts.window(self.parts.ndim - 1, start, stop))
 
 
 def described(operand: Array | Parts | Shuffled) -> Any:

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import qarray as qa
+
 from ..support.helpers import BFLOAT16, assert_same_bits, normal
 from ..support.structure import on_reference  # noqa: F401
 from ..support.targets import REFERENCE, exact
@@ -77,3 +79,18 @@ def test_comparisons_still_see_the_arrays_own_type(dtype):
     q = positive(dtype)[:8]
     assert np.array_equal(q, q.dequantize())
     assert_same_bits(q.max(), q.dequantize().max())
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+def test_arithmetic_takes_the_narrow_values_and_gives_float32(dtype):
+    w = (normal(576, 576) * 0.05).astype(dtype)
+    q = qa.quantize(w, "nvfp4")
+    values, wide = q.dequantize().astype(np.float32), w.astype(np.float32)
+    assert ((q - w) ** 2).mean() == pytest.approx(np.mean((values - wide) ** 2, dtype=float))
+    for function in (
+        lambda a: w - a, lambda a: a * 3, lambda a: a**2, abs, np.exp, np.diff,
+        lambda a: np.clip(a, -0.03, 0.03), lambda a: np.subtract.outer(a[0], w[0]),
+    ):  # fmt: skip
+        assert_same_bits(function(q), function(values))
+    assert_same_bits(np.subtract(q, w, out=np.empty_like(w)), (values - wide).astype(dtype))
+    assert np.where(w > 0, q, w).dtype == dtype  # which only chooses

@@ -91,3 +91,13 @@ def test_the_variance_does_not_cancel_and_fills_out(monkeypatch):
 def test_memory_is_bounded_however_large_the_result(call):
     q = np.broadcast_to(qa.quantize(normal(4096), "q8_0"), (2, 1200, 4096))
     assert extra_bytes(lambda: call(q)) < 32 * MIB
+
+
+@pytest.mark.parametrize("rows", [2**10, 2**17, 2**20])
+def test_reductions_sum_in_float64_at_every_size(rows):
+    q = qa.quantize(np.full((rows, 2), 0.1, np.float32), "int8_tensor")
+    total = rows * float(q[0, 0])
+    for got in q.sum(0), np.nansum(q, 0), np.add.reduce(q), np.cumsum(q, 0)[-1], q.mean(0) * rows:
+        assert got.dtype == np.float32
+        np.testing.assert_allclose(got, total, rtol=2**-23)
+    np.testing.assert_allclose(np.linalg.norm(q, axis=0), total / rows**0.5, rtol=2**-23)

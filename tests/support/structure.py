@@ -29,7 +29,10 @@ def quantized_arrays(draw):
         shape[draw(st.integers(0, len(shape) - 1))] = draw(long)
     scheme, axis = draw(schemes()), draw(st.integers(-1, max(len(shape) - 1, 0)))
     x = values_for(scheme, shape, draw(seeds)).astype(draw(st.sampled_from(["f4", "f2"])))
-    return quietly(REFERENCE.quantize, x, scheme, axis=axis)
+    q = quietly(REFERENCE.quantize, x, scheme, axis=axis)
+    if len(shape) < 3 and draw(st.integers(0, 3)) == 3:  # with an axis of stride 0
+        return np.broadcast_to(q, (2, *shape))
+    return q
 
 
 def assert_well_formed(q):

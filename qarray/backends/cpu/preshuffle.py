@@ -88,7 +88,7 @@ class Panels(Shuffled):
         def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
             if is_shuffled(block):
                 return block, lambda grid: _to_panels(isa, grid, grid.shape[-1])
-            return block, np.copy
+            return block, lambda grid: grid.copy(order="C")
 
         panels = plain.rearranged(plain.shape, plain.axis, words, regrid)
         return cls(backend, isa, source.layout, panels)
@@ -96,6 +96,21 @@ class Panels(Shuffled):
     def matrix_at(self, index: Shape) -> Panels:
         parts = matrix_at(self.backend, self.parts, index)
         return Panels(self.backend, self.isa, matrix_layout(self.layout), parts)
+
+    def columns(self, start: int, stop: int) -> Panels:
+        parts, shape = self.parts, (*self.shape[:-1], stop - start)
+
+        def cut(array: Array, edge: int, items: int) -> Array:
+            """Where each `edge` columns take so many `items`."""
+            return array[..., start // edge * items : ceil_div(stop, edge) * items]
+
+        def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+            items = self.isa.panel_width if is_shuffled(block) else 1
+            return block, lambda grid: cut(grid, block[-1], items)
+
+        words = cut(parts.words, STEP, parts.element.bits * self.isa.panel_width)
+        panels = parts.rearranged(shape, parts.axis, words, regrid)
+        return Panels(self.backend, self.isa, self.layout._replace(shape=shape), panels)
 
     def lines_at(self, rows: Array) -> Parts:
         """Some rows of a matrix, plain and packed along K. No other row is read."""

@@ -120,6 +120,27 @@ class Tiled(Shuffled):
     def matrix_at(self, index: tuple[int, ...]) -> Shuffled:
         return self
 
+    def columns(self, start: int, stop: int) -> Shuffled:
+        """A copy, since a band's tiles lie together."""
+        other, outer = copy.copy(self), _edge(self.layout, self.global_shape)
+        other.shape = shape = self.shape[0], stop - start
+        other.layout = self.layout._replace(shape=shape)
+        vars(other).pop("kind", None)
+        other.depth_tiles = ceil_div(shape[1], TILE_K)
+        other.scale_rows = ceil_div(other.depth_tiles * TILE_K, self.edge)
+
+        def cut(array: Array | None, edge: int, count: int) -> Array | None:
+            if array is None or not array.ndim:
+                return array
+            return codec.copied(self.gpu, array[:, start // edge :][:, :count], array.dtype)
+
+        other._hold(
+            cut(self.words, TILE_K, other.depth_tiles),
+            *(cut(grid, self.edge, other.scale_rows) for grid in self.arrays[1:3]),
+            *(cut(grid, outer, ceil_div(shape[1], outer)) for grid in self.arrays[3:]),
+        )
+        return other
+
     def plain(self) -> Parts:
         with self.gpu.active():
             return self.untiled(self.gpu)
