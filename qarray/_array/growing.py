@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,7 +30,7 @@ class GrowingArray:
     """A quantized array that grows along one axis, such as a cache of keys or values.
 
     `array` has the bits of quantizing all that was appended at once, and `len` counts the
-    positions along that axis.
+    positions along that axis. Threads may append at once, and each append stays whole.
 
     Parameters
     ----------
@@ -58,6 +59,7 @@ class GrowingArray:
 
     __slots__ = (
         "_along", "_backend", "_fixed", "_length", "_options", "_quantize", "_room", "_view",
+        "_writing",
     )  # fmt: skip
 
     @keeps_subnormals
@@ -71,6 +73,13 @@ class GrowingArray:
         device: str = "cpu",
         **options: Any,
     ) -> None:
+        nothing = self._configure(scheme, shape, along, dtype, device, options)
+        self._room: Parts = self._quantize(nothing)
+
+    def _configure(
+        self, scheme: Any, shape: Any, along: Any, dtype: Any, device: Any, options: dict[str, Any]
+    ) -> Array:
+        """Check and keep the arguments. Returns dense values of length 0."""
         for name, default in _WHOLE_ONLY.items():
             if (value := options.pop(name, default)) is not default and str(value) != default:
                 raise ValueError(
@@ -107,7 +116,8 @@ class GrowingArray:
         )
         self._length = 0
         self._view: QuantizedArray | None = None
-        self._room: Parts = self._quantize(self._backend.empty(shape, dtype))
+        self._writing = threading.Lock()
+        return self._backend.empty(shape, dtype)
 
     @property
     def shape(self) -> Shape:
@@ -148,16 +158,16 @@ class GrowingArray:
 
     def _extend(self, new: Parts) -> None:
         """Write beyond every view, and only then count what was written."""
-        start, along = self._length, self._along
-        stop = start + new.layout.shape[along]
-        with self._backend.active():
+        with self._writing, self._backend.active():
+            start, along = self._length, self._along
+            stop = start + new.layout.shape[along]
             if stop > self._room.layout.shape[along]:
                 room = self._allocated(max(stop, 2 * start, LEAST_ROOM))
                 _write(room, along, 0, start, self._room.window(along, 0, start))
                 self._room, self._view = room, None
             if stop > start:
                 _write(self._room, along, start, stop, new)
-        self._length = stop
+            self._length = stop
 
     def _allocated(self, length: int) -> Parts:
         old = self._room
@@ -174,12 +184,12 @@ class GrowingArray:
     def __getstate__(self) -> tuple[Any, ...]:
         return self._room.scheme, self._along, self._options, self.array
 
+    @keeps_subnormals
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         scheme, along, options, array = state
         shape = _resized(array.shape, along, 0)
-        GrowingArray.__init__(
-            self, scheme, shape, along=along, dtype=array.dtype, device=array.device, **options
-        )
+        self._configure(scheme, shape, along, array.dtype, array.device, dict(options))
+        self._room = array._operand.window(along, 0, 0)
         self._extend(array._operand)
 
     def __repr__(self) -> str:

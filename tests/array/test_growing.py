@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -162,3 +163,18 @@ def test_a_copy_grows_on_its_own(clone):
 def test_a_refusal_gives_its_reason(scheme, shape, options, error, message):
     with pytest.raises(error, match=message):
         qa.GrowingArray(scheme, shape, **options)
+
+
+def test_appends_from_threads_are_all_kept_whole():
+    cache = qa.GrowingArray("int8_row", (0, 512))
+
+    def work(value):
+        for _ in range(100):
+            cache.append(np.full((16, 512), 127 * value, np.float32))
+            assert len(cache.array) % 16 == 0
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(1, 5)))
+    appends = cache.array.dequantize().reshape(400, -1) / 127
+    assert (appends == appends[:, :1]).all()
+    assert np.bincount(appends[:, 0].astype(int)).tolist() == [0, 100, 100, 100, 100]
