@@ -1,14 +1,18 @@
 """`qarray.testing` passes what is right, and says what is wrong with the rest."""
 
+import re
 import subprocess
 import sys
+from contextlib import nullcontext
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import qarray as qa
-from qarray.testing import assert_product, diff, hard_inputs
+from qarray.interop.cublas import swizzle, unswizzle
+from qarray.testing import Diff, assert_product, assert_quantized, diff, hard_inputs
 
 from .support.helpers import BFLOAT16, every_preset, normal, varied
 from .support.structure import on_reference  # noqa: F401
@@ -137,10 +141,89 @@ def test_diff_sees_global_terms_and_refuses_unlike_arrays():
         bool(d)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_assert_quantized_excuses_ties_and_nothing_else(axis):
+    x = hard_inputs((64, 64), "nvfp4")["ties"]
+    x = x if axis else x.T
+    q = qa.quantize(x, "nvfp4", axis=axis)
+    terms = {"scales": q.scales, "global_scale": q.global_scale, "axis": axis}
+    away = qa.quantize(x * 1.0001, "nvfp4", **terms)
+    assert isinstance(found := diff(q, away, x), Diff)
+    assert found.ties > 100
+    assert_quantized(away, x)
+    for codes, fault in [
+        (q.codes() ^ (x == x.max()), {}),
+        (q.codes(), {"global_scale": 1 / q.global_scale}),
+        (q.codes(), {"scales": q.scales / 2, "global_scale": q.global_scale * 2}),
+    ]:
+        with pytest.raises(AssertionError, match="is not x quantized"):
+            assert_quantized(qa.from_codes(codes, scheme="nvfp4", **terms | fault), x)
+
+
+def test_assert_quantized_takes_the_options_of_quantize():
+    x = normal(4, 64)
+    assert_quantized(q := qa.quantize(x, "mxfp4", method="ceil"), x, method="ceil")
+    with pytest.raises(AssertionError, match="scales differ"):
+        assert_quantized(q, x)
+    with pytest.raises(TypeError, match="q must be a QuantizedArray"):
+        assert_quantized(x, x)
+
+
+@pytest.mark.parametrize("fault", [None, "quantizer", "matmul"])
+def test_the_documented_recipe_catches_a_reciprocal_global_scale(fault):
+    pytest.importorskip("torch")
+    from qarray.interop.torch import from_torch, to_torch
+
+    def my_matmul(*parts):
+        a, b = (
+            from_torch(data, scales, "nvfp4", global_scale=outer, swizzle=True)
+            for data, scales, outer in (parts[:3], parts[3:])
+        )
+        return a @ b / b.global_scale**2 if fault == "matmul" else a @ b
+
+    def my_quantizer(x):
+        data, scales, outer = to_torch(qa.quantize(x, "nvfp4"))
+        return data, scales, 1 / outer if fault == "quantizer" else outer
+
+    page = (Path(__file__).parents[1] / "docs" / "testing.md").read_text(encoding="utf-8")
+    recipe = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    with pytest.raises(AssertionError) if fault else nullcontext():
+        exec(recipe, {"my_matmul": my_matmul, "my_quantizer": my_quantizer})
+
+
+@pytest.mark.parametrize("preset", ["nvfp4", "nvfp4@16x16", "mxfp8"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_documented_operands_work_for_either_axis(preset, axis):
+    q = qa.quantize(varied(150, 96) if axis else varied(150, 96).T, preset, axis=axis)
+    rows, terms = q if axis else q.T, {"axis": axis, "global_scale": q.global_scale}
+    packed = np.moveaxis(q.words, q.axis, -1).view(np.uint8)
+    assert packed[5, 0] & 15 == rows.codes()[5, 0] & 15
+    assert diff(q, qa.from_words(q.words, q.scales, preset, shape=q.shape, **terms)).equal
+    assert diff(q, qa.from_codes(q.codes(), q.scales, preset, **terms)).equal
+    with pytest.raises(TypeError, match=r"view the bits as ml_dtypes\.") as refusal:
+        qa.from_codes(q.codes(), q.scale_bits, preset, **terms)
+    dtype = getattr(ml_dtypes, re.search(r"ml_dtypes\.(\w+)", str(refusal.value))[1])
+    assert diff(q, qa.from_codes(q.codes(), q.scale_bits.view(dtype), preset, **terms)).equal
+
+    by_row = rows.scale_bits.repeat(rows.block_shape[0], 0)[:150]
+    assert np.array_equal(unswizzle(swizzle(q), by_row.shape), by_row)
+    pytest.importorskip("torch")
+    from qarray.interop.torch import from_torch, to_torch
+
+    data, scales, outer = to_torch(q, swizzle=True)
+    assert bytes(scales.untyped_storage()) == swizzle(by_row).tobytes()
+    assert diff(q, from_torch(data, scales, preset, global_scale=outer, swizzle=True)).equal
+    if preset == "nvfp4@16x16":
+        scales[16] = scales[0].float() / 2  # of the second row
+        with pytest.raises(ValueError, match="must repeat one scale"):
+            from_torch(data, scales, preset, global_scale=outer, swizzle=True)
+
+
 @every_preset
-def test_a_preset_takes_all_its_hard_inputs(preset):
-    for name, x in hard_inputs((3, 300), preset).items():
-        assert (x.dtype, x.shape) == (np.float32, (3, 300)), name
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_preset_takes_all_its_hard_inputs(preset, dtype):
+    for name, x in hard_inputs((3, 300), preset, dtype=dtype).items():
+        assert (x.dtype, x.shape) == (dtype, (3, 300)), name
         assert np.isfinite(qa.quantize(x, preset, method="peak").dequantize()).all(), name
 
 

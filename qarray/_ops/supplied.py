@@ -128,9 +128,10 @@ def stored_bits(
             given = _finite_float32(given, argument).clip(least, stored.integers[-1])
         return _stored_integers(given, stored, argument, exact)
     if _looks_like_bits(given, stored):
+        dtype = f"{stored.dtype.__module__}.{stored.dtype.__name__}".removeprefix("numpy.")
         raise TypeError(
             f"{argument} is {given.dtype}, like the bit patterns of scale_bits, but is read as "
-            f"numbers; pass q.{argument}, view the bits as {stored.name}, or cast numbers to float"
+            f"numbers; pass q.{argument}, view the bits as {dtype}, or cast numbers to float"
         )
     values = _finite_float32(given, argument)
     if stored.exponent_only:

@@ -1,4 +1,4 @@
-"""`diff`: where two quantized arrays differ, and whether it matters."""
+"""`diff` and `assert_quantized`: where two quantized arrays differ, and whether it matters."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._array import QuantizedArray
+from .._array import QuantizedArray, quantize
 from .._common import FLOAT32, Array
 from .._display import brief_name
 from .._float_mode import keeps_subnormals
@@ -26,7 +26,19 @@ _TIE_WIDTH = 2.0**-21
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Diff:
-    """What `diff` found. It prints as a summary, with the first few differences of each kind."""
+    """What `diff` found. It prints as a summary, with the first few differences of each kind.
+
+    Attributes
+    ----------
+    codes, scales, global_scales
+        How many values, blocks and global blocks differ. A zero point or an offset counts with
+        its scale.
+    ties
+        How many of those codes have `x` halfway between them, or None without `x`.
+    where
+        An ``[n, ndim]`` array of the differing codes' indices for each cause: ``"scale"`` in a
+        block whose scaling differs, ``"same value"`` as for 0 and -0, ``"tie"`` and ``"other"``.
+    """
 
     codes: int
     scales: int
@@ -38,6 +50,7 @@ class Diff:
 
     @property
     def equal(self) -> bool:
+        """Whether every bit agrees."""
         return not (self.codes or self.scales or self.global_scales)
 
     def __bool__(self) -> bool:
@@ -59,16 +72,7 @@ def diff(q1: QuantizedArray, q2: QuantizedArray, x: Any = None) -> Diff:
     Parameters
     ----------
     x
-        What both were quantized from. It tells ties from mistakes.
-
-    Returns
-    -------
-    An object that prints as a report. `equal` is whether every bit agrees. `codes` counts the
-    values whose codes differ, `scales` the blocks whose scale, zero point or offset does, and
-    `global_scales` the global blocks. With `x`, `ties` counts those of the codes where `x` lies
-    halfway between the two, to float32's rounding. `where` has an ``[n, ndim]`` array of the
-    differing codes' indices for each cause: ``"scale"`` in a block whose scaling differs,
-    ``"same value"`` as for 0 and -0, ``"tie"`` and ``"other"``.
+        What both were quantized from. It tells ties from mistakes, to float32's rounding.
 
     Examples
     --------
@@ -111,6 +115,36 @@ def diff(q1: QuantizedArray, q2: QuantizedArray, x: Any = None) -> Diff:
     return Diff(*counts, ties, where, summary, [rows for rows in tables if len(rows) > 1])
 
 
+def assert_quantized(q: QuantizedArray, x: Any, **options: Any) -> None:
+    """Raise an AssertionError unless `q` is ``qarray.quantize(x, q.scheme, **options)``.
+
+    Every scale, zero point, offset and global scale must have the same bits, and so must every
+    code but at a tie, where `x` lies halfway between two. `axis` defaults to `q`'s.
+
+    Examples
+    --------
+    >>> import qarray as qa
+    >>> x = [-8.0, 0.5, 2.2]
+    >>> assert_quantized(qa.from_codes([-8, 1, 2], 1.0, "q4_0"), x)  # we round 0.5 to 0
+    """
+    __tracebackhide__ = True  # pytest then points at the caller
+    _check_quantized("q", q)
+    x = host_array(x, "x")
+    if x.shape != q.shape:
+        raise AssertionError(f"q has shape {q.shape}, but x has shape {x.shape}")
+    found = diff(q, quantize(x, q.scheme, **{"axis": q.axis, **options}), x)
+    if found.codes != found.ties or found.scales or found.global_scales:
+        raise AssertionError(f"q, shown as q1, is not x quantized, shown as q2\n{found!r}")
+
+
+def _check_quantized(argument: str, q: Any) -> None:
+    if not isinstance(q, QuantizedArray):
+        raise TypeError(
+            f"{argument} must be a QuantizedArray, not {type(q).__name__}; wrap a kernel's "
+            "output with from_codes(), from_words() or qarray.interop.torch.from_torch()"
+        )
+
+
 def _comparable(q1: QuantizedArray, q2: QuantizedArray) -> tuple[Parts, Parts]:
     def form(parts: Parts) -> tuple[Any, ...]:
         blocks = [tuple(map(min, block, parts.shape)) for block in parts.layout.levels]
@@ -118,12 +152,8 @@ def _comparable(q1: QuantizedArray, q2: QuantizedArray) -> tuple[Parts, Parts]:
         outer = scheme.two_level, scheme.global_type
         return parts.element, scheme.scale, scheme.affine, outer, blocks
 
-    for name, q in ("q1", q1), ("q2", q2):
-        if not isinstance(q, QuantizedArray):
-            raise TypeError(
-                f"{name} must be a QuantizedArray, not {type(q).__name__}; wrap a kernel's "
-                "output with from_codes(), from_words() or qarray.interop.torch.from_torch()"
-            )
+    _check_quantized("q1", q1)
+    _check_quantized("q2", q2)
     first, second = on_host(q1)._operand, on_host(q2)._operand
     if q1.shape != q2.shape or form(first) != form(second):
         one, two = (

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from .._array.constructors import check_shape
-from .._common import FLOAT32, Array, as_integer
+from .._common import FLOAT32, KERNEL_DTYPES, Array, as_integer
 from .._float_mode import keeps_subnormals
 from .._parts import Layout
 from .._scheme import Scheme, as_scheme
 from .._scheme.blocks import spread
 from .._scheme.rules import GLOBAL_RANGES, make_rule
+from ._bounds import float_type
 
 
 @keeps_subnormals
-def hard_inputs(shape: Any, scheme: Scheme | str, seed: int = 0) -> dict[str, Array]:
-    """Finite float32 arrays by name, made for `scheme`'s blocks along the last axis.
+def hard_inputs(
+    shape: Any, scheme: Scheme | str, seed: int = 0, dtype: Any = "float32"
+) -> dict[str, Array]:
+    """Finite arrays by name, made for `scheme`'s blocks along the last axis.
+
+    `dtype` is float32, float16 or bfloat16. A tie that it cannot hold becomes a near one.
 
     ======================  ================================================================
     ``normal``              Gaussian values
     ``magnitudes``          Blocks of unlike sizes, so that another block's scale is wrong
     ``outliers``            One value in each block is hundreds of times the others
     ``ties``                Halfway between two codes, under the scales of ``method="peak"``
-    ``near_ties``           One float32 to either side of those
+    ``near_ties``           One step of `dtype` to either side of those
     ``scale_ties``          Peaks at and beside the points where a rounded scale changes
     ``equal_peaks``         Each block's peak comes with both signs, beside a -0.0
     ``zeros``               Nothing but zeros
@@ -47,9 +53,11 @@ def hard_inputs(shape: Any, scheme: Scheme | str, seed: int = 0) -> dict[str, Ar
         raise ValueError(f"shape={shape} must have at least one axis, and no size of 0")
     if as_integer(seed, "seed") < 0:
         raise ValueError(f"seed={seed} is negative; use 0 or more")
-    blocks = _Blocks(Layout.in_rows(scheme, shape, FLOAT32), np.random.default_rng(seed))
+    if (wanted := float_type(dtype)) is None or wanted not in KERNEL_DTYPES:
+        raise ValueError(f"dtype={dtype!r} must be 'float32', 'float16' or 'bfloat16'")
+    blocks = _Blocks(Layout.in_rows(scheme, shape, wanted), np.random.default_rng(seed))
     rng, normal, ties = blocks.rng, blocks.rng.standard_normal(shape), blocks.ties()
-    away = rng.choice(np.array([-np.inf, np.inf], FLOAT32), shape)
+    away = rng.choice(np.array([-np.inf, np.inf], wanted), shape)
     rest = np.where(blocks.position == 2, -0.0, blocks.under_peaks(1.0))
     found = {
         "normal": normal,
@@ -70,7 +78,7 @@ def hard_inputs(shape: Any, scheme: Scheme | str, seed: int = 0) -> dict[str, Ar
     }
     if blocks.layout.element.bottom >= 0 and not scheme.affine:
         found = {name: np.abs(x) for name, x in found.items() if name != "negative"}
-    return {name: np.array(x, FLOAT32) for name, x in found.items()}
+    return {name: np.array(x, wanted) for name, x in found.items()}
 
 
 class _Blocks:
@@ -78,7 +86,8 @@ class _Blocks:
 
     def __init__(self, layout: Layout, rng: np.random.Generator) -> None:
         self.layout, self.rng, self.grid = layout, rng, layout.grid
-        self.rule = make_rule(layout.scheme, "peak", FLOAT32, False, False)
+        self.rule = make_rule(layout.scheme, "peak", FLOAT32, False, True)
+        self.limits = ml_dtypes.finfo(layout.dtype)
         edges = tuple(map(min, layout.block_shape, layout.shape))
         within = np.ix_(*(np.arange(n) % edge for n, edge in zip(layout.shape, edges, strict=True)))
         self.position = np.ravel_multi_index(within, edges)
@@ -116,7 +125,7 @@ class _Blocks:
             scales = self.rule.global_top * 2.0**-8
         middles = self.rng.choice(middles, self.layout.shape)
         values = np.select([self.position == 0, self.position == 1], ends, middles)
-        return ((values - shift) * scales).astype(FLOAT32)
+        return ((values - shift) * scales).astype(self.layout.dtype)
 
     def scale_ties(self) -> Array:
         stored, rule = self.layout.scale_type, self.rule
@@ -127,7 +136,7 @@ class _Blocks:
         middle = below * 2**rule.exponent / rule.reach if stored.exponent_only else None
         middle = (below + above) / 2 if middle is None else middle
         scales = np.where(self.rng.random(self.grid) < 0.5, below, middle)
-        nudges = 1 + self.each(self.rng.integers(-1, 2, self.grid)) * 2.0**-23
+        nudges = 1 + self.each(self.rng.integers(-1, 2, self.grid)) * float(self.limits.eps)
         return self.under_peaks(self._peaks_for(self.each(scales) * nudges))
 
     def subnormal_scales(self) -> Array:
@@ -144,6 +153,5 @@ class _Blocks:
             scale *= GLOBAL_RANGES[scheme.global_type][1]
         # An affine block's span is twice its peak, and an offset is stored as a scale is.
         reach = self.rule.reach / 2 if scheme.affine else self.rule.reach
-        return min(
-            0.9 * scale * (min(reach / 2, 0.5) if scheme.affine == "offset" else reach), 1e30
-        )
+        held = 0.9 * scale * (min(reach / 2, 0.5) if scheme.affine == "offset" else reach)
+        return min(held, 1e30, float(self.limits.max) / 2)

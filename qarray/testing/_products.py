@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .._array import PreshuffledMatrix, QuantizedArray
 from .._common import Array, DType
 from .._float_mode import keeps_subnormals
 from .._ops.inputs import host_array, is_torch_tensor
+from ._bounds import Operand, Precision, bounds_of, float_type, half_step, part_of_product, within
 from ._exact import values_and_sizes
 
 _MOST_RUNS = 6  # of failing rows or columns that a message lists
@@ -20,12 +20,14 @@ _TILES = (16, 32, 64, 128, 256)  # along K, whose remainder a kernel may forget
 
 
 @keeps_subnormals
-def assert_product(got: Any, a: Any, b: Any, *, accumulate: Any = "float32") -> None:
+def assert_product(
+    got: Any, a: Any, b: Any, *, operands: Any = None, accumulate: Any = "float32"
+) -> None:
     """Raise an AssertionError unless `got` is ``a @ b``, but for rounding.
 
     Each output may be ``(K + 8) * u * sum(|a| * |b|)`` from the exact product of the dequantized
     operands, where ``u`` is 2^-24 for float32 sums, and is then rounded once to its own dtype.
-    That holds for any order of summing, so a failure is a fault and not bad luck.
+    The errors of each row, each column and the whole are also held to a bound that grows as √K.
 
     Parameters
     ----------
@@ -33,9 +35,16 @@ def assert_product(got: Any, a: Any, b: Any, *, accumulate: Any = "float32") -> 
         A NumPy, CuPy or torch array, in the dtype that the kernel wrote.
     a, b
         As for `qarray.matmul`, on any device. Weights of shape ``[N, K]`` go in as ``w.T``.
+    operands
+        The float type that the kernel rounds decoded operands to, or its number of significant
+        bits: ``"float16"`` for a W4A16 kernel. That rounding is allowed once.
     accumulate
-        The narrowest float type that the kernel rounds a term or a sum to, or its number of
-        significant bits. A narrower one than float32 widens the bound.
+        Likewise for the type that it sums in. That rounding is allowed K times.
+
+    Raises
+    ------
+    ValueError
+        If `got` passes, but so would zeros or half of the product, so that nothing was shown.
 
     Examples
     --------
@@ -50,51 +59,34 @@ def assert_product(got: Any, a: Any, b: Any, *, accumulate: Any = "float32") -> 
     columns  1 (1 of 2)
     """
     __tracebackhide__ = True  # pytest then points at the caller
-    unit, least = _precision(accumulate)
-    (left, left_sizes), (right, right_sizes) = values_and_sizes(a, "a"), values_and_sizes(b, "b")
+    sums = Precision.of(accumulate, "accumulate")
+    decoded = None if operands is None else Precision.of(operands, "operands")
+    left, right = Operand(*values_and_sizes(a, "a")), Operand(*values_and_sizes(b, "b"))
     with np.errstate(all="ignore"):
         try:
-            want = np.asarray(left @ right)
+            bounds = bounds_of(left, right, sums, decoded)
         except ValueError:
             raise ValueError(
-                f"a has shape {left.shape} and b has shape {right.shape}, which do not multiply; "
-                "pass weights of shape [N, K] as w.T"
+                f"a has shape {left.values.shape} and b has shape {right.values.shape}, which do "
+                "not multiply; pass weights of shape [N, K] as w.T"
             ) from None
-        found, dtype = _output(got)
+        (found, dtype), want, bound = _output(got), bounds.exact, bounds.most
         if found.shape != want.shape:
             raise AssertionError(f"got has shape {found.shape}, but a @ b has shape {want.shape}")
-        # Each term may also underflow, to zero on a GPU that flushes.
-        bound = (left.shape[-1] + 8) * (unit * (left_sizes @ right_sizes) + least)
-        wrong = ~_within(found, want, bound, dtype)
-        if wrong.any():
-            lines = [*_located(found, want, bound + _half_step(want, dtype), wrong, right.ndim > 1)]
+        if (wrong := bounds.wrong(found, dtype)).any():
+            broken = np.where(within(found, want, bound, dtype), bounds.usual, bound)
+            allowed = broken + half_step(want, dtype)
+            lines = [*_located(found, want, allowed, wrong, right.values.ndim > 1)]
             lines += _factor_hint(found, want, bound, dtype, {"a": a, "b": b})
-            lines += _tail_hint(found, want, bound, dtype, left, right)
+            lines += _tail_hint(found, want, bound, dtype, left.values, right.values)
             raise AssertionError("\n".join(lines))
-
-
-def _float_type(value: Any) -> DType | None:
-    """NumPy's type for a dtype of NumPy, ml_dtypes or torch, or its name."""
-    name = str(value).removeprefix("torch.")
-    try:
-        dtype = np.dtype(getattr(ml_dtypes, name, name) if type(value) is not type else value)
-        ml_dtypes.finfo(dtype)
-    except (TypeError, ValueError):
-        return None
-    return dtype
-
-
-def _precision(accumulate: Any) -> tuple[float, float]:
-    """The greatest relative error of one rounding, and the greatest absolute one near zero."""
-    if type(accumulate) is int and 0 < accumulate <= 53:
-        return 2.0**-accumulate, 2.0**-126
-    if (dtype := _float_type(accumulate)) is None:
-        raise ValueError(
-            f"accumulate={accumulate!r} must be a float type, such as 'float16', "
-            "or a number of significant bits from 1 to 53"
-        )
-    info = ml_dtypes.finfo(dtype)
-    return float(info.eps) / 2, max(float(info.smallest_subnormal) / 2, 2.0**-126)
+        if bounds.would_pass_a_wrong_answer(dtype):
+            raise ValueError(
+                f"with accumulate={accumulate!r}, operands={operands!r} and K = "
+                f"{left.values.shape[-1]}, rounding is as large as a @ b, so a wrong output would "
+                "pass too; test a smaller K, more outputs, or values that cancel less. A kernel "
+                "that sums in float32 needs only operands="
+            )
 
 
 def _output(got: Any) -> tuple[Array, DType | None]:
@@ -103,29 +95,7 @@ def _output(got: Any) -> tuple[Array, DType | None]:
         raise TypeError("got is quantized; pass the kernel's dense output first, then a and b")
     values = host_array(got, "got")
     dtype = got.dtype if is_torch_tensor(got) else values.dtype.newbyteorder("=")
-    return values.astype(np.float64), _float_type(dtype)
-
-
-def _half_step(values: Array, dtype: DType | None) -> Array:
-    """The most that rounding each value to `dtype` moves it."""
-    if dtype is None:
-        return np.zeros_like(values)
-    info = ml_dtypes.finfo(dtype)
-    exponents = np.frexp(np.maximum(np.abs(values), float(info.smallest_normal)))[1]
-    return np.ldexp(1.0, exponents - info.nmant - 2)
-
-
-def _within(found: Array, want: Array, bound: Array, dtype: DType | None) -> Array:
-    low, high = np.asarray(want - bound), np.asarray(want + bound)
-    if dtype is not None:  # rounding is monotonic, so it keeps a sum between the rounded ends
-        top = float(ml_dtypes.finfo(dtype).max)
-        low, high = (
-            np.where(np.isnan(rounded), end.clip(-top, top), rounded)  # FP8 with no infinity
-            for end in (low, high)
-            for rounded in [end.astype(dtype).astype(np.float64)]
-        )
-    # Whether infinities cancel to NaN depends on the order of the sum.
-    return np.where(np.isfinite(want), (low <= found) & (found <= high), ~np.isfinite(found))
+    return values.astype(np.float64), float_type(dtype)
 
 
 def _located(
@@ -162,7 +132,7 @@ def _factor_hint(
     slack = abs(factor) * (bound + 0.01 * np.abs(want))
     if want.size < 4 or not 1e-3 < abs(factor - 1) < np.inf:
         return
-    if not _within(found, factor * want, slack, dtype).all():
+    if not within(found, factor * want, slack, dtype).all():
         return
     if not factor:
         yield "hint     every output is zero"
@@ -190,7 +160,7 @@ def _tail_hint(
 ) -> Iterator[str]:
     depth = left.shape[-1]
     for count in sorted({1, *(depth % tile or tile for tile in _TILES)}):
-        tail = right[-count:] if right.ndim == 1 else right[..., -count:, :]
-        if count < depth and _within(found, want - left[..., -count:] @ tail, bound, dtype).all():
+        tail = part_of_product(left, right, slice(-count, None))
+        if count < depth and within(found, want - tail, bound, dtype).all():
             yield f"hint     every output is the sum without the last {count} of its {depth} terms"
             return

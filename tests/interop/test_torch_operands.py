@@ -127,7 +127,7 @@ def test_operands_that_do_not_fit_are_explained():
         to_torch(qa.quantize(varied(3, 64), "q4_1"))
     with pytest.raises(ValueError, match="pad it to an even length"):
         to_torch(qa.quantize(varied(3, 63), "mxfp4"))
-    with pytest.raises(ValueError, match="swizzle=True needs a matrix"):
+    with pytest.raises(ValueError, match="swizzling needs a matrix"):
         to_torch(qa.quantize(varied(64), "mxfp4"), swizzle=True)
 
 

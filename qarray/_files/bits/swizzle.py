@@ -24,6 +24,14 @@ def swizzled_shape(shape: Shape) -> Shape:
     return round_up(shape[0], TILE_ROWS), round_up(shape[1], TILE_COLUMNS)
 
 
+def check_matrices(shape: Shape, axis: int) -> None:
+    if len(shape) < 2 or axis < len(shape) - 2:
+        raise ValueError(
+            f"swizzling needs a matrix or a stack of them, but the shape is {shape}, packed "
+            f"along axis {axis}; use the plain scales"
+        )
+
+
 def _check_array(value: object, argument: str) -> None:
     if not (isinstance(value, np.ndarray) or is_device_array(value)):
         raise TypeError(

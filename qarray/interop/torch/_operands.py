@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..._array import QuantizedArray, from_codes
-from ..._common import FLOAT32, Array, Shape
+from ..._common import FLOAT32, Array
 from ..._display import short_name
 from ..._files.bits import swizzle as tiles
 from ..._float_mode import keeps_subnormals
@@ -18,7 +18,9 @@ from ..._ops.inputs import host_array
 from ..._ops.supplied import refuse
 from ..._parts import Layout
 from ..._scheme import Scheme, as_scheme, element_of
+from ..._scheme.blocks import spread
 from ..._scheme.elements import Element
+from .. import cublas
 
 _TORCH_NAMES = {
     "e2m1": "float4_e2m1fn_x2",
@@ -52,12 +54,15 @@ def _check_symmetric(scheme: Scheme, instead: str) -> None:
 
 
 def _tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
-    """On the same memory, unless that is a file's, or torch cannot express its strides."""
+    """On the same memory, unless that is a file's, or its strides are negative or zero."""
     array = array.view(f"i{array.itemsize}")
     owner = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
-    if min(array.strides, default=0) < 0 or isinstance(owner.base, memoryview):
+    repeated = any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
+    if repeated:  # a kernel reads memory, and would not repeat it
+        array = array.copy(order="C")
+    elif min(array.strides, default=0) < 0 or isinstance(owner.base, memoryview):
         array = array.copy(order="K")
     if not isinstance(array, np.ndarray):
         return torch.from_dlpack(array).view(dtype)
@@ -79,6 +84,7 @@ def to_torch(
         operand must be.
     swizzle
         Give each matrix's scales flat, in cuBLAS's tiles. They are the same for `q` and ``q.mT``.
+        cuBLAS reads a scale for each row, so that of a 16 × 16 block is repeated.
 
     Returns
     -------
@@ -113,30 +119,13 @@ def to_torch(
         else:
             codes = backend.codes(lines)
         data = _tensor(codes, _code_type(element)).movedim(-1, q.axis)
-        bits = _swizzled(lines.scale_bits, q) if swizzle else parts.scale_bits
+        bits = cublas.swizzle(q) if swizzle else parts.scale_bits
         outer = parts.global_scale
         return (
             data if q.ndim else data[0],
             _tensor(bits, _torch_type(q.scheme.scale)),
-            None if outer is None else _tensor(outer.astype(FLOAT32), torch.float32),
+            None if outer is None else _tensor(outer.astype(FLOAT32, order="C"), torch.float32),
         )
-
-
-def _check_swizzlable(shape: Shape, axis: int) -> None:
-    if len(shape) < 2 or axis < len(shape) - 2:
-        raise ValueError(
-            f"swizzle=True needs a matrix or a stack of them, but the shape is {shape}, packed "
-            f"along axis {axis}; leave it out"
-        )
-
-
-def _swizzled(grids: Array, q: QuantizedArray) -> Array:
-    _check_swizzlable(q.shape, q.axis)
-    lead, size = grids.shape[:-2], math.prod(tiles.swizzled_shape(grids.shape[-2:]))
-    flat = q._backend.empty((*lead, size), grids.dtype)
-    for index in np.ndindex(*lead):
-        flat[index] = tiles.swizzle(grids[index])
-    return flat
 
 
 @keeps_subnormals
@@ -230,14 +219,11 @@ def _fitted(scheme: Scheme, data: torch.Tensor, bits: Array, swizzle: bool) -> t
         shape = [n * (1 + (pairs and i == axis)) for i, n in enumerate(data.shape or [1] * pairs)]
         layout = Layout.along(axis, scheme, tuple(shape), FLOAT32)
         if swizzle:
-            _check_swizzlable(layout.shape, axis)
-            *lead, rows, columns = layout.lines().grid
-            expected.append((*lead, math.prod(tiles.swizzled_shape((rows, columns)))))
+            tiles.check_matrices(layout.shape, axis)
+            *lead, rows, _ = (lines := layout.lines()).shape
+            expected.append((*lead, math.prod(tiles.swizzled_shape((rows, lines.grid[-1])))))
             if bits.size == math.prod(expected[-1]):
-                flat, grids = bits.reshape(expected[-1]), np.empty(layout.lines().grid, bits.dtype)
-                for index in np.ndindex(*lead):
-                    grids[index] = tiles.unswizzle(flat[index], (rows, columns))
-                return layout, np.moveaxis(grids, -1, axis)
+                return layout, np.moveaxis(_unswizzled(bits.reshape(expected[-1]), lines), -1, axis)
         else:
             expected.append(layout.grid)
             # A matrix must be the grid itself, or a transposed one could pass for it.
@@ -251,3 +237,15 @@ def _fitted(scheme: Scheme, data: torch.Tensor, bits: Array, swizzle: bool) -> t
         f"{short_name(scheme)} needs {expected[0]}; "
         + (advice if swizzle else "pass swizzle=True if they are in cuBLAS's tiles")
     )
+
+
+def _unswizzled(flat: Array, lines: Layout) -> Array:
+    """The grid of scales, from tiles that have one for each row."""
+    by_row = np.empty((*lines.shape[:-1], lines.grid[-1]), flat.dtype)
+    for index in np.ndindex(flat.shape[:-1]):
+        by_row[index] = tiles.unswizzle(flat[index], by_row.shape[-2:])
+    edges = *lines.block_shape[:-1], 1
+    grid = by_row[tuple(slice(None, None, edge) for edge in edges)]
+    advice = f"the rows of a block of {lines.block_shape} must repeat one scale's bits"
+    refuse(spread(grid, by_row.shape, edges) != by_row, by_row, "scales", advice)
+    return grid
