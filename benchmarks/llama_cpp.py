@@ -27,7 +27,7 @@ def llama(program: str, *arguments: object) -> str:
 
 
 def types(path: Path) -> dict[str, str]:
-    with qa.load(path, compact=True) as tensors:
+    with qa.load(path) as tensors:
         return {n: scheme_name(e.layout.scheme) for n, e in tensors._entries.items() if e.layout}
 
 

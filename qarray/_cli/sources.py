@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .._files.entries import Entry
 from .._files.locating import locate as locate
-from .._files.reading import open_model
+from .._files.reading import load
 from .._files.tensors import Tensors
 from .._scheme import as_scheme, presets
 
@@ -17,8 +17,7 @@ HELP = "a .safetensors, .gguf, .npy or .npz file, a model folder or a Hugging Fa
 
 
 def open_source(source: str) -> Tensors:
-    """A command's SOURCE, with every scale applied."""
-    return open_model(locate(source))
+    return load(locate(source))
 
 
 def scheme_names(text: str) -> list[str]:

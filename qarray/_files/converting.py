@@ -13,7 +13,7 @@ from .architectures import ask_transformers
 from .containers import folders
 from .entries import Entry
 from .formats.engines import ACTIVATION_SCALE
-from .reading import open_model
+from .reading import as_path, load
 from .recipes import Calibrate, Recipe, apply_recipe
 from .templates import Template, refuse_transforms, template_of
 from .writing import format_of, write, writer_of
@@ -39,6 +39,7 @@ def choose_target(
     path: Path, recipe: Recipe, *, format: str | None = None, overwrite: bool = False
 ) -> Target:
     """Check all that can be checked without the source, which may take long to fetch."""
+    path = as_path(path)
     implied = format_of(path)
     if implied and format not in (None, implied):
         raise ValueError(
@@ -73,7 +74,7 @@ def convert(
     if recipe.importance is not None:
         recipe = recipe._replace(method="search")
     like = template_of(source)._replace(mix=recipe.mix.upper())
-    with open_model(source) as tensors:
+    with load(source) as tensors:
         entries = tensors._entries
         refuse_transforms(source, like, entries)
         refuse_destroying(target.path, _files_of(source, like, tensors._paths))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .._text import optional_module
 from .containers.folders import INDEX
+from .reading import as_path
 
 _MODEL_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {".npy", ".npz", ".safetensors", ".gguf", ".bin", ".pt", ".pth", ".onnx", ".json"}
@@ -16,7 +17,7 @@ _SETTINGS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.
 
 def locate(source: str) -> Path:
     """A local path, downloading the weights first if `source` is a Hugging Face model's name."""
-    path = Path(source).expanduser()
+    path = as_path(Path(source).expanduser())
     if source and path.exists():
         return path
     # A mistyped path should not be sent to a server.

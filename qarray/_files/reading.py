@@ -6,12 +6,12 @@ A quantized format inside safetensors files is a row in `formats.foreign` instea
 from __future__ import annotations
 
 import os
-import warnings
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .containers import folders, gguf, npy, others, safetensors
+from .containers.atomic import restore
 from .containers.raw import RawFile
 from .entries import Entry, unreadable
 from .formats import foreign, gguf_extras, native
@@ -61,13 +61,15 @@ def _files(source: Path) -> list[Path]:
 
 
 def as_path(path: Any, argument: str = "path") -> Path:
+    """A path from the user, with a model put back there if its replacement was cut short."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{argument} must be a string or a Path, not {type(path).__name__}")
+    restore(Path(path))
     return Path(path)
 
 
 def load(
-    path: str | os.PathLike[str], *, mmap: bool = False, raw: bool = False, compact: bool = False
+    path: str | os.PathLike[str], *, mmap: bool = False, raw: bool = False, compact: bool = True
 ) -> Tensors:
     """Open a safetensors, GGUF, .npy or .npz file, or a model folder, as a lazy mapping by name.
 
@@ -87,32 +89,14 @@ def load(
         Give the tensors as they are stored: codes and scales apart, and none refused.
     compact
         Give GGUF's K-quants and IQ4_XS in the presets of those names, which keep both levels of
-        scales and are saved as the same bytes. Otherwise their scales are widened to float32.
+        scales and are saved as the same bytes. If false, their scales are widened to float32.
 
     Raises
     ------
     ValueError
         For a file that is cut, corrupt or of a newer version. It names the file and the tensor.
     """
-    tensors = _open(as_path(path), mmap, raw, compact)
-    if not raw and (apart := gguf_extras.separate_scales(tensors._entries)):
-        name, key = next(iter(apart.items()))
-        warnings.warn(
-            f"{path}: {len(apart)} NVFP4 weights have a global scale in a tensor of its own, which "
-            f"is not applied; multiply {name!r} by {key!r}, and likewise the others",
-            stacklevel=2,
-        )
-    return tensors
-
-
-def open_model(source: Path) -> Tensors:
-    """`load` for our own commands, in which every tensor has its true values."""
-    tensors = _open(source, mmap=False, raw=False, compact=True)
-    tensors._entries = gguf_extras.with_scales_applied(source, tensors._entries)
-    return tensors
-
-
-def _open(source: Path, mmap: bool, raw: bool, compact: bool) -> Tensors:
+    source = as_path(path)
     # Of all shards, since a weight and its scales may be apart.
     entries, pieces, metadata, stored_names = _Contents({}, {}, {}, set())
     with ExitStack() as resources:
@@ -134,6 +118,8 @@ def _open(source: Path, mmap: bool, raw: bool, compact: bool) -> Tensors:
         for name, entry in foreign.assemble(source, pieces, metadata).items():
             if entries.setdefault(name, entry) is not entry:
                 raise ValueError(f"{source}: two files hold the tensor {name!r}; pass one file")
+        if not raw:
+            entries = gguf_extras.with_scales_applied(source, entries)
         paths += folders.settings_files(source if source.is_dir() else source.parent)
         resolved = frozenset(each.resolve() for each in paths)
         return Tensors(str(source), entries, resources.pop_all(), resolved)

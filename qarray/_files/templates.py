@@ -13,9 +13,8 @@ from .architectures import Architecture
 from .containers import folders, gguf
 from .containers.raw import RawFile
 
-WEIGHT_FILES = (".safetensors", ".safetensors.index.json")
 _NOT_COPIED = (
-    *WEIGHT_FILES, ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx",
+    ".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx",
     ".onnx_data", ".ot", ".tflite", ".npy", ".npz", ".index.json", *folders.QUANTIZER_CONFIGS,
 )  # fmt: skip
 _CHAT_TEMPLATES = "additional_chat_templates"

@@ -32,8 +32,8 @@ from .formats import (
     native,
     state_dict,
 )
-from .reading import as_path, open_model
-from .templates import WEIGHT_FILES, Template, refuse_transforms, template_of
+from .reading import as_path, load
+from .templates import Template, refuse_transforms, template_of
 
 Write = Callable[[Path, Mapping[str, Entry], Template], None]
 
@@ -185,11 +185,10 @@ def write(
             writer.check_tensor(name, entry)
         except ValueError as error:
             raise ValueError(f"tensor {name!r}: {error}") from None
-    if folder:
-        _refuse_losses(path, like)
     fill = writer.write_folder if folder else writer.write_file
     assert fill is not None
-    with (replacing_folder if folder else replacing)(path) as draft:
+    others = partial(_not_renewed, path, like)
+    with replacing_folder(path, others) if folder else replacing(path) as draft:
         try:
             fill(draft, tensors, like)
         except OSError as error:
@@ -197,17 +196,14 @@ def write(
         _check_draft(draft, tensors)
 
 
-def _refuse_losses(folder: Path, like: Template) -> None:
-    renewed = {folders.CONFIG}
+def _not_renewed(folder: Path, like: Template) -> list[Path]:
+    """What a folder holds besides the model that is being replaced."""
+    if not folder.is_dir():
+        return []
+    renewed = {folder / folders.CONFIG, *folders.weight_files(folder)}
     for each in like.files:
-        renewed |= {str(path.relative_to(each.parent)) for path in [each, *each.rglob("*")]}
-    for old in folder.rglob("*") if folder.is_dir() else ():
-        name = str(old.relative_to(folder))
-        if name not in renewed and not (name.startswith("model") and name.endswith(WEIGHT_FILES)):
-            raise ValueError(
-                f"{folder} holds {name!r}, which replacing the folder would lose; "
-                "move that, or choose another folder"
-            )
+        renewed |= {folder / path.relative_to(each.parent) for path in [each, *each.rglob("*")]}
+    return [old.relative_to(folder) for old in folder.rglob("*") if old not in renewed]
 
 
 def _check_draft(draft: Path, tensors: Mapping[str, Entry]) -> None:
@@ -219,7 +215,7 @@ def _check_draft(draft: Path, tensors: Mapping[str, Entry]) -> None:
         blocks = entry.layout.size and tuple(map(min, entry.layout.block_shape, entry.shape))
         return entry.shape, blocks, entry.layout.element.bits, entry.layout.scheme.affine
 
-    with open_model(draft) as written:
+    with load(draft) as written:
         for name, entry in tensors.items():
             found = written._entries.get(name)
             if found is None or geometry(found) != geometry(entry):

@@ -165,12 +165,6 @@ def stored_fields(version: int) -> tuple[str, ...]:
     return ("element", "block", *_DEFAULTS)[: 5 if version == 1 else None]
 
 
-def oldest_version(scheme: Scheme) -> int:
-    """The first of those versions that can describe a scheme, so that older readers open it."""
-    one_float32 = scheme.global_block is None and scheme.global_type == "float32"
-    return 1 if one_float32 and not SCALE_TYPES[scheme.scale].integers else 2
-
-
 def element_of(scheme: Scheme) -> Element:
     name = scheme._key[0]
     return named_element(name) if isinstance(name, str) else codebook_element(name)

@@ -461,6 +461,6 @@ def test_inspect_tells_stored_bits_from_loaded_bits_and_keeps_names_text(tmp_pat
     assert text.replace("\n", "").isprintable() and repr(qa.load(path)).isprintable()
     report = json.loads(run("inspect", path, "--json", "--tensors", "<b>"))
     assert list(report["tensors"]) == [name]
-    loaded = qa.load(path, compact=True)[name]
+    loaded = qa.load(path)[name]
     assert (report["file_bytes"], report["nbytes"]) == (288, loaded.nbytes)
     assert "no tensor matches" in run("inspect", path, "--tensors", "zzz", status=1)

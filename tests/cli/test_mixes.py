@@ -8,7 +8,6 @@ import pytest
 
 import qarray as qa
 from qarray._files.mixes import mixed
-from qarray._files.reading import open_model
 from qarray._files.templates import template_of
 from qarray._scheme import scheme_name
 
@@ -36,7 +35,7 @@ def write_model(path, layers, width=256, *, family="llama", head=False, keys=Non
 
 def widths(path, mix, kind):
     """The bits of each layer's matrix of one kind, as digits."""
-    with open_model(path) as model:
+    with qa.load(path) as model:
         schemes = mixed(mix, model._entries, template_of(path).metadata)
     layers = sum(kind in name for name in schemes)
     return "".join(scheme_name(schemes[f"blk.{i}.{kind}.weight"])[1] for i in range(layers))

@@ -252,12 +252,12 @@ def test_a_version_2_file_keeps_opening():
             assert_same_array(file[name], want)
 
 
-def test_only_arrays_that_need_version_2_take_it(path):
-    for name, q in version_2_arrays().items():
+def test_every_file_is_of_the_newest_version(path):
+    for q in version_2_arrays().values():
         qa.save(path, {"a": q, "b": normal(2)})
         described = take_apart(path.read_bytes())[0]["__metadata__"]["qarray"]
         found = described["version"], len(described["arrays"]["a"]["scheme"])
-        assert found == ((1, 5) if name == "nvfp4" else (2, 7))
+        assert found == (2, 7)
 
 
 @pytest.mark.parametrize("block", [None, [256], [48, 1], [0, 1]])

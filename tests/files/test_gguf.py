@@ -10,7 +10,6 @@ import qarray as qa
 from qarray._cli import main
 from qarray._files.formats import gguf as _gguf
 from qarray._files.formats import gguf_packing
-from qarray._files.reading import open_model
 
 from ..support.foreign_files import GGML, HALVES, gguf, random_blocks, write_gguf
 from ..support.helpers import BFLOAT16, assert_same_bits, normal, varied
@@ -39,23 +38,31 @@ def test_every_block_type_decodes_as_gguf_does(path, kind, mmap, compact):
 
 def test_widened_scales_are_counted(path):
     write_gguf(path, {kind: (kind, random_blocks(kind, 2, 256)) for kind in ("Q4_K", "Q6_K")})
-    assert [q.bits_per_value for q in qa.load(path).values()] == [6, 8]
-    compact = qa.load(path, compact=True).values()
+    assert [q.bits_per_value for q in qa.load(path, compact=False).values()] == [6, 8]
+    compact = qa.load(path).values()
     assert [q.scheme for q in compact] == [qa.presets["q4_k"], qa.presets["q6_k"]]
-    with pytest.raises(ValueError, match="load it with compact=True"):
-        qa.save(path, dict(qa.load(path)))
+    with pytest.raises(ValueError, match="load it without compact=False"):
+        qa.save(path, dict(qa.load(path, compact=False)))
 
 
 @pytest.mark.parametrize("kind", sorted(HALVES.keys() - {"MXFP4", "NVFP4"}))  # they drop -0
 def test_what_is_read_is_written_back_as_the_same_bytes(path, kind, monkeypatch):
     monkeypatch.setattr(gguf_packing, "CHUNK_BYTES", 700)
     blocks = random_blocks(kind, 3, 7, 512)
-    q = qa.load(write_gguf(path, {"a": (kind, blocks)}), compact=True)["a"]
-    qa.save(path, {"whole": q, "view": q[::-2, 1:, 256:], "empty": q[:0]})
-    whole, view, _ = gguf.GGUFReader(path).tensors
+    q = qa.load(write_gguf(path, {"a": (kind, blocks)}))["a"]
+    qa.save(path, {"whole": q, "view": q[::-2, 1:, 256:]})
+    whole, view = gguf.GGUFReader(path).tensors
     assert whole.tensor_type == view.tensor_type == GGML[kind]
     assert_same_bits(whole.data, blocks)
     assert_same_bits(view.data, blocks[::-2, 1:, blocks.shape[-1] // 2 :])
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 32), (2, 0), (2, 0, 32)])
+def test_an_empty_tensor_would_crash_ggml_and_is_refused(path, shape):
+    for empty in normal(*shape), qa.quantize(normal(*shape), "q4_0"):
+        with pytest.raises(ValueError, match=r"'e': ggml crashes on an empty tensor.*leave it out"):
+            qa.save(path, {"a": normal(4), "e": empty})
+    assert not path.exists()
 
 
 def test_k_quants_need_rows_of_whole_global_blocks(path):
@@ -68,7 +75,7 @@ def test_comfyuis_shapes_cut_both_levels_of_a_k_quant(path, shape):
     blocks = random_blocks("Q4_K", 6, 256)
     key = "comfy.gguf.orig_shape.a"
     write_gguf(path, {"a": ("Q4_K", blocks)}, lambda writer: writer.add_array(key, shape))
-    q = qa.load(path, compact=True)["a"]
+    q = qa.load(path)["a"]
     assert_well_formed(q)
     assert_same_bits(q.dequantize(), gguf.dequantize(blocks, GGML.Q4_K).reshape(shape))
 
@@ -101,7 +108,7 @@ def test_big_endian_and_a_bad_scale_are_named(path):
         qa.load(write_gguf(path, {"a": normal(8)}, endianess=gguf.GGUFEndian.BIG))
     blocks = random_blocks("Q4_K", 256)
     blocks[:2] = 0xFF
-    with pytest.raises(ValueError, match="'a': a scale is NaN"):
+    with pytest.raises(ValueError, match="'a': a global scale is nan"):
         qa.load(write_gguf(path, {"a": ("Q4_K", blocks)}))["a"]
 
 
@@ -126,14 +133,12 @@ def test_a_folder_holds_one_model_and_its_projector_is_left_out(tmp_path):
 
 
 @pytest.mark.parametrize(("shape", "count"), [((2, 64), 1), ((3, 2, 64), 3)])
-def test_nvfp4s_separate_scale_is_warned_of_and_commands_apply_it(path, shape, count):
+def test_nvfp4s_separate_scale_is_its_global_scale(path, shape, count):
     blocks, factors = random_blocks("NVFP4", *shape), np.abs(normal(count))
     write_gguf(path, {"a.weight": ("NVFP4", blocks), "a.scale": factors})
     unscaled = gguf.dequantize(blocks, GGML.NVFP4)
-    with pytest.warns(UserWarning, match="multiply 'a.weight' by 'a.scale'"):
-        assert_same_bits(qa.load(path)["a.weight"].dequantize(), unscaled)
     assert list(qa.load(path, raw=True)) == ["a.weight", "a.scale"]
-    with open_model(path) as model:
+    with qa.load(path) as model:
         assert list(model) == ["a.weight"]
         assert_well_formed(model["a.weight"])
         assert_same_bits(np.ravel(model["a.weight"].global_scale), factors)

@@ -1,5 +1,7 @@
 """What is not known for certain is refused by name, and codes never pass for values."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -40,7 +42,7 @@ def quark(*stages):
         (GPTQ, quantized_by("gptq", format="bitblas"), "bitblas"),
         (GPTQ, quantized_by("gptq", pack_dtype="uint4"), "pack_dtype"),
         (GPTQ, quantized_by("gptq", dynamic={"+:(": {}}), "not a regular expression"),
-        (GPTQ, quantized_by("gptq", dynamic={"(.*)*x": {}}), "exponential time"),
+        (GPTQ, quantized_by("gptq", dynamic={"((a{999}){999}){999}": {}}), "100,000 repeats"),
         ({"m.B": np.ones((4, 8), np.int32)}, quantized_by("gptq", format="marlin"), "marlin"),
         (GPTQ, quantized_by("auto-round", rotation_config={"block_size": 32}), "rotation_config"),
         (GPTQ, quantized_by("auto-round", packing_format="itrex"), "itrex"),
@@ -177,3 +179,19 @@ def test_inspect_lists_what_compare_cannot_read(tmp_path, capsys):
     for text in capsys.readouterr():
         assert "higgs' is not supported" in text
         assert "\x1b" not in text
+
+
+@pytest.mark.parametrize(
+    "pattern", ["((.)+)+[xy]{2}$", r"(\w|[^x])*\d{4}$", "(.*)" * 14 + r"\1\d$"]
+)
+def test_a_pattern_that_would_match_for_years_is_stopped_once(tmp_path, pattern):
+    """Each layer's name would take seconds, at the least."""
+    q = qa.quantize(np.ones((8, 128)), "int4_g128")
+    names = [f"model.layers.{i}.self_attn.q_proj_of_the_vision_tower.weight" for i in range(900)]
+    qa.save(tmp_path / "m", dict.fromkeys(names, q), format="compressed-tensors")
+    config = json.loads((path := tmp_path / "m" / "config.json").read_text())
+    groups = config["quantization_config"]["config_groups"]
+    groups["group_1"] = groups["group_0"] | {"targets": [f"re:{pattern}"]}
+    path.write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="takes over 1 s to match"):
+        qa.load(tmp_path / "m")[names[-1]]

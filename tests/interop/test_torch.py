@@ -124,7 +124,8 @@ def test_version_1_of_the_state_still_loads():
     assert layer(torch.eye(3)).tolist() == [[10.5], [11.0], [9.5]]
     saved, want = layer.state_dict(), version_1_state()
     assert saved.keys() == want.keys()
-    assert all(torch.equal(saved[key], want[key]) for key in want)
+    assert all(torch.equal(saved[key], want[key]) for key in want.keys() - {"weight_format"})
+    assert json.loads(bytes(saved["weight_format"]))["version"] == 2
 
 
 def version_2_layer():

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import operator
 import os
 import shutil
 import stat
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import reduce
 from pathlib import Path
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's fcntl.h and fs.h
 
 
 @contextmanager
@@ -36,17 +40,17 @@ def replacing(path: Path) -> Iterator[Path]:
         _sync(draft, os.O_RDWR)
         draft.chmod(mode)
         draft.replace(target)
-        with suppress(OSError):  # not every system can sync a folder
-            _sync(target.parent, os.O_RDONLY)
+        _sync_folder(target.parent)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
+def replacing_folder(path: Path, others: Callable[[], Iterable[Path]]) -> Iterator[Path]:
     """A folder to fill, which takes the place of `path` if the block ends without an error.
 
-    Each file gets the mode of the one that it replaces.
+    `others` lists the files in `path` that must not be lost, relative to it. Each new file gets
+    the mode of the one that it replaces.
     """
     target = path.resolve()
     if not target.parent.is_dir():
@@ -57,24 +61,79 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         raise PermissionError(errno.EACCES, "The folder is read-only", str(path))
     if Path.cwd().is_relative_to(target):
         raise ValueError(f"{path} is the current folder, which cannot be replaced; name a new one")
+    for name in others():
+        raise _would_lose(path, name)
     folder = Path(tempfile.mkdtemp(prefix=".qarray-partial-", dir=target.parent))
-    draft, old = folder / "draft", folder / "old"
+    draft = folder / "draft"
     try:
         draft.mkdir()
         yield draft
-        for file in draft.rglob("*"):
-            if file.is_file():
-                _sync(file, os.O_RDWR)
+        for file in filter(Path.is_file, draft.rglob("*")):
+            _sync(file, os.O_RDWR)
         if target.exists():
             _copy_modes(target, draft)
-            target.rename(old)
-        draft.rename(target)
-        with suppress(OSError):
-            _sync(target.parent, os.O_RDONLY)
+        for name in others():  # which arrived while the draft was written
+            if not (target / name).is_dir() or (target / name).is_symlink():
+                if (draft / name).exists():
+                    raise _would_lose(path, name)
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(target / name, draft / name, follow_symlinks=False)
+        _sync_folder(draft)
+        if not target.exists():
+            draft.rename(target)
+        elif not _exchanged(draft, target):
+            _swap_in_steps(draft, target)
+        _sync_folder(target.parent)
     finally:
-        if old.exists() and draft.exists():  # stopped between the two renames
-            old.rename(target)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _would_lose(folder: Path, name: Path) -> ValueError:
+    return ValueError(
+        f"{folder} holds {str(name)!r}, which replacing the folder would lose; "
+        "move that, or choose another folder"
+    )
+
+
+def _exchanged(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, which only Linux can, on most of its file systems."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    arguments = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE
+    return rename is not None and rename(*arguments) == 0
+
+
+def _swap_folder(target: Path) -> Path:
+    """Where both models wait during a swap. Its name is fixed, so that `restore` finds it."""
+    return target.parent / f".{target.name[:200]}.qarray-swap"
+
+
+def _swap_in_steps(draft: Path, target: Path) -> None:
+    swap = _swap_folder(target)
+    swap.mkdir()
+    try:
+        draft.rename(swap / "new")
+        target.rename(swap / "old")
+        (swap / "new").rename(target)
+    finally:
+        restore(target)
+
+
+def restore(path: Path) -> None:
+    """If a process was killed while it swapped this folder, put the old model back."""
+    target = Path(os.path.realpath(path))
+    swap = _swap_folder(target)
+    if not os.path.isdir(swap):
+        return
+    if (swap / "old").exists() and (swap / "new").exists():
+        if target.is_dir() and not any(target.iterdir()):
+            target.rmdir()
+        if target.exists():
+            raise ValueError(
+                f"replacing {path} was interrupted, and something else is there now; the old model "
+                f"is in {swap / 'old'}. Move it out, and delete {swap}"
+            )
+        (swap / "old").rename(target)
+    shutil.rmtree(swap, ignore_errors=True)
 
 
 def _copy_modes(old: Path, new: Path) -> None:
@@ -84,6 +143,11 @@ def _copy_modes(old: Path, new: Path) -> None:
         peers = [twin] if twin.exists() else old.glob(f"*{path.suffix}") if path.suffix else []
         if modes := [stat.S_IMODE(peer.stat().st_mode) for peer in peers if peer.exists()]:
             path.chmod(reduce(operator.and_, modes))
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # not every system can
+        _sync(folder, os.O_RDONLY)
 
 
 def _sync(path: Path, flags: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -40,6 +40,21 @@ def shards(folder: Path) -> list[Path]:
     kinds = (f"{path.name!r} is {kind}" for path in by_size if (kind := others.describe(path)))
     advice = next(kinds, "pass a model's folder, or a file")
     raise ValueError(f"{folder} holds no .safetensors or .gguf file; {advice}")
+
+
+def weight_files(folder: Path) -> set[Path]:
+    """What a folder's model certainly consists of, even if it is damaged. Nothing is opened."""
+    places = None
+    with suppress(ValueError):
+        places = weight_map(folder)
+    if places is not None:
+        return {folder / name for name in (INDEX, *places.values())}
+    if (folder / SINGLE).exists():
+        return {folder / SINGLE, folder / INDEX}
+    sets: list[list[Path]] = []
+    with suppress(ValueError):
+        sets = _models(sorted(folder.glob(f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors")))
+    return {folder / INDEX, *sets[0]} if len(sets) == 1 else set()
 
 
 def _models(paths: list[Path]) -> list[list[Path]]:

@@ -11,7 +11,7 @@ from ..._parts.packing import pack, unpack
 from ..entries import Entry, rebuilt, unreadable, with_global_scale
 
 
-def separate_scales(entries: dict[str, Entry]) -> dict[str, str]:
+def _separate_scales(entries: dict[str, Entry]) -> dict[str, str]:
     """For each NVFP4 weight that has one, the name of the tensor that holds its global scale."""
     return {
         name: key
@@ -23,7 +23,7 @@ def separate_scales(entries: dict[str, Entry]) -> dict[str, str]:
 
 def with_scales_applied(source: object, entries: dict[str, Entry]) -> dict[str, Entry]:
     entries = dict(entries)
-    for name, key in separate_scales(entries).items():
+    for name, key in _separate_scales(entries).items():
         blocks, factor = entries[name], entries.pop(key)
         try:
             if factor.dtype not in KERNEL_DTYPES or factor.layout:

@@ -72,7 +72,7 @@ def type_name(layout: Layout) -> str:
     if scheme not in _WRITTEN:
         advice = f"use {', '.join(map(scheme_name, _WRITTEN))}, or a .safetensors file"
         if scheme in map(widened, _WRITTEN):
-            advice = f"if it came from GGUF, load it with compact=True; otherwise {advice}"
+            advice = f"if it came from GGUF, load it without compact=False; otherwise {advice}"
         raise ValueError(f"GGUF is not written in {scheme_name(scheme)}; {advice}")
     values = scheme.global_block or scheme.block
     assert isinstance(values, int)

@@ -51,6 +51,10 @@ def check_scheme(scheme: Scheme) -> None:
 
 def stored_type(name: str, entry: Entry) -> str:
     """The ggml type that a tensor is written in. If there is none, a ValueError says why."""
+    if 0 in entry.shape:
+        raise ValueError(
+            f"ggml crashes on an empty tensor, as of shape {entry.shape}; leave it out"
+        )
     if entry.ggml_blocks or entry.ggml_tensors:
         return entry.stored_as
     if entry.dtype is None:

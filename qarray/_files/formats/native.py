@@ -12,7 +12,7 @@ from ..._common import KERNEL_DTYPES, Array, Shape
 from ..._parts import Layout, Parts, Pieces
 from ..._scheme import Scheme
 from ..._scheme.blocks import nests
-from ..._scheme.scheme import oldest_version, stored_fields
+from ..._scheme.scheme import stored_fields
 from ..containers.raw import RawFile, is_shape
 from ..containers.text import parse_json
 from ..entries import Entry, reader
@@ -22,17 +22,14 @@ _DECODED_TYPES = {dtype.name: dtype for dtype in KERNEL_DTYPES}
 
 
 def describe(tensors: Mapping[str, Entry]) -> dict[str, str]:
-    """The metadata of a file of these tensors, in the oldest version that holds them all."""
-    version = max(
-        (oldest_version(e.layout.scheme) for e in tensors.values() if e.layout), default=1
-    )
-    records = {name: e.layout and _record(e.layout, version) for name, e in tensors.items()}
-    return {KEY: json.dumps({"version": version, "arrays": records})}
+    """The metadata of a file of these tensors."""
+    records = {name: e.layout and _record(e.layout) for name, e in tensors.items()}
+    return {KEY: json.dumps({"version": VERSION, "arrays": records})}
 
 
-def _record(layout: Layout, version: int) -> dict[str, Any]:
+def _record(layout: Layout) -> dict[str, Any]:
     record = {
-        "scheme": {field: getattr(layout.scheme, field) for field in stored_fields(version)},
+        "scheme": {field: getattr(layout.scheme, field) for field in stored_fields(VERSION)},
         "shape": layout.shape,
         "axis": layout.axis,
         "block_shape": layout.block_shape,

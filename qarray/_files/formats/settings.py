@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import re
 import reprlib
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import regex
 
 Settings = dict[str, Any]
 
 # Loaders add, drop and reorder these, so a config and its weights often disagree on them.
 _WRAPPERS = frozenset({"model", "language_model", "diffusion_model"})
 _DEEPEST = 16  # parts of a layer's name
-_NESTED_REPEAT = re.compile(r"\([^()*+|]*[*+|][^()]*\)+[*+{]")  # as in (a+)+
+_SECONDS, _SECONDS_PER_MATCH = 1.0, 5e-5  # that all of a config's patterns may take together
+_MOST_REPEATS = 100_000  # `regex` writes counted repeats out as it compiles, with no time limit
 
 
 def table(value: Any) -> Settings:
@@ -64,7 +70,8 @@ class Overrides:
 
     def __init__(self, overrides: Iterable[Override], layers: Collection[str]) -> None:
         self._named: dict[str, tuple[int, Any]] = {}
-        self._patterns: list[tuple[int, re.Pattern[str], Any]] = []
+        self._patterns: list[tuple[int, regex.Pattern[str], Any]] = []
+        self._seconds_left, self._refusal = _SECONDS, ""
         renamed = []
         for rank, (text, is_pattern, value) in enumerate(overrides):
             if is_pattern:
@@ -87,24 +94,37 @@ class Overrides:
         for rank, pattern, value in self._patterns:
             if first is not None and first < rank:
                 break
-            if pattern.match(layer):
+            if self._matches(pattern, layer):
                 return value
         return named
+
+    def _matches(self, pattern: regex.Pattern[str], layer: str) -> bool:
+        start = time.thread_time()
+        if self._seconds_left > 0:
+            with suppress(TimeoutError):
+                found = pattern.match(layer, timeout=self._seconds_left)
+                self._seconds_left += _SECONDS_PER_MATCH - (time.thread_time() - start)
+                return found is not None
+        self._seconds_left = 0
+        self._refusal = self._refusal or (
+            f"{reprlib.repr(pattern.pattern)} in its config takes over {_SECONDS:g} s to match "
+            "the layers' names; simplify it"
+        )
+        raise ValueError(self._refusal)
 
 
 def _unwrapped(layer: str) -> tuple[str, ...]:
     return tuple(part for part in layer.split(".") if part not in _WRAPPERS)
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
-    if _NESTED_REPEAT.search(pattern):
-        raise ValueError(
-            f"{reprlib.repr(pattern)} in its config repeats a group that can match in several "
-            "ways, which may take exponential time; simplify it"
-        )
+def _compiled(pattern: str) -> regex.Pattern[str]:
+    """`regex` reads `re`'s syntax, which the tools use, and can stop a match that runs away."""
+    shown = f"{reprlib.repr(pattern)} in its config"
+    counts = re.findall(r"\{0*([1-9]\d{0,9})", "".join(pattern.split()))
+    if sum(math.log(int(count)) for count in counts) > math.log(_MOST_REPEATS):
+        raise ValueError(f"{shown} counts over {_MOST_REPEATS:,} repeats; simplify it")
     try:
-        return re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(
-            f"{reprlib.repr(pattern)} in its config is not a regular expression ({error})"
-        ) from None
+        re.compile(pattern)
+        return regex.compile(pattern)
+    except (re.error, regex.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"{shown} is not a regular expression ({error})") from None

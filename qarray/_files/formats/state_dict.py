@@ -12,7 +12,7 @@ from ..._array import QuantizedArray, from_words
 from ..._common import Array
 from ..._ops.inputs import host_array
 from ..._scheme import Scheme, scale_type_of
-from ..._scheme.scheme import oldest_version, stored_fields
+from ..._scheme.scheme import stored_fields
 
 VERSION = 2
 FORMAT = "weight_format"
@@ -37,10 +37,9 @@ def _signed(array: Array) -> Array:
 
 
 def to_tensors(q: QuantizedArray) -> dict[str, Array]:
-    version = oldest_version(q.scheme)
     record = {
-        "version": version,
-        "scheme": {field: getattr(q.scheme, field) for field in stored_fields(version)},
+        "version": VERSION,
+        "scheme": {field: getattr(q.scheme, field) for field in stored_fields(VERSION)},
         "shape": q.shape,
         "axis": q.axis,
         "dtype": q.dtype.name,

@@ -20,7 +20,7 @@ from ..._files.architectures import building, quietly
 from ..._files.entries import Entry
 from ..._files.formats.engines import ACTIVATION_SCALE
 from ..._files.locating import locate
-from ..._files.reading import as_path, open_model
+from ..._files.reading import as_path, load
 from ..._files.templates import refuse_transforms, template_of
 from ..._float_mode import keeps_subnormals
 from ..._text import optional_module
@@ -66,7 +66,7 @@ def load_model(source: str | os.PathLike[str]) -> torch.nn.Module:
         raise ValueError(f"{folder} cannot be loaded: {error}") from error
     record = Record.read(folder, template.settings, layers)
 
-    with open_model(folder) as tensors:
+    with load(folder) as tensors:
         loader = _Loader(folder, skeleton, tensors._entries, record)
         refuse_transforms(folder, template, loader.entries)
         model = loader.with_stand_ins()
