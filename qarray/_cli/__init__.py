@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -39,6 +40,8 @@ def _say(kind: str, message: object) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A mistake of the user's gets one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console's encoding may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():

@@ -1,5 +1,7 @@
 """`qarray doctor` reports what is there, and fails when a back end is wrong."""
 
+import os
+import subprocess
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -7,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import qarray as qa
 from qarray import _doctor, backends
 from qarray.backends.reference import ReferenceBackend
 
@@ -62,3 +65,14 @@ def test_the_cuda_kernels_pass_the_check(capsys, monkeypatch):
     assert {"matvec", "tensor_matmul", "cublas"} <= set(
         kernels_run(lambda _: _doctor._check(backend))
     )
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii", "utf-8"])
+def test_any_name_prints_to_any_console(tmp_path, encoding):
+    qa.save(path := tmp_path / "m.safetensors", {"\u6a21\u578b.weight": np.ones((2, 32))})
+    environment = os.environ | {"PYTHONIOENCODING": encoding}
+    for command in "inspect", "doctor":
+        arguments = [sys.executable, "-m", "qarray", command, *[path] * (command == "inspect")]
+        done = subprocess.run(arguments, env=environment, capture_output=True, check=True)
+        if command == "inspect":
+            assert "\u6a21\u578b.weight".encode(encoding, "backslashreplace") in done.stdout

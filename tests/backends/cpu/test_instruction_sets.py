@@ -68,3 +68,25 @@ def test_vnni_kernels_compile_to_the_dot_instruction(tmp_path, processor, featur
         "NUMBA_CPU_FEATURES": f"+avx2,+fma,+f16c,{features}",
     }
     assert run_python(source, NUMBA_CACHE_DIR=str(tmp_path), **environment) == f"{name} True"
+
+
+@pytest.mark.parametrize(
+    ("core", "flags", "hardware", "best"),
+    [
+        ("neoverse-n1", "+aes,+crc,+lse,+neon", 0, "neon-dotprod"),
+        ("generic", "+neon", 1 << 20 | 2, "neon-dotprod"),
+        ("cortex-a72", "+crc,+neon", 2, "neon"),
+        ("neoverse-n1", "+neon,-dotprod", 1 << 20 | 2, "neon"),
+    ],
+)
+def test_linux_on_arm_gets_the_dot_product_that_llvm_does_not_list(
+    monkeypatch, core, flags, hardware, best
+):
+    from numba.core.registry import cpu_target
+
+    from qarray.backends.cpu.jit import isa
+
+    host = "aarch64-unknown-linux-gnu", core, flags
+    monkeypatch.setattr(type(cpu_target.target_context.codegen()), "magic_tuple", lambda _: host)
+    monkeypatch.setattr(isa, "_hardware_capabilities", lambda: hardware)
+    assert isa.supported()[0].name == best

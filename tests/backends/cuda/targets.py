@@ -4,6 +4,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
@@ -15,12 +16,13 @@ import qarray as qa
 from qarray import backends
 
 from ...support.targets import Target
-from .emulator.runtime import Runtime
+
+DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
 def _has_gpu():
     try:
-        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        driver, count = ctypes.CDLL(DRIVER), ctypes.c_int()
     except OSError:
         return False
     return not driver.cuInit(0) and not driver.cuDeviceGetCount(ctypes.byref(count)) and count.value
@@ -31,6 +33,8 @@ def _missing():
         return "needs CuPy, which is not installed"
     if HAS_GPU:
         return None
+    if sys.platform != "linux":
+        return "needs a GPU, or Linux for the emulator"
     if not shutil.which("g++"):
         return "needs a GPU, or g++ for the emulator, which is not installed"
     if "clang" in subprocess.check_output(["g++", "--version"], text=True):
@@ -49,6 +53,8 @@ def prepare(**options):
     """With no GPU, put the emulator behind CuPy. This must come before CuPy is imported."""
     global _runtime
     if not (HAS_GPU or MISSING):
+        from .emulator.runtime import Runtime  # which needs Linux
+
         _runtime = Runtime(**options).install()
 
 

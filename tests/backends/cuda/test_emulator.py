@@ -9,7 +9,6 @@ import pytest
 import qarray as qa
 
 from ...support.helpers import assert_same_bits
-from .emulator import build
 from .targets import cuda, emulator
 from .toolkit import include_options
 
@@ -17,6 +16,8 @@ from .toolkit import include_options
 @pytest.fixture(scope="module")
 def nvidia():
     emulator()  # skips without g++
+    from .emulator import build  # which needs Linux
+
     files = {"main.cpp": Path(__file__).with_name("against_nvidia.cpp").read_text()}
     flags = [*build.FLAGS, *include_options()]
     return ctypes.CDLL(build.compile_cached(files, "main.cpp", flags))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
+import re
 from collections.abc import Callable
 from typing import ClassVar
 
 from llvmlite import ir
+from numba import config
 
 from .vectors import F16, F32, I8, I16, I32, Pointer, Value, call, gather_lanes, shaped
 
@@ -17,6 +20,7 @@ class Portable:
 
     name = "portable"
     features: ClassVar[frozenset[str]] = frozenset()
+    attributes: ClassVar[frozenset[str]] = frozenset()  # for LLVM, on each kernel
     lanes = 4  # float32 values in a vector
     registers = 16
     panel_vectors = 2  # vectors across a panel of preshuffled weights
@@ -203,6 +207,8 @@ class Neon(Portable):
 class NeonDot(_WideSums, Neon):
     name = "neon-dotprod"
     features = frozenset({"neon", "dotprod"})
+    # LLVM may not know the core, and would then refuse the instruction.
+    attributes = frozenset({'"target-features"="+neon,+dotprod"'})
     unsigned_weights = False
 
     def dot(self, sums: Value, weights: Value, activations: Value) -> Value:
@@ -218,12 +224,34 @@ ISAS: dict[str, Isa] = {
 }
 
 
+# On Linux, LLVM never lists the dot product among a host's features. These cores all have it.
+_DOTTING_CORES = re.compile(r"neoverse-|cortex-(a(55|65|7[5-8]|[3-9]\d\d)|x)|apple-m|ampere1|grace")
+_AT_HWCAP = 16
+_HWCAP_BITS = {"neon": 1 << 1, "dotprod": 1 << 20}  # ASIMD and ASIMDDP, in Linux's asm/hwcap.h
+
+
+def _arm_features(triple: str, core: str) -> set[str]:
+    if _DOTTING_CORES.match(core):
+        return set(NeonDot.features)
+    if config.CPU_NAME or config.CPU_FEATURES:  # the user chose Numba's target
+        return {"neon"}
+    if "linux" not in triple:
+        return set(NeonDot.features if "apple" in triple else Neon.features)
+    return {name for name, bit in _HWCAP_BITS.items() if _hardware_capabilities() & bit}
+
+
+def _hardware_capabilities() -> int:
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    return getauxval(_AT_HWCAP)
+
+
 def supported() -> list[Isa]:
     """The instruction sets that Numba's target has, best first. Any other would abort LLVM."""
     from numba.core.registry import cpu_target
 
-    triple, _, flags = cpu_target.target_context.codegen().magic_tuple()
+    triple, core, flags = cpu_target.target_context.codegen().magic_tuple()
     features = {flag[1:] for flag in flags.split(",") if flag.startswith("+")}
-    if triple.startswith("arm64-apple") and not flags:  # LLVM lists no features on macOS
-        features = set(NeonDot.features)
+    if triple.startswith(("aarch64", "arm64")):
+        features |= _arm_features(triple, core)
+        features -= {flag[1:] for flag in flags.split(",") if flag.startswith("-")}
     return [isa for isa in ISAS.values() if isa.features <= features]
