@@ -17,7 +17,14 @@ from qarray._files import recipes, sharding
 from ..support import foreign_files as files
 from ..support.commands import quantized_names, tree
 from ..support.foreign_files import random_blocks, write_folder, write_gguf
-from ..support.helpers import BFLOAT16, assert_same_array, assert_same_bits, normal, varied
+from ..support.helpers import (
+    BFLOAT16,
+    assert_same_array,
+    assert_same_bits,
+    needs_links,
+    normal,
+    varied,
+)
 from ..support.structure import on_reference  # noqa: F401
 
 gguf = pytest.importorskip("gguf")
@@ -245,6 +252,7 @@ def link(path, to):
     path.symlink_to(to)
 
 
+@needs_links
 @pytest.mark.parametrize(
     ("source", "target"),
     [

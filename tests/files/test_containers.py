@@ -17,7 +17,7 @@ import qarray as qa
 
 from ..support import foreign_files as files
 from ..support.foreign_files import write_folder
-from ..support.helpers import assert_same_bits, normal
+from ..support.helpers import assert_same_bits, needs_links, normal
 
 INDEX = "model.safetensors.index.json"
 
@@ -151,7 +151,7 @@ def test_one_file_is_preferred_to_an_index_left_from_its_source(tmp_path):
         assert list(qa.load(tmp_path)) == ["a"]
 
 
-@pytest.mark.skipif(os.name != "posix", reason="makes a link")
+@needs_links
 def test_an_open_model_knows_its_files_behind_links(tmp_path):
     real, links = write_folder(tmp_path / "real", {"a": normal(4)}, {}), tmp_path / "links"
     links.mkdir()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
 
 import ml_dtypes
@@ -106,11 +107,12 @@ def test_mapping_copies_no_words_and_outlives_closing_and_saving_over(path):
         q = file["w"]
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        qa.save(path, {"w": q[:2]})
+        with pytest.raises(PermissionError, match="close") if os.name == "nt" else nullcontext():
+            qa.save(path, {"w": q[:2]})
         assert file["w"].shape == (1024, 4096)
     assert peak < words.nbytes / 50
     assert_same_bits(q.words, words)
-    assert qa.load(path)["w"].shape == (2, 4096)
+    assert qa.load(path)["w"].shape == (1024 if os.name == "nt" else 2, 4096)
     with pytest.raises(ValueError, match="closed"):
         file["w"]
 

@@ -14,7 +14,7 @@ from qarray._parts.packing import pack
 
 from ..support import foreign_files as files
 from ..support.foreign_files import E4M3, write_folder
-from ..support.helpers import BFLOAT16, GOLDEN, assert_same_bits, needs_golden, normal
+from ..support.helpers import BFLOAT16, GOLDEN, assert_same_bits, needs_golden, needs_links, normal
 from ..support.structure import assert_well_formed, on_reference  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("on_reference")
@@ -185,6 +185,7 @@ def test_float8_with_no_sign_of_quantization_stays_plain(tmp_path):
     assert_same_bits(qa.load(write_folder(tmp_path, {"m.weight": plain}))["m.weight"], plain)
 
 
+@needs_links
 @pytest.mark.parametrize("settings_file", ["config.json", "quantize_config.json"])
 def test_a_cache_of_links_with_windows_json_and_scales_in_another_shard(tmp_path, settings_file):
     tensors, config, values = files.gptq(version="gptq_v2")

@@ -25,7 +25,12 @@ HALVES = {
 def write_folder(folder, tensors, config=None, metadata=None):
     folder.mkdir(exist_ok=True)
     contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    save_file(contiguous, folder / "model.safetensors", metadata)
+    try:
+        save_file(contiguous, folder / "model.safetensors", metadata)
+    except Exception as error:
+        if "float8_e8m0fnu" not in str(error):
+            raise
+        pytest.skip("this version of safetensors cannot write e8m0")
     if config is not None:
         (folder / "config.json").write_text(json.dumps(config))
     return folder

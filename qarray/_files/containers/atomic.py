@@ -39,7 +39,11 @@ def replacing(path: Path) -> Iterator[Path]:
         yield draft
         _sync(draft, os.O_RDWR)
         draft.chmod(mode)
-        draft.replace(target)
+        try:
+            draft.replace(target)
+        except PermissionError as error:  # as Windows raises for a file that is open or mapped
+            advice = "It cannot be replaced; close whatever has it open, or choose another name"
+            raise PermissionError(error.errno, advice, str(path)) from error
         _sync_folder(target.parent)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -77,7 +81,7 @@ def replacing_folder(path: Path, others: Callable[[], Iterable[Path]]) -> Iterat
                 if (draft / name).exists():
                     raise _would_lose(path, name)
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(target / name, draft / name, follow_symlinks=False)
+                shutil.copy(target / name, draft / name, follow_symlinks=False)
         _sync_folder(draft)
         if not target.exists():
             draft.rename(target)
