@@ -7,7 +7,9 @@ fails if a test is skipped for want of a package. Even then, the CUDA emulator l
 long sweep to `-m slow`.
 """
 
+import math
 import os
+import random
 import re
 from collections import Counter, defaultdict
 
@@ -54,7 +56,6 @@ def target(request):
 ONE_OF_EACH_FAMILY = {"q4_0", "nvfp4", "fp8_block", "q4_k"}
 FOR_THE_PORTABLE_PATH = {"nvfp4", "q4_k"}  # which compiles slowest, beside a full run of the best
 SHARES_OF_SWEEPS = (24, 0.27), (6, 0.5), (0, 1)  # by their number of cases
-GOLDEN_RATIO = (5**0.5 + 1) / 2
 
 
 def _parameters(item):
@@ -85,9 +86,9 @@ def _thin_out_sweeps(items):
             sweeps[item.function].append(item)
     for function, cases in sweeps.items():
         share = next(share for length, share in SHARES_OF_SWEEPS if len(cases) >= length)
-        for i, item in enumerate(cases, len(function.__name__)):
-            if i * GOLDEN_RATIO % 1 >= share:  # which follows no parameter's period
-                item.add_marker(pytest.mark.slow)
+        draw = random.Random(function.__name__)  # the same in every run and every worker
+        for item in draw.sample(cases, math.floor(len(cases) * (1 - share))):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

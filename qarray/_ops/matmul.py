@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from functools import lru_cache, partial, reduce
 from operator import attrgetter, ge, itemgetter, methodcaller, or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from .._parts import Parts
 from .._parts.spans import WINDOW_VALUES
 from ..backends.batches import each_matrix
 from ..backends.protocol import (
-    AnyLength,
     Backend,
     Matmul,
     MatmulProblem,
@@ -196,18 +195,26 @@ def _plan(
     if 0 in (*left.shape, *right.shape, *shape):
         return _call(allocate, [[], [], []], False, partial(_fill_with_zeros, backend))
 
+    wide = FLOAT64 in (promoted, dtype)
     if step := piece_depth(left, right):
-        wide = FLOAT64 if FLOAT64 in (promoted, dtype) else FLOAT32
-        deep = partial(multiply_in_pieces, backend, _multiply, step, wide)
+        deep = partial(multiply_in_pieces, backend, _multiply, step, FLOAT64 if wide else FLOAT32)
         return _call(allocate, [[], [], []], False, lambda a, b, out, i=None: deep(a, b, i, out))
     family = _family(left, right) if chosen is None else None
-    known: list[Any] = planned(("lengths", family, dtype), list) if family else []
-    if known:
-        return _call(allocate, *known[0])
-    arranged = _arrange(backend, left, right, dtype, chosen, flat)
-    if isinstance(arranged[-1], AnyLength) and not arranged[1]:
-        known.append(arranged)
-    return _call(allocate, *arranged)
+    product = backend, left, right, dtype, chosen, flat
+    if family and (shared := planned(("any length", family, dtype), _for_any_length, *product)):
+        return _call(allocate, *shared)
+    views, exchanged, problem, packed = _arrange(*product)
+    if packed:
+        return _call(allocate, views, exchanged, backend.plan_matmul(problem))
+    by_decoding = partial(plan_by_decoding, backend, wide)
+    return _call(allocate, views, exchanged, each_matrix(backend, problem, by_decoding))
+
+
+def _for_any_length(backend: Backend, *product: Any) -> tuple[Any, ...]:
+    """`_call`'s last arguments for a whole `_family`, or none if the back end has no such plan."""
+    views, exchanged, problem, packed = _arrange(backend, *product)
+    multiply = backend.plan_for_any_length(problem) if packed and not exchanged else None
+    return (views, exchanged, multiply) if multiply else ()
 
 
 def _family(left: Any, right: Any) -> Any:
@@ -227,10 +234,18 @@ def _family(left: Any, right: Any) -> Any:
     return stays and (stack, shape[-2], length_class(shape[-1]), _key(left))
 
 
+class _Arranged(NamedTuple):
+    """A product as a back end's problem."""
+
+    views: list[list[View]]  # see `_call`
+    exchanged: bool
+    problem: MatmulProblem
+    packed: bool  # whether the back end's kernels take it, or it must be decoded
+
+
 def _arrange(
     backend: Backend, left: Any, right: Any, dtype: DType, chosen: Shape | None, flat: bool
-) -> tuple[list[list[View]], bool, Matmul]:
-    """The views that make a product a back end's problem, and its plan. See `_call`."""
+) -> _Arranged:
     a, b, out = _Viewed(left), _Viewed(right), list[View]()
     if len(right.shape) == 1:
         b.apply(partial(_with_axis, 1))
@@ -259,11 +274,8 @@ def _arrange(
     operands = described(x.value), described(weights.value)
     problem = MatmulProblem(_broadcast(*leads) or (), *operands, dtype, chosen is not None)
     wide = FLOAT64 in (promote(left.dtype, right.dtype), dtype)
-    if wide or not isinstance(weights.value, Parts | Shuffled):
-        multiply = each_matrix(backend, problem, partial(plan_by_decoding, backend, wide))
-    else:
-        multiply = backend.plan_matmul(problem)
-    return [a.views, b.views, out], exchanged, multiply
+    packed = not wide and isinstance(weights.value, Parts | Shuffled)
+    return _Arranged([a.views, b.views, out], exchanged, problem, packed)
 
 
 def _fill_with_zeros(backend: Backend, a: Any, b: Any, out: Array, *indices: Array) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._common import Array, DType, Shape
@@ -60,6 +60,19 @@ class Shuffled(ABC):
     def plain(self) -> Parts:
         """The exact inverse of `Backend.preshuffle`."""
 
+    @property
+    def arrangement(self) -> str:
+        """Weights of one layout and one arrangement have the same `buffers`."""
+        return type(self).__name__
+
+    @abstractmethod
+    def buffers(self) -> list[Array]:
+        """The arrays that hold the bits."""
+
+    def lines_at(self, rows: Array) -> Parts | None:
+        """Some rows of a matrix, if they can be read faster than by indexing `plain()`."""
+        return None
+
     @abstractmethod
     def matrix_at(self, index: Shape) -> Shuffled:
         """One matrix of a stack."""
@@ -78,6 +91,9 @@ class Unshuffled(Shuffled):
 
     def plain(self) -> Parts:
         return self.parts
+
+    def buffers(self) -> list[Array]:
+        return list(self.parts.arrays().values())
 
     def matrix_at(self, index: Shape) -> Shuffled:
         return Unshuffled(self.backend, matrix_at(self.backend, self.parts, index))
@@ -153,13 +169,6 @@ Dequantize: TypeAlias = Callable[[Parts, Array], None]  # (source, out)
 Matmul: TypeAlias = Callable[..., Any]  # (a, b, out), and then any indices
 
 
-class AnyLength(partial[Any]):
-    """A plan for a stack of plain weights that serves their whole `length_class`.
-
-    A growing cache has a new length at every step, and then needs a new plan only as it doubles.
-    """
-
-
 def length_class(lines: int) -> int:
     return 1 << (lines - 1).bit_length()
 
@@ -204,6 +213,12 @@ class Backend(Protocol):
     def plan_dequantize(self, problem: DequantizeProblem) -> Dequantize: ...
 
     def plan_matmul(self, problem: MatmulProblem) -> Matmul: ...
+
+    def plan_for_any_length(self, problem: MatmulProblem) -> Matmul | None:
+        """A plan for a stack of plain weights that serves their whole `length_class`, if any does.
+
+        A growing cache has a new length at every step, and then needs a plan only as it doubles.
+        """
 
     def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
         """A product of two matrices that is summed in float64, if there is a kernel for it."""

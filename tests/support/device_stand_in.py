@@ -100,6 +100,9 @@ class StandInBackend:
         fill = REFERENCE.plan_quantize(problem)
         return lambda x, out, weights: fill(x.data, out.converted(_unwrap), _unwrap(weights))
 
+    def plan_for_any_length(self, problem):
+        return None
+
     def plan_matmul(self, problem):
         multiply = REFERENCE.plan_matmul(problem)
         return lambda *arrays: multiply(

@@ -19,9 +19,7 @@ THOROUGH = bool(os.environ.get("QARRAY_TEST_THOROUGH"))  # see conftest.py
 needs_golden = pytest.mark.skipif(
     not GOLDEN.is_dir(), reason="the real tools' vectors (../shared/golden) are not here"
 )
-needs_links = pytest.mark.skipif(
-    os.name != "posix", reason="Windows makes links only with privileges"
-)
+needs_links = pytest.mark.skipif(os.name != "posix", reason="on Windows, links need privileges")
 every_preset = pytest.mark.parametrize("preset", list(qa.presets))
 
 

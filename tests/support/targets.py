@@ -99,10 +99,10 @@ def _terms_by_value(q):
 
 
 @np.errstate(all="ignore")
-def by_the_formula(q):
+def by_the_formula(q, dtype=None):
     values, points, scales, offsets = _terms_by_value(q)
     values = (values - points) * scales
-    return (values if offsets is None else values + offsets).astype(q.dtype)
+    return (values if offsets is None else values + offsets).astype(dtype or q.dtype)
 
 
 @np.errstate(all="ignore")
@@ -118,7 +118,7 @@ def assert_nearest_codes(q, x):
 
 def exact(operand):
     if isinstance(operand, qa.QuantizedArray):
-        return REFERENCE.dequantize(operand, np.float64)
+        return by_the_formula(operand, np.float64)  # so that no decoder vouches for itself
     return np.asarray(operand).astype(np.float64)
 
 

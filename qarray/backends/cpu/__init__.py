@@ -20,7 +20,7 @@ from ..protocol import (
     Trials,
 )
 from . import dequantize, matmul, memory, quantize, rounding
-from .batch_plan import plan_batch
+from .batch_plan import plan_batch, plan_for_any_length
 from .jit import threads
 from .jit.isa import Isa, supported
 from .preshuffle import Panels
@@ -45,6 +45,9 @@ class CpuBackend(HostArrays):
     def plan_matmul(self, problem: MatmulProblem) -> Matmul:
         batched = (problem.batch or problem.indexed) and plan_batch(self.isa, problem)
         return batched or each_matrix(self, problem, partial(matmul.plan_matmul, self.isa))
+
+    def plan_for_any_length(self, problem: MatmulProblem) -> Matmul | None:
+        return plan_for_any_length(self.isa, problem) if problem.batch else None
 
     def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
         return matmul.plan_float64(self.isa, problem)

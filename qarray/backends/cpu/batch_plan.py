@@ -13,7 +13,7 @@ from ..._common import Array, ceil_div, round_up
 from ..._parts import Layout
 from ..._parts.parts import FIELDS
 from ..batches import matrices_of
-from ..protocol import AnyLength, Dense, Matmul, MatmulProblem, Shuffling, length_class
+from ..protocol import Dense, Matmul, MatmulProblem, Shuffling, length_class
 from .codec.stored import ABSENT, stored_argument
 from .jit.compiler import compiled
 from .jit.emitter import CACHE_LINE
@@ -45,9 +45,7 @@ def plan_batch(isa: Isa, problem: MatmulProblem) -> Matmul | None:
     if isinstance(a, Layout) and a.axis != a.ndim - 1:
         return None
     if isinstance(a, Layout) or in_place(a):
-        longest = _longest_of_class(problem)
-        multiply = _plan(isa, longest or problem)
-        return AnyLength(multiply) if multiply and longest else multiply
+        return _plan(isa, _longest_of_class(problem) or problem)
     if math.prod(a.shape) > SLAB_VALUES:
         return None
     dtype = kernel_dtype(a)
@@ -55,6 +53,11 @@ def plan_batch(isa: Isa, problem: MatmulProblem) -> Matmul | None:
     if multiply is None:
         return None
     return lambda a, *rest: multiply(np.ascontiguousarray(a, dtype), *rest)
+
+
+def plan_for_any_length(isa: Isa, problem: MatmulProblem) -> Matmul | None:
+    unstaged = isinstance(problem.a, Layout) or in_place(problem.a)
+    return plan_batch(isa, problem) if unstaged and _longest_of_class(problem) else None
 
 
 def _longest_of_class(problem: MatmulProblem) -> MatmulProblem | None:

@@ -97,6 +97,13 @@ class Panels(Shuffled):
         parts = matrix_at(self.backend, self.parts, index)
         return Panels(self.backend, self.isa, matrix_layout(self.layout), parts)
 
+    @property
+    def arrangement(self) -> str:
+        return f"Panels of {self.isa.panel_width}"
+
+    def buffers(self) -> list[Array]:
+        return list(self.parts.arrays().values())
+
     def columns(self, start: int, stop: int) -> Panels:
         parts, shape = self.parts, (*self.shape[:-1], stop - start)
 

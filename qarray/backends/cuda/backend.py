@@ -94,6 +94,9 @@ class CudaBackend:
     def plan_dequantize(self, problem: DequantizeProblem) -> Dequantize:
         return recorded(self.gpu, codec.dequantize)
 
+    def plan_for_any_length(self, problem: MatmulProblem) -> None:
+        return None
+
     def plan_matmul(self, problem: MatmulProblem) -> Matmul:
         gpu, shuffled = self.gpu, isinstance(problem.b, Shuffling)
         if isinstance(problem.b, Shuffling) and not self._tiles(problem.b.layout):

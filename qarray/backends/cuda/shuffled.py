@@ -117,6 +117,9 @@ class Tiled(Shuffled):
         other._hold(*(array if array is None else convert(array) for array in self.arrays))
         return other
 
+    def buffers(self) -> list[Array]:
+        return [array for array in self.arrays if array is not None]
+
     def matrix_at(self, index: tuple[int, ...]) -> Shuffled:
         return self
 

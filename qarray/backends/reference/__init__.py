@@ -107,6 +107,9 @@ class ReferenceBackend(HostArrays):
     def plan_dequantize(self, problem: DequantizeProblem) -> Dequantize:
         return _dequantize
 
+    def plan_for_any_length(self, problem: MatmulProblem) -> None:
+        return None
+
     def plan_matmul(self, problem: MatmulProblem) -> Matmul:
         return each_matrix(self, problem, lambda matrices: _matmul)
 
