@@ -13,13 +13,13 @@ from unittest import mock
 import torch
 import transformers
 
-from qarray.interop.torch import _linear, _operators, _products, quantize_model
-from qarray.interop.torch._evaluation import (
-    load_language_model,
+from qarray._models.evaluation.scoring import (
     sharing_weights,
     token_times,
     torch_threads,
 )
+from qarray._models.language_models import load_language_model
+from qarray.interop.torch import QuantizedLinear, _linear, _operators, _products, quantize_model
 
 from .timing import THREADS, processor, settle
 
@@ -86,7 +86,9 @@ def profile(model, prompt):
         patches += [timed(_operators, name, "layers") for name in ("find", "product")]
     else:
         layers = [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
-        parts = {layer: "floats" if torch.is_tensor(layer.weight) else "layers" for layer in layers}
+        parts = {
+            layer: "layers" if isinstance(layer, QuantizedLinear) else "floats" for layer in layers
+        }
         patches += [timed(layer, "forward", part) for layer, part in parts.items()]
     steps = []
     with ExitStack() as stack:

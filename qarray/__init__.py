@@ -3,6 +3,7 @@
 import typing as _typing
 from importlib import import_module as _import_module
 
+from . import _migrations
 from ._array import (
     GrowingArray,
     PreshuffledMatrix,
@@ -22,8 +23,9 @@ if _typing.TYPE_CHECKING:
     from . import testing as testing
     from ._compare import compare
     from ._files import load, save
+    from ._models.converting import convert
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GrowingArray",
@@ -31,6 +33,7 @@ __all__ = [
     "QuantizedArray",
     "Scheme",
     "compare",
+    "convert",
     "dequantize",
     "from_codes",
     "from_words",
@@ -43,7 +46,10 @@ __all__ = [
     "save",
 ]
 
+_migrations.install()
+
 _ON_FIRST_USE = {
+    "convert": "._models.converting",
     "compare": "._compare",
     "load": "._files",
     "save": "._files",

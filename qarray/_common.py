@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import operator
 import sys
 import warnings
@@ -23,6 +24,7 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 UINT32: DType = np.dtype(np.uint32)
 KERNEL_DTYPES = frozenset({FLOAT32, FLOAT16, BFLOAT16})
+MAX_RANK = 32
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -37,6 +39,16 @@ def as_integer(value: Any, argument: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{argument} must be an integer, not {value!r}")
     return operator.index(value)
+
+
+def is_shape(value: Any) -> bool:
+    """Whether a value from a header is a shape that NumPy can allocate, even when empty."""
+    return (
+        isinstance(value, list | tuple)
+        and len(value) <= MAX_RANK
+        and all(type(size) is int and 0 <= size < 2**56 for size in value)
+        and math.prod(size or 1 for size in value) < 2**56
+    )
 
 
 def unknown_name(argument: str, name: object, known: Iterable[str]) -> ValueError:

@@ -8,17 +8,18 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from . import backends
 from ._array import QuantizedArray, quantize
-from ._common import FLOAT32, Array, unknown_name, warn
+from ._common import FLOAT32, Array, warn
 from ._display import brief_name, short_name
 from ._float_mode import keeps_subnormals
 from ._loss import Loss, measure
+from ._migrations import upgrade_comparison
+from ._models.rules import with_rule
 from ._ops.inputs import host_array, real_array
 from ._ops.quantize import METHODS
 from ._ops.supplied import checked_importance
@@ -85,13 +86,14 @@ class Comparison(Mapping[str, Row]):
     `tensors` has the same for each tensor, and `size` counts the values.
     """
 
-    _schemes: Mapping[str, Scheme] = MappingProxyType({})  # by label; older pickles lack it
-
     def __init__(self, trials: dict[str, dict[str, _Trial]], schemes: Mapping[str, Scheme]) -> None:
         self._trials, self._schemes = trials, dict(schemes)
         labels = next(iter(trials.values()))
         self._rows = {name: _row(name, [t[name] for t in trials.values()]) for name in labels}
         self.size = sum(next(iter(t.values())).loss.values for t in trials.values())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_comparison(state))
 
     @property
     def tensors(self) -> dict[str, Comparison]:
@@ -204,10 +206,7 @@ def formats_of(schemes: Schemes) -> dict[str, _Format]:
     for label, item in listed.items():
         if not isinstance(label, str):
             raise TypeError(f"each label in schemes must be a string, not {label!r}")
-        name, colon, rule = item.partition(":") if isinstance(item, str) else (item, "", "")
-        if colon and rule not in RULES:
-            raise unknown_name("rule", rule, RULES)
-        formats[label] = _Format(as_scheme(name), rule)
+        formats[label] = _Format(*with_rule(item, RULES))
     return formats
 
 

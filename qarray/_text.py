@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import html
 import importlib
-import shutil
-import sys
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
 
 # Colours are inherited or translucent, so one style is legible on light and dark pages.
 CELL_STYLE = "padding:2px 10px;border:0;border-bottom:1px solid #8884;background:none;color:inherit"
@@ -60,31 +60,22 @@ def optional_module(name: str, extra: str, purpose: str) -> Any:
         ) from error
 
 
-_BAR = 20
+def read_text(path: Any, argument: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{argument} {path} is not UTF-8 text ({error.reason}); convert it"
+        ) from None
 
 
-class Progress:
-    """A bar on standard error, drawn only on a terminal or in a notebook, and erased at the end."""
+def option(name: str, value: object = None) -> str:
+    """An option as a message should name it: a keyword, unless a command spells it otherwise."""
+    return SPELLING.get()(name, value)
 
-    def __init__(self, total: int = 1) -> None:
-        self._total, self._done, self._drawn = max(total, 1), 0, 0
 
-    def start(self, label: str, work: int) -> None:
-        """Show what is finished so far, and begin a step that counts `work` of the total."""
-        self.show(label, self._done / self._total)
-        self._done += work
+def _as_keyword(name: str, value: object) -> str:
+    return name if value is None else f"{name}={value!r}"
 
-    def show(self, label: str, share: float) -> None:
-        self._draw(f"[{'#' * int(share * _BAR):{_BAR}}] {share:4.0%} {printable(label)}")
 
-    def _draw(self, line: str) -> None:
-        if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
-            line = line[: shutil.get_terminal_size().columns - 1]
-            print(f"\r{line:{self._drawn}}", end="\r", file=sys.stderr, flush=True)
-            self._drawn = len(line)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._draw("")
+SPELLING: ContextVar[Callable[[str, object], str]] = ContextVar("spelling", default=_as_keyword)

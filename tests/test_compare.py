@@ -147,7 +147,7 @@ def test_the_command_runs_on_the_default_back_end_without_any_extra(model):
     script = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(
-    "safetensors huggingface_hub tqdm matplotlib torch dask cupy".split()))
+    "safetensors huggingface_hub matplotlib torch dask cupy".split()))
 runpy.run_module("qarray", run_name="__main__")"""
     for source, first_line in ([], "built-in"), ([model, "--tensors", "mlp"], str(model)):
         command = [sys.executable, "-c", script, "compare", *source, "--schemes", "q4_0"]

@@ -16,11 +16,19 @@ TREES = {
 
 # As in docs/architecture.md. A module or package imports only from those before it.
 LAYERS = """
-    _common _text _float_mode _scheme _parts backends _ops _display _array _preshuffled
-    _loss _compare plot testing _files interop _doctor _cli __main__ __init__
+    _common _text _progress _float_mode _scheme _parts backends _ops _display _array _migrations
+    testing _files _models _loss _compare plot interop _doctor _cli __main__ __init__
 """.split()  # noqa: SIM905
 # These load Numba, CuPy or torch, and so are the only ones that a function may import.
-HEAVY = ("backends.cpu", "backends.cuda", "_files.bits.loops", "interop.torch", "_doctor")
+HEAVY = (
+    "backends.cpu",
+    "backends.cuda",
+    "_files.bits.loops",
+    "interop.torch",
+    "_doctor",
+    "_models.calibration",
+    "_models.checkpoints",
+)
 
 
 def imported(module, nodes):
@@ -66,16 +74,16 @@ def test_few_modules_lie_loose():
 def test_no_function_has_more_than_ten_parameters_but_for_public_keywords():
     for module, function in FUNCTIONS:
         count = sum(isinstance(node, ast.arg) for node in ast.walk(function.args))
-        if module[0] == "_array" and function.name in qa.__all__:
+        if module[0] in ("_array", "_models") and function.name in qa.__all__:
             count -= len(function.args.kwonlyargs)
         assert count <= 10, (module, function.name)
 
 
 def test_the_public_names():
     assert sorted(qa.__all__) == [
-        "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "Scheme", "compare", "dequantize",
-        "from_codes", "from_words", "hadamard", "load", "matmul", "presets", "preshuffle",
-        "quantize", "save",
+        "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "Scheme", "compare", "convert",
+        "dequantize", "from_codes", "from_words", "hadamard", "load", "matmul", "presets",
+        "preshuffle", "quantize", "save",
     ]  # fmt: skip
     public = {name for name in dir(qa) if not name.startswith("_")}
     assert public - {"backends", "interop"} == {*qa.__all__, "plot", "testing"}

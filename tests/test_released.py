@@ -1,6 +1,8 @@
-"""What a release pickled keeps opening. The files were written by commit 56e0ccd."""
+"""What a release pickled keeps opening. Commits 56e0ccd and 61aaf8f wrote the older files."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -34,18 +36,37 @@ def test_a_comparison_and_an_explanation(released):
     assert released["explanation"] == released["arrays"]["nvfp4"].explain((3, 21))
 
 
-def test_new_pickles_use_the_same_names(released):
-    p = released["preshuffled"]
-    makers = [value.__reduce__()[0] for value in (p, p.unshuffle(), p.unshuffle().scheme)]
-    assert [f.__module__ for f in makers] == [
-        f"qarray._{m}" for m in ("preshuffled", "array", "scheme")
-    ]
+@pytest.mark.parametrize("version", [2, 3])
+def test_arrays_with_grids_of_global_scales_caches_and_a_ranking(version):
+    saved = pickle.loads((DATA / f"version{version}.pickle").read_bytes())
+    assert {k: q.dequantize().tolist() for k, q in saved["arrays"].items()} == saved["values"]
+    assert repr(saved["ranking"]) == saved["ranking_text"]
+    for name, cache in saved["growing"].items():
+        assert_same_array(cache.array, saved["arrays"][name])
+    saved["growing"]["cache"].append(np.ones((1, 40)))
+    assert len(saved["growing"]["cache"]) == 3
+
+
+def test_an_old_pickle_opens_before_qarray_is_imported():
+    source = "import pickle, sys; assert pickle.load(open(sys.argv[1], 'rb'))['preshuffled'].nbytes"
+    subprocess.run([sys.executable, "-c", source, DATA / "version1.pickle"], check=True)
 
 
 def test_a_pickle_whose_arrays_do_not_fit_its_shape_is_refused(released):
-    restore, (*head, words, scales, affine, outer) = released["arrays"]["nvfp4"].__reduce__()
+    restore, (record, stored, device) = released["arrays"]["nvfp4"].__reduce__()
     with pytest.raises(ValueError, match=r"corrupt: words is uint32 of shape \(4, 5\)"):
-        restore(*head, words[:-1], scales, affine, outer)
+        restore(record, stored | {"words": stored["words"][:-1]}, device)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_experts_and_tied_layers(version):
+    torch, _ = map(pytest.importorskip, ("torch", "transformers"))
+    saved = torch.load(DATA / f"model{version}.pt", weights_only=False)
+    for module, inputs, output, state in saved.values():
+        torch.testing.assert_close(module(*inputs), output)
+        module.load_state_dict(state)
+        torch.testing.assert_close(module(*inputs), output)
+    assert saved["tied"][0][0].weight is saved["tied"][0][1].weight
 
 
 def test_a_torch_model_and_its_state_dict():

@@ -4,11 +4,11 @@ from .constructors import from_codes, from_words
 from .growing import GrowingArray
 from .preshuffled import PreshuffledMatrix, preshuffle
 from .products import matmul
-from .quantized import QuantizedArray, _restore, dequantize
+from .quantized import QuantizedArray, dequantize
 from .quantizing import quantize
 from .rotating import hadamard
 
 __all__ = [
-    "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "_restore", "dequantize", "from_codes",
+    "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "dequantize", "from_codes",
     "from_words", "hadamard", "matmul", "preshuffle", "quantize",
 ]  # fmt: skip

@@ -77,17 +77,14 @@ class PreshuffledMatrix(Dispatching):
     def __reduce__(self) -> tuple[Any, ...]:
         # The layout belongs to this process's back end, so the plain array is what travels.
         transposed = self._operand.transposed
-        return _restore, ((self.mT if transposed else self).unshuffle(), transposed)
+        return restore, ((self.mT if transposed else self).unshuffle(), transposed)
 
     def __repr__(self) -> str:
         return f"PreshuffledMatrix(shape={self.shape}, nbytes={self.nbytes}, device={self.device})"
 
 
-def _restore(w: QuantizedArray, transposed: bool) -> PreshuffledMatrix:
+def restore(w: QuantizedArray, transposed: bool) -> PreshuffledMatrix:
     return preshuffle(w).mT if transposed else preshuffle(w)
-
-
-_restore.__module__ = "qarray._preshuffled"  # as every pickle names it
 
 
 def preshuffle(w: QuantizedArray) -> PreshuffledMatrix:

@@ -19,7 +19,8 @@ from .._ops.operand import Quantized
 from .._ops.repacking import codes_of, moved_to, warn_if_grown
 from .._ops.reshaping import reshape, resolve_shape
 from .._ops.scalars import scalar_index, value_at
-from .._parts import Layout, Parts
+from .._parts import Parts
+from .._parts.records import layout_from, layout_record
 from .._parts.validation import structural_flaw
 from .._scheme import Scheme
 from .._scheme.blocks import check_axis
@@ -279,20 +280,14 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Strides and write flags would show in the pickle, and Dask names its tasks by that.
-        def canonical(array: Array | None) -> Array | None:
-            if array is not None:
-                array = np.asarray(array, order="C").view()
-                array.flags.writeable = False
+        def canonical(array: Array) -> Array:
+            array = np.asarray(array, order="C").view()
+            array.flags.writeable = False
             return array
 
-        lines = self.to_device("cpu")._operand.lines()
-        stored = lines.words, lines.scale_bits, lines.affine, lines.global_scale
-        outer: tuple[Any, ...] = canonical(lines.global_offset), lines.layout.global_shape
-        if all(item is None for item in outer):
-            outer = ()
-        geometry = lines.shape, lines.block_shape, self.ndim, self.axis
-        return _restore, (self.scheme, self.dtype.name, self.device, *geometry,
-                          *map(canonical, stored), *outer)  # fmt: skip
+        parts = self.to_device("cpu")._operand
+        stored = parts.lines().converted(canonical).arrays()
+        return restore, (layout_record(parts.layout), stored, self.device)
 
     def __sizeof__(self) -> int:
         return object.__sizeof__(self) + self.nbytes
@@ -334,29 +329,14 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
         )
 
 
-def _restore(
-    scheme: Scheme,
-    dtype: str,
-    device: str,
-    shape: Shape,
-    block_shape: Shape,
-    ndim: int,
-    axis: int,
-    *stored: Any,
-) -> QuantizedArray:
-    """Unpickle. Old pickles name this function, so its arguments stay as they are.
-
-    `stored` is the arrays of `Parts`, and after all five of them the global block's shape.
-    """
-    layout = Layout(scheme, shape, len(shape) - 1, block_shape, np.dtype(dtype), *stored[5:])
-    lines = Parts(layout, *stored[:5])
+def restore(record: dict[str, Any], stored: dict[str, Array], device: str) -> QuantizedArray:
+    """Unpickle. `stored` is the arrays of `Parts`, with the packed axis last."""
+    layout = layout_from(record)
+    lines = Parts(layout.lines(), **stored)
     if problem := structural_flaw(lines):
         raise ValueError(f"the pickled QuantizedArray is corrupt: {problem}")
     aligned = lines.converted(lambda array: np.require(array, requirements="A"))
-    return QuantizedArray(aligned.from_lines(ndim, axis)).to_device(device)
-
-
-_restore.__module__ = "qarray._array"  # as every pickle names it
+    return QuantizedArray(aligned.from_lines(layout.ndim, layout.axis)).to_device(device)
 
 
 def dequantize(q: QuantizedArray, *, dtype: Any = None, out: Array | None = None) -> Array:

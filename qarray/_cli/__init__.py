@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from .._text import printable
+from .._text import SPELLING, printable
 from . import compare, convert, doctor, evaluate, formats, inspect
 
 COMMANDS = {
@@ -38,13 +39,21 @@ def _say(kind: str, message: object) -> None:
     print(f"qarray: {kind}: {printable(str(message))}", file=sys.stderr)
 
 
+def _as_flag(name: str, value: object) -> str:
+    flag = "--" + name.replace("_", "-")
+    return flag if value is None or value is True else f"{flag} {shlex.quote(str(value))}"
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A mistake of the user's gets one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console's encoding may lack a name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(arguments)
+    spelling = SPELLING.set(_as_flag)
     try:
         with warnings.catch_warnings():
+            for category in UserWarning, RuntimeWarning:
+                warnings.simplefilter("default", category)
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             status = COMMANDS[options.command].run(options)
         sys.stdout.flush()
@@ -56,4 +65,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, ImportError, MemoryError) as error:
         _say("error", error if str(error) else "out of memory")
         return 1
+    finally:
+        SPELLING.reset(spelling)
     return status

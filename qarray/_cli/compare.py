@@ -16,8 +16,9 @@ import numpy as np
 from .._common import FLOAT32, Array
 from .._compare import DEFAULT_SCHEMES, Comparison, compare_each, formats_of
 from .._files.entries import Entry
-from .._scheme import presets
-from .._text import Progress, printable
+from .._models.rules import compiled, labels_in
+from .._progress import Progress
+from .._text import printable
 from . import sources
 
 _BUILT_IN_SHAPE = (2048, 2048)
@@ -46,7 +47,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    schemes, wanted = _labels(options.schemes), sources.tensor_filter(options.tensors)
+    schemes, wanted = labels_in(options.schemes), compiled(options.tensors, "--tensors")
+    formats_of(schemes)  # before a download
     if options.source is None:
         source, entries = _BUILT_IN, {"gaussian": Entry(_BUILT_IN_SHAPE, FLOAT32, _gaussian)}
         table, skipped = _compare(source, entries, wanted, schemes, options.axis)
@@ -63,14 +65,6 @@ def run(options: argparse.Namespace) -> int:
         if skipped:
             print(f"skipped {len(skipped)} that are not floating-point matrices")
     return 0
-
-
-def _labels(text: str) -> list[str]:
-    labels = []
-    for item in text.replace(",", " ").split():
-        name, colon, rule = item.partition(":")
-        labels += [each + colon + rule for each in (presets if name == "all" else [name])]
-    return list(formats_of(labels))
 
 
 def _gaussian() -> Array:

@@ -8,8 +8,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from .._text import Progress, optional_module, printable
-from ..interop._experiment import DEFAULT_SCHEMES, Experiment, Row, formats_of
+from .._models.evaluation.experiment import DEFAULT_SCHEMES, Experiment, Row, formats_of
+from .._models.targets import refuse_destroying
+from .._text import optional_module, printable, read_text
 from . import sources
 
 
@@ -74,17 +75,18 @@ def run(options: argparse.Namespace) -> int:
     )  # fmt: skip
     experiment.check()
     _check_target(options.save_importance)
-    experiment = experiment._replace(text=sources.read_text(options.text, "--text"))
+    experiment = experiment._replace(text=read_text(options.text, "--text"))
     if options.calibration is not None:
         experiment = experiment._replace(
-            calibration=sources.read_text(options.calibration, "--calibration")
+            calibration=read_text(options.calibration, "--calibration")
         )
     optional_module("torch", "torch", "evaluating a model")
-    from ..interop.torch._ranking import rank_formats
+    from ..interop.torch._evaluating import run_experiment
 
     source = _model_source(options.model)
-    with Progress() as progress:
-        ranking = rank_formats(source, experiment, progress.show)
+    if options.save_importance is not None:
+        refuse_destroying(Path(options.save_importance), Path(source).glob("model*.safetensors"))
+    ranking = run_experiment(experiment, source)
     if options.json:
         report = {"model": options.model, **vars(ranking), "activations": options.activations}
         report["schemes"] = list(map(_as_json, report.pop("rows")))

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._display import brief_name
 from .._files.entries import Entry
+from .._models.rules import compiled
 from .._text import byte_size, printable, text_table
 from . import sources
 
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    wanted = sources.tensor_filter(options.tensors)
+    wanted = compiled(options.tensors, "--tensors")
     with sources.open_source(options.source) as tensors:
         entries = sources.matching(options.source, tensors._entries, wanted)
     rows = {name: _describe(entry) for name, entry in entries.items()}

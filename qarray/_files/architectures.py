@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import tempfile
 import warnings
 from collections import Counter
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from .._text import optional_module
 from .containers.folders import CONFIG
 from .entries import Entry
+from .renaming import converters_of, renamed
 
 # With these, building a model would fetch code or weights.
 _FETCHING = ("auto_map", "_implementation", "use_pretrained_backbone", "quantization_config")
@@ -24,7 +26,7 @@ class Architecture(NamedTuple):
 
     modules: dict[str, str]  # for each weight that a Linear or Embedding has to itself, unchanged
     linear: frozenset[str]  # every Linear module, tied or not
-    head: str | None  # the module that gives the logits
+    in_float32: frozenset[str]  # tensors that a 16-bit model keeps wide, unless they are decoded
     joined: frozenset[str]  # tensors that are put together with others as they load
     experts: frozenset[str]  # those of them that are one expert's matrix
     prefix: str  # what the model without its head leaves off each module's name
@@ -37,6 +39,11 @@ def ask_transformers(config: Mapping[str, Any], tensors: Mapping[str, Entry]) ->
     """If transformers is absent or does not know the model, a LookupError says so."""
     with building(config) as model:
         return _survey(model, tensors)
+
+
+def skeleton_of(config: Mapping[str, Any]) -> Any:
+    with building(config) as model:
+        return model
 
 
 @contextmanager
@@ -100,11 +107,7 @@ def _skeleton(name: str, config: dict[str, Any]) -> Any:
 
 def _survey(model: Any, tensors: Mapping[str, Entry]) -> Architecture:
     import torch
-    from transformers import conversion_mapping, core_model_loading
 
-    steps = conversion_mapping.get_model_conversion_mapping(model)
-    renamings = [step for step in steps if isinstance(step, core_model_loading.WeightRenaming)]
-    converters = [step for step in steps if isinstance(step, core_model_loading.WeightConverter)]
     before = model.state_dict()
     _separate_experts(model)
     state, prefix = model.state_dict(), model.base_model_prefix
@@ -112,32 +115,30 @@ def _survey(model: Any, tensors: Mapping[str, Entry]) -> Architecture:
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
 
-    rename, known = core_model_loading.rename_source_key, before | state
-    modules, joined, problem = {}, {}, ""
-    for name, entry in tensors.items():
-        key, pattern = rename(name, renamings, converters, prefix, known)
-        if key not in state and name in state:
-            key, pattern = name, None
+    wide = [each.replace("*", ".*") for each in model._get_dtype_plan(model.config.dtype)]
+    modules, joined, in_float32, problem = {}, {}, set(), ""
+    for name, (key, _, pattern) in renamed(model, tensors, before | state).items():
         module = key.removesuffix(".weight")
+        if any(re.search(each, key) for each in wide):
+            in_float32.add(name)
         if key in before and key not in state:
             problem = f"it expects a matrix for each expert, where the model has {name!r}"
-        elif pattern and pattern.endswith(".weight"):
+        elif pattern.endswith(".weight"):
             joined[name] = pattern
         elif not pattern and isinstance(layers.get(module), torch.nn.Linear | torch.nn.Embedding):
             weight = layers[module].weight
-            if weight.shape == entry.shape and uses[id(weight)] == 1 and key not in tied:
+            if weight.shape == tensors[name].shape and uses[id(weight)] == 1 and key not in tied:
                 modules[name] = module
-    for step in converters:
+    for step in converters_of(model):  # whether or not this model's tensors need it
         source = step.source_patterns[0]
         if source.endswith(".weight") and "*" not in source and len(step.target_patterns) > 1:
             problem = f"it has a rule to split {source!r}, which it cannot apply in this format"
 
     linear = {name: each for name, each in layers.items() if isinstance(each, torch.nn.Linear)}
-    head = model.get_output_embeddings()
     return Architecture(
         modules=modules,
         linear=frozenset(linear),
-        head=next((name for name, layer in linear.items() if layer is head), None),
+        in_float32=frozenset(in_float32),
         joined=frozenset(joined),
         experts=frozenset(name for name, pattern in joined.items() if "experts" in pattern),
         prefix=f"{prefix}.",

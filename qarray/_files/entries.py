@@ -13,6 +13,7 @@ from .._array import QuantizedArray
 from .._common import FLOAT32, Array, DType, Shape
 from .._parts import Layout, Parts
 from .._parts.validation import flaw
+from .._scheme import Scheme
 from .._scheme.blocks import resolve_block
 
 RAW_ADVICE = "qarray.load(path, raw=True) gives the tensors as stored"
@@ -47,6 +48,7 @@ class Entry(NamedTuple):
     ggml_blocks: Callable[[], Array] | None = None  # lets any GGUF type be copied to a GGUF file
     ggml_tensors: dict[str, Entry] | None = None  # or what to copy, if blocks are not all of it
     regrouped: tuple[Array, Entry] | None = None  # a column order, and the smaller entry in it
+    activations: Scheme | None = None  # what its layer quantizes each input to, as it runs
 
 
 def unreadable(source: object, name: str, problem: str, like: Entry) -> Entry:

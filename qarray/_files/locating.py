@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import Any
 
 from .._text import optional_module
 from .containers.folders import INDEX
@@ -13,10 +14,13 @@ _MODEL_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {".npy", ".npz", ".safetensors", ".gguf", ".bin", ".pt", ".pth", ".onnx", ".json"}
 # The config says how weights are quantized, and a converted model needs its tokenizer.
 _SETTINGS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*"]
+_SETTINGS += ["[0-9]*_*/*.safetensors"]  # the further modules of a sentence-transformers model
 
 
-def locate(source: str) -> Path:
+def locate(source: Any) -> Path:
     """A local path, downloading the weights first if `source` is a Hugging Face model's name."""
+    if not isinstance(source, str):
+        return as_path(source, "source")
     path = as_path(Path(source).expanduser())
     if source and path.exists():
         return path

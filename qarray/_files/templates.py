@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import json
+import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from .._common import KERNEL_DTYPES
 from .architectures import Architecture
 from .containers import folders, gguf
 from .containers.raw import RawFile
+from .entries import Entry
 
 _NOT_COPIED = (
     ".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx",
     ".onnx_data", ".ot", ".tflite", ".npy", ".npz", ".index.json", *folders.QUANTIZER_CONFIGS,
 )  # fmt: skip
 _CHAT_TEMPLATES = "additional_chat_templates"
+MODULES = "modules.json"  # of sentence-transformers, which names a subfolder for each
+WEIGHTS_KEY = "transformers_weights"  # in a config, the file that transformers is to read
 _SETTINGS = ("quantization_config", "compression_config", "quantization")
 # Settings and tensors with which an engine changes a layer's input or output to suit its weight.
 _TRANSFORMING_KEY = re.compile(
@@ -35,6 +42,7 @@ class Template(NamedTuple):
     settings: list[Any]  # how its own weights are quantized, from every place that says so
     architecture: Architecture | None = None
     mix: str = ""  # llama.cpp's name for the written model's mix of types, if it has one
+    engine: str | None = None  # the only one that has to run it
 
 
 def template_of(model: Path | None) -> Template:
@@ -51,6 +59,7 @@ def template_of(model: Path | None) -> Template:
         return Template(_gguf_metadata(model), {}, [], settings)
     config = folders.read_json(folder / folders.CONFIG)
     settings += _take_settings(config)
+    config.pop(WEIGHTS_KEY, None)
     return Template(_gguf_metadata(model), config, list(side_files(folder)), settings)
 
 
@@ -75,10 +84,34 @@ def _take_settings(section: dict[str, Any]) -> list[Any]:
 
 
 def side_files(folder: Path) -> Iterator[Path]:
+    subfolders = {_CHAT_TEMPLATES, *_module_folders(folder)}
     for path in sorted(folder.iterdir()):
         weights = path.name.endswith(_NOT_COPIED) or path.name.startswith(".")
-        if (path.is_file() and not weights) or path.name == _CHAT_TEMPLATES:
+        if (path.is_file() and not weights) or path.name in subfolders:
             yield path
+
+
+def _module_folders(folder: Path) -> list[str]:
+    if not (path := folder / MODULES).is_file():
+        return []
+    try:
+        paths = [PurePath(module["path"]) for module in json.loads(path.read_bytes())]
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path} does not list modules with paths ({error}); get it again"
+        ) from None
+    return [each.parts[0] for each in paths if each.parts]
+
+
+def with_dtype(template: Template, tensors: Mapping[str, Entry]) -> Template:
+    """If a config names no dtype, transformers takes the first tensor's, which may be a scale."""
+    config, sizes = template.config, Counter({"float32": 0})
+    if "model_type" not in config or config.get("dtype") or config.get("torch_dtype"):
+        return template
+    for entry in tensors.values():
+        if entry.dtype is not None and entry.dtype in KERNEL_DTYPES:
+            sizes[entry.dtype.name] += math.prod(entry.shape)
+    return template._replace(config=config | {"dtype": sizes.most_common(1)[0][0]})
 
 
 def refuse_transforms(model: Path, template: Template, tensors: Iterable[str]) -> None:

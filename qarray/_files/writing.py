@@ -7,33 +7,32 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from .. import backends
 from .._array import QuantizedArray
-from .._common import Array, unknown_name
+from .._common import Array, is_shape, unknown_name
 from .._ops.inputs import host_array, is_torch_tensor
 from .._ops.operand import Quantized
 from .._scheme import Scheme
+from .._text import option
 from . import sharding
 from .architectures import ask_transformers
 from .containers import folders
 from .containers.atomic import replacing, replacing_folder
-from .containers.raw import is_shape
 from .containers.safetensors import DTYPES
 from .entries import Entry, layout_of
 from .formats import (
     compressed_tensors_folder,
     compressed_tensors_writer,
-    engines,
     gguf_writer,
-    native,
+    native_folder,
     state_dict,
 )
 from .reading import as_path, load
-from .templates import Template, refuse_transforms, template_of
+from .templates import Template, refuse_transforms, template_of, with_dtype
 
 Write = Callable[[Path, Mapping[str, Entry], Template], None]
 
@@ -46,19 +45,21 @@ class Writer(NamedTuple):
     check_tensor: Callable[[str, Entry], object]
     write_file: Write | None
     write_folder: Write | None
+    check_model: Callable[[Mapping[str, Entry], Template], None] = lambda *_: None
     needs: str = ""  # what the engines that run it need beside the tensors
     has_needs: Callable[[Template], object] = lambda _: False
     linear_only: bool = False  # whether those engines quantize by layer, not by tensor
 
 
-_NATIVE = sharding.Encoding(native.planned, native.to_tensors, native.describe)
+ENGINES = ("vllm",)
+_NATIVE = native_folder.ENCODING
 WRITERS = {
     "qarray": Writer(
         suffix=".safetensors",
         check_scheme=lambda _: None,
         check_tensor=_NATIVE.pieces,
         write_file=lambda path, tensors, _: sharding.write_file(_NATIVE, path, tensors),
-        write_folder=partial(sharding.write_folder, _NATIVE),
+        write_folder=native_folder.write,
     ),
     "gguf": Writer(
         suffix=".gguf",
@@ -72,7 +73,8 @@ WRITERS = {
     "compressed-tensors": Writer(
         suffix=None,
         check_scheme=compressed_tensors_writer.scheme_group,
-        check_tensor=compressed_tensors_folder.ENCODING.pieces,
+        check_tensor=compressed_tensors_folder.check_tensor,
+        check_model=compressed_tensors_folder.check_model,
         write_file=None,
         write_folder=compressed_tensors_folder.write,
         needs=folders.CONFIG,
@@ -82,9 +84,15 @@ WRITERS = {
 }
 
 
-def writer_of(format: Any) -> Writer:
+def writer_of(format: Any, engine: Any = None) -> Writer:
     if not isinstance(format, str) or format not in WRITERS:
         raise unknown_name("format", format, WRITERS)
+    if engine is not None and engine not in ENGINES:
+        raise unknown_name("engine", engine, ENGINES)
+    if engine and not WRITERS[format].linear_only:
+        raise ValueError(
+            f"{option('engine', engine)} is for compressed-tensors, not {format}; drop it"
+        )
     return WRITERS[format]
 
 
@@ -101,6 +109,7 @@ def save(
     *,
     format: str | None = None,
     like: str | os.PathLike[str] | None = None,
+    engine: Literal["vllm"] | None = None,
 ) -> None:
     """Write quantized and plain arrays by name. Codes are repacked, never quantized again.
 
@@ -117,6 +126,9 @@ def save(
         The model to take the rest from: a GGUF file's metadata, or a folder's config and tokenizer.
         A folder that is saved into keeps its own by default. The `state_dict` of a model from
         `quantize_model` needs one, to be saved as ``"compressed-tensors"``.
+    engine
+        A compressed-tensors folder that transformers would get wrong is refused. ``"vllm"`` writes
+        it for vLLM alone, and refuses what that cannot load instead.
 
     Raises
     ------
@@ -129,7 +141,7 @@ def save(
             f"arrays must map names to arrays, but is a {type(arrays).__name__}; "
             "pass {'name': array}"
         )
-    writer = writer_of(format_of(target) or "qarray" if format is None else format)
+    writer = writer_of(format_of(target) or "qarray" if format is None else format, engine)
     folder = writer.write_file is None
     model = None if like is None else as_path(like, "like")
     if model is None and folder and (target / folders.CONFIG).is_file():
@@ -148,15 +160,29 @@ def save(
             )
         refuse_transforms(model, template, tensors)
     if writer.linear_only and any(entry.layout for entry in tensors.values()):
+        template = with_dtype(template, tensors)._replace(engine=engine)
+        if model is not None and template.settings:
+            tensors = _with_activations_of(model, tensors)
         with suppress(LookupError):  # the caller chose the layers, so names will do
             template = template._replace(architecture=ask_transformers(template.config, tensors))
     if from_layers:
-        _refuse_unusable(writer, tensors, template)
+        _refuse_unusable(writer, template)
     write(target, writer, tensors, template, folder=folder)
 
 
-def _refuse_unusable(writer: Writer, tensors: Mapping[str, Entry], like: Template) -> None:
-    """A quantized model's state dict is saved to be run, so what would be a warning is an error."""
+def _with_activations_of(model: Path, tensors: dict[str, Entry]) -> dict[str, Entry]:
+    """Arrays do not say how their layers quantize activations, but the model that had them does."""
+    with suppress(ValueError), load(model) as original:  # which may hold only a config
+        for name in tensors.keys() & original.keys():
+            if tensors[name].layout:
+                tensors[name] = tensors[name]._replace(
+                    activations=original._entries[name].activations
+                )
+    return tensors
+
+
+def _refuse_unusable(writer: Writer, like: Template) -> None:
+    """A quantized model's state dict is saved to be run, so its layers must be known."""
     if not writer.linear_only:
         problem = (
             "llama.cpp has its own names and orders of rows; use `qarray convert` on a GGUF file"
@@ -168,12 +194,11 @@ def _refuse_unusable(writer: Writer, tensors: Mapping[str, Entry], like: Templat
     elif not like.architecture:
         problem = "transformers cannot build the model that like= describes, to check its layers"
     else:
-        problem = next(engines.transformers_gaps(tensors, like.architecture), "")
-    if problem:
-        raise ValueError(
-            f"arrays is a quantized model's state dict, which this format cannot take: {problem}. "
-            "qarray.interop.torch.save_model keeps any such model"
-        )
+        return
+    raise ValueError(
+        f"arrays is a quantized model's state dict, which this format cannot take: {problem}. "
+        "qarray.interop.torch.save_model keeps any such model"
+    )
 
 
 def write(
@@ -185,6 +210,7 @@ def write(
             writer.check_tensor(name, entry)
         except ValueError as error:
             raise ValueError(f"tensor {name!r}: {error}") from None
+    writer.check_model(tensors, like)
     fill = writer.write_folder if folder else writer.write_file
     assert fill is not None
     others = partial(_not_renewed, path, like)

@@ -1,7 +1,5 @@
 """Formats as plain values: elements, scale types, blocks, schemes and the rules for scales."""
 
-from .scheme import Scheme, _rebuild, as_scheme, element_of, presets, scale_type_of, scheme_name
+from .scheme import Scheme, as_scheme, element_of, presets, scale_type_of, scheme_name
 
-__all__ = [
-    "Scheme", "_rebuild", "as_scheme", "element_of", "presets", "scale_type_of", "scheme_name",
-]  # fmt: skip
+__all__ = ["Scheme", "as_scheme", "element_of", "presets", "scale_type_of", "scheme_name"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import reprlib
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -144,7 +145,7 @@ class Scheme:
         return hash(self._key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self.element, self.block, *self._options().values())
+        return scheme_from, (scheme_record(self),)
 
     def __repr__(self) -> str:
         changed = {name: v for name, v in self._options().items() if v != _DEFAULTS[name]}
@@ -152,17 +153,18 @@ class Scheme:
         return f"Scheme({self.element!r}, block={self.block!r}{options})"
 
 
-def _rebuild(element: Any, block: Block, *options: Any) -> Scheme:
-    """Unpickle. Older pickles have fewer options."""
-    return Scheme(element, block=block, **dict(zip(_DEFAULTS, options, strict=False)))
+FIELDS = ("element", "block", *_DEFAULTS)
 
 
-_rebuild.__module__ = "qarray._scheme"  # as every pickle names it
+def scheme_record(scheme: Scheme) -> dict[str, Any]:
+    """The form in which files, pickles and torch's graphs hold a scheme."""
+    return {field: getattr(scheme, field) for field in FIELDS}
 
 
-def stored_fields(version: int) -> tuple[str, ...]:
-    """The fields of a scheme in each version of our files and state dicts."""
-    return ("element", "block", *_DEFAULTS)[: 5 if version == 1 else None]
+def scheme_from(record: Any) -> Scheme:
+    if not isinstance(record, dict) or record.keys() != set(FIELDS):
+        raise ValueError(f"a field of the scheme is missing or unknown in {reprlib.repr(record)}")
+    return Scheme(**record)
 
 
 def element_of(scheme: Scheme) -> Element:

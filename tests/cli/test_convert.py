@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import qarray as qa
-from qarray._files import recipes, sharding
+from qarray._files import sharding
+from qarray._models import plan
 
 from ..support import foreign_files as files
 from ..support.commands import quantized_names, tree
@@ -86,10 +87,13 @@ def test_transformers_loads_a_saved_folder(model, schemes, monkeypatch):
         qa.save("out", arrays, format="compressed-tensors", like=model)
     assert os.path.exists("out/model.safetensors.index.json")
     loaded = transformers.AutoModelForCausalLM.from_pretrained("out", dtype=torch.float32)
-    loaded.hf_quantizer.compressor.decompress_model(loaded)
+    if len(schemes) > 1:  # which it decodes only when it is first called
+        loaded.hf_quantizer.compressor.decompress_model(loaded)
     theirs, ours = loaded.state_dict(), qa.load("out")
     for name in LINEAR:
-        dtype = BFLOAT16 if theirs[name].dtype == torch.bfloat16 else np.float32
+        scheme = arrays[name].scheme  # it decodes in the scales' type, or else in bfloat16
+        dtype = scheme.scale if "float" in scheme.scale else BFLOAT16
+        dtype = np.float32 if len(schemes) > 1 and dtype != BFLOAT16 else dtype
         want = arrays[name].dequantize(dtype=dtype)
         assert_same_bits(theirs[name].float().numpy(), want.astype(np.float32))
         assert_same_bits(ours[name].dequantize(dtype=dtype), want)
@@ -157,7 +161,7 @@ def test_method_importance_and_filters_reach_quantize(model, run, target):
     qa.save("importance.safetensors", {DOWN: importance})
     convert = "convert", model, *target, "--scheme", "nf4", "--overwrite"
     said = run(*convert, "--importance", "importance.safetensors", "--tensors", "mlp")
-    assert "--importance lacks 2 weights" in said
+    assert "--importance lacks 2 of 3 weights" in said
     assert quantized_names(target[0]) == set(LINEAR[4:])
     want = qa.quantize(WEIGHTS[DOWN], "nf4", importance=importance)
     assert_same_array(qa.load(target[0])[DOWN], want)
@@ -192,6 +196,9 @@ def test_gguf_keeps_its_metadata_and_the_tensors_left_alone(model, run):
             assert_same_bits(gguf.dequantize(after.data, after.tensor_type), want)
         else:
             assert_same_bits(after.data, before.data)
+    said = run("convert", model, "bare.gguf", "--scheme", "q8_0", status=1)
+    assert "convert_hf_to_gguf.py" in said and "qarray convert f16.gguf bare.gguf" in said
+    (model / "config.json").unlink()
     assert "will not run it" in run("convert", model, "bare.gguf", "--scheme", "q8_0")
 
 
@@ -210,12 +217,15 @@ def test_a_quantized_source_is_repacked_if_it_can_be(model, run):
         ("out --scheme cb4", "cannot hold cb4"),
         ("out.gguf --scheme nvfp4", "q4_0"),
         ("out --scheme nvpf4", "did you mean 'nvfp4'"),
-        ("out --scheme nvfp4 --tensors nothing", "no tensor can be converted"),
+        ("out --scheme nvfp4 --tensors nothing", "--tensors nothing selects none"),
+        ("out.gguf --scheme q4_0 --engine vllm", "--engine vllm is for compressed-tensors"),
+        ("out --scheme fp8_row --activations nf4", "cannot quantize activations to nf4"),
+        ("out.safetensors --scheme nf4 --activations int8_row", "only a folder records"),
         ("out --scheme nvfp4 --embeddings", "--embeddings needs"),
         ("out.gguf --scheme q4_0 --format qarray", "does not suit"),
-        ("out --scheme nvfp4 --importance short.safetensors", "3 weights for 256"),
+        ("out --scheme nvfp4 --importance short.safetensors", "shape (3,), but expected (256,)"),
         ("out --scheme nvfp4 --importance negative.safetensors", "not negative"),
-        ("out --scheme nvfp4 --importance other.safetensors", "none of the weights"),
+        ("out --scheme nvfp4 --importance other.safetensors", "none of the selected weights"),
         ("out --scheme nvfp4 --importance other.safetensors --method peak", "drop one"),
         ("other.safetensors --scheme nf4 --importance other.safetensors --overwrite", "destroy"),
         ("nowhere/out --scheme nvfp4", "No such folder"),
@@ -433,12 +443,13 @@ def test_llama_cpps_imatrix_weighs_each_expert_by_its_own_inputs(model, run, fil
 
 @pytest.mark.parametrize("target", ["out", "out.gguf", "out.safetensors"])
 def test_a_failure_or_a_kill_halfway_leaves_the_old_target(model, run, target, monkeypatch):
+    (model / "config.json").write_text("{}")
     convert = "convert", model, target, "--scheme", "q4_0", "--overwrite"
     run(*convert)
     write_folder(model, {**WEIGHTS, DOWN: np.full(SHAPES[DOWN], np.nan, BFLOAT16)})
     before = tree(model.parent)
-    assert f"tensor {DOWN!r}: x holds nan" in run(*convert, status=1)
-    monkeypatch.setattr(recipes, "quantize", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    assert f"cannot quantize {DOWN!r}: x holds nan" in run(*convert, status=1)
+    monkeypatch.setattr(plan, "quantize", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     run(*convert, status=130)
     assert tree(model.parent) == before
 
@@ -446,6 +457,7 @@ def test_a_failure_or_a_kill_halfway_leaves_the_old_target(model, run, target, m
 @pytest.mark.parametrize("target", ["out", "out.gguf", "out.safetensors"])
 def test_converting_holds_one_tensor_at_a_time(model, run, target):
     big = normal(256, 1024)
+    (model / "config.json").write_text("{}")
     write_folder(model, {DOWN: normal(2, 32), **{f"norm{n}": big for n in range(8)}})
     tracemalloc.start()
     try:

@@ -16,7 +16,12 @@ pytest.importorskip("compressed_tensors")
 
 # The other tools' warnings are their own, and the command prints ours.
 pytestmark = pytest.mark.filterwarnings("ignore", "always::UserWarning:qarray")
-UNLOADABLE = {"dinov2": "rule to split", "llama4_text": "a matrix for each expert"}
+MIXTURES = "mixtral", "qwen2_moe"
+UNLOADABLE = {
+    "dinov2": "rule to split",
+    "llama4_text": "a matrix for each expert",
+    "gpt2": "no Linear layers",
+}
 
 
 @pytest.fixture
@@ -51,7 +56,8 @@ def assert_loads_as_its_decoded_weights(auto, folder):
 def test_a_converted_model_loads_as_its_decoded_weights(saved, run, kind, scheme):
     auto = saved(kind)
     said = run("convert", "in", "out", "--scheme", scheme)
-    assert "transformers" not in said and "vLLM" not in said
+    assert "transformers" not in said
+    assert ("vLLM cannot load FP8 experts" in said) == (scheme == "fp8_row" and kind in MIXTURES)
     assert len(quantized_names("out")) >= 3
     assert_loads_as_its_decoded_weights(auto, "out")
 
@@ -100,9 +106,11 @@ def test_a_model_that_transformers_could_not_load_is_refused(saved, run, kind, r
         ("--scheme q8_0 --tensors attn", "in floats beside packed weights"),
     ],
 )
-def test_what_transformers_gets_wrong_in_experts_gets_a_warning(saved, run, options, gap):
+def test_what_transformers_gets_wrong_in_experts_is_written_only_for_vllm(saved, run, options, gap):
     saved("mixtral")
-    assert gap in run("convert", "in", "out", *options.split())
+    said = run("convert", "in", "out", *options.split(), status=1)
+    assert gap in said and "--engine vllm" in said
+    assert "warning" not in run("convert", "in", "out", *options.split(), "--engine", "vllm")
 
 
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "whisper", "bert", "bart"])
@@ -136,5 +144,5 @@ def test_saving_asks_the_model_too(saved):
     assert_loads_as_its_decoded_weights(auto, "out")
     tied = "model.decoder.embed_tokens.weight"
     arrays[tied] = qa.quantize(arrays[tied], "int8_b32")
-    with pytest.warns(UserWarning, match="embed_tokens.*tied"):
+    with pytest.raises(ValueError, match=r"embed_tokens.*tied"):
         qa.save("out", arrays, format="compressed-tensors")

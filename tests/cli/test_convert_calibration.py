@@ -98,11 +98,17 @@ def test_gguf_with_its_own_order_of_rows(convert, tmp_path):
 
 def test_a_model_that_cannot_run_is_refused_before_anything_is_written(convert, tmp_path):
     write_gguf(tmp_path / "bare.gguf", {"blk.0.attn_k.weight": normal(4, 32)})
-    # GPT-2's folder holds each matrix transposed.
-    for model, reason in ("bare.gguf", "cannot load it"), (tiny_gpt2(), "has no layer that"):
-        said = convert(model, "out.gguf", "q4_0", status=1)
-        assert "--calibration has to run the model, and cannot" in said and reason in said
-        assert not (tmp_path / "out.gguf").exists()
+    said = convert("bare.gguf", "out.gguf", "q4_0", status=1)
+    assert "--calibration has to run the model, and cannot" in said and "cannot load it" in said
+    assert not (tmp_path / "out.gguf").exists()
+
+
+def test_matrices_that_are_stored_with_their_inputs_first(convert):
+    convert(tiny_gpt2(), "out.safetensors", "q4_0")
+    model = quantize_model(tiny_gpt2(), "q4_0", calibration=[TOKENS[None, :-1]])
+    with qa.load("out.safetensors") as saved:
+        got = saved["transformer.h.0.attn.c_proj.weight"]
+    assert_same_array(got.T, model.transformer.h[0].attn.c_proj.weight.unshuffle())
 
 
 def test_a_preset_with_another_block(convert):

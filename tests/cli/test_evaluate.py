@@ -17,8 +17,9 @@ from ..support.tokenizers import word_tokenizer, words
 
 # isort: split
 import qarray.interop.torch as qt
+from qarray._models.evaluation.scoring import token_times
+from qarray._models.language_models import start_token, windows
 from qarray.interop.torch import gather_importance, quantize_model
-from qarray.interop.torch._evaluation import start_token, token_times, windows
 
 TOKENS = random_tokens(100)
 SMALL = ("--tokens", 40, "--context", 24, "--generate", 0)
@@ -30,6 +31,7 @@ def folder(tmp_path_factory):
     for name, model in ("model", tiny_llama()), ("headless", tiny_llama(tied=False).model):
         model.save_pretrained(folder / name)
         word_tokenizer().save_pretrained(folder / name)
+    qa.convert(folder / "model", folder / "quantized", "int8_row")
     (folder / "text").write_text(words(TOKENS))
     (folder / "shifted").write_text(words(TOKENS[3:]))
     (folder / "other").write_text(words(random_tokens(11, seed=1)))
@@ -107,7 +109,7 @@ def test_feedback_is_the_same_from_the_command_and_from_python(evaluate):
         log_probabilities, (tiny_llama(), quantize_model(tiny_llama(), "q4_0", calibration=batches))
     )
     assert ranking.rows[2].kl == pytest.approx((p.exp() * (p - q)).sum().item() / 40, rel=1e-4)
-    with pytest.raises(ValueError, match=r"^text has 100 tokens, but tokens 4096"):
+    with pytest.raises(ValueError, match=r"^text has 100 tokens, but tokens=4096"):
         qt.evaluate("model", words(TOKENS))
 
 
@@ -172,7 +174,12 @@ def test_a_mistake_gets_one_line(evaluate, arguments, message):
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [("text", "is not a folder"), (".", "cannot load it"), ("headless", "lacks 1 weights")],
+    [
+        ("text", "is not a folder"),
+        (".", "cannot load it"),
+        ("headless", "lacks 1 weights"),
+        ("quantized", "pass the float model"),
+    ],
 )
 def test_what_is_not_a_whole_language_model_is_refused(evaluate, model, message):
     status, _, err = evaluate(model=model)

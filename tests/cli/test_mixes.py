@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import qarray as qa
-from qarray._files.mixes import mixed
 from qarray._files.templates import template_of
+from qarray._models.mixes import mixed
 from qarray._scheme import scheme_name
 
 from ..support.foreign_files import gguf, write_gguf
@@ -124,3 +124,22 @@ def test_a_mix_needs_a_gguf_model(run, tmp_path):
     qa.save(source := tmp_path / "a.safetensors", {"v_proj.weight": normal(2, 256)})
     said = run("convert", source, tmp_path / "b.gguf", "--scheme", "q4_k_m", status=1)
     assert "start from a 16-bit GGUF file" in said
+
+
+@pytest.mark.parametrize(
+    ("preset", "narrower"),
+    [("q2_k", "Q4_0"), ("q3_k", "Q4_0"), ("iq4_xs", "IQ4_NL"), ("q4_k", "Q5_0"), ("q6_k", "Q8_0")],
+)
+def test_a_preset_falls_back_by_width_too(run, tmp_path, preset, narrower):
+    source, target = write_model(tmp_path / "a.gguf", 1, 576), tmp_path / "b.gguf"
+    assert "4 matrices have rows that 256" in run("convert", source, target, "--scheme", preset)
+    assert [types(target)[0][f"blk.0.{kind}"] for kind in MATRICES] == [narrower] * 4
+
+
+def test_the_projections_of_lfm2_and_rwkv_are_quantized(run, tmp_path):
+    taken = "shortconv.in_proj", "shortconv.out_proj", "time_mix_key", "time_mix_output"
+    kept = "shortconv.conv", "ssm_conv1d", "time_mix_w1", "time_mix_decay_w2", "time_mix_first"
+    tensors = {f"blk.0.{name}.weight": normal(2, 256) for name in taken + kept}
+    source = write_gguf(tmp_path / "a.gguf", tensors, lambda writer: writer.add_file_type(0))
+    run("convert", source, target := tmp_path / "b.gguf", "--scheme", "q4_k")
+    assert list(types(target)[0].values()) == ["Q4_K"] * len(taken) + ["F32"] * len(kept)

@@ -59,6 +59,7 @@ def assert_comes_back(got, want, format):
 
 
 @pytest.mark.filterwarnings("ignore:.*scales", "ignore:.*each value")  # of views that cut blocks
+@pytest.mark.filterwarnings("ignore:vLLM cannot load")
 @pytest.mark.parametrize("format", SCHEMES)
 def test_whatever_is_saved_comes_back_bit_for_bit(tmp_path, format):
     if format == "gguf":

@@ -5,10 +5,10 @@ import torch
 
 import qarray as qa
 from qarray import backends
+from qarray._models.modules import float_layers
 from qarray.backends.reference import ReferenceBackend
 from qarray.interop.torch import QuantizedLinear
-from qarray.interop.torch._base import QuantizedLayer
-from qarray.interop.torch._layers import float_layers
+from qarray.interop.torch._base import held_weights
 
 from ..support.helpers import normal
 
@@ -34,7 +34,7 @@ def layer_of(scheme="q4_0", seed=0, shape=(24, 64), **options):
 
 
 def quantized_names(model):
-    return [name for name, each in model.named_modules() if isinstance(each, QuantizedLayer)]
+    return list(held_weights(model))
 
 
 def assert_close(got, want):
@@ -45,6 +45,6 @@ def with_rounded_weights(original, quantized):
     """A float model, given the values that a quantized copy of it holds."""
     for name, layer in float_layers(original).items():
         if name in quantized_names(quantized):
-            values = quantized.get_submodule(name).weight.unshuffle().dequantize(dtype="float32")
+            values = held_weights(quantized)[name][0].unshuffle().dequantize(dtype="float32")
             layer.matrix.copy_(torch.from_numpy(values))
     return original

@@ -13,7 +13,8 @@ from ..support.helpers import assert_same_array
 from ..support.language_models import ARCHITECTURES, random_tokens, tiny_model, torch, transformers
 
 # isort: split
-from qarray.interop.torch import QuantizedLinear, _calibration, quantize_model
+from qarray._models.calibration import hessians as _calibration
+from qarray.interop.torch import QuantizedLinear, quantize_model
 
 nn = torch.nn
 BATCHES = [random_tokens(4, 24, seed=seed) for seed in (1, 2)]

@@ -165,6 +165,7 @@ def test_on_the_kernels_a_model_acts_as_with_rounded_weights(build, count, axis)
     assert len(quantized_names(model)) == count
     for name in quantized_names(model):
         weight = rounded.get_submodule(name).weight
+        assert model.get_submodule(name).weight.shape == weight.shape
         lines = qa.quantize(weight.movedim(axis, 1).contiguous(), "q4_0").dequantize()
         weight.copy_(torch.from_numpy(lines).movedim(1, axis))
     assert_close(model(tokens).logits, rounded(tokens).logits)
@@ -233,7 +234,7 @@ def test_torchs_own_encoder_runs_and_unknown_subclasses_are_left():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, r"cannot quantize 1.weight: x holds nan at index \(2, 3\)"),
+        ({}, r"cannot quantize '1.weight': x holds nan at index \(2, 3\)"),
         ({"layers": "mlp"}, "layers='mlp' selects none"),
         ({"layers": "*"}, "not a regular expression"),
         ({"importance": {"0": np.ones(32)}}, "importance has none of the selected weights"),

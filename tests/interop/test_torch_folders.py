@@ -13,8 +13,8 @@ import torch
 
 import qarray as qa
 from qarray._cli import main
-from qarray.interop.torch import load_model, quantize_model, save_model
-from qarray.interop.torch._layers import float_layers
+from qarray._models.modules import float_layers
+from qarray.interop.torch import fake_quantize, load_model, quantize_model, save_model
 
 from ..support import foreign_files
 from ..support.helpers import GOLDEN, needs_golden
@@ -81,8 +81,10 @@ def test_mixed_dtypes_are_kept(tmp_path):
     assert_same_state(load_model(tmp_path / "m"), model)
 
 
-def test_a_frozen_folder_still_loads():
-    model = load_model(Path(__file__).parents[1] / "data" / "saved_model1")
+@pytest.mark.parametrize("load", [load_model, transformers.AutoModelForCausalLM.from_pretrained])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_frozen_folder_still_loads(load, version):
+    model = load(Path(__file__).parents[1] / "data" / f"saved_model{version}")
     assert model.lm_head.weight is model.transformer.wte.weight
     assert "activations=int8_b32" in repr(model.lm_head)
     assert_close(
@@ -158,6 +160,11 @@ def test_the_real_compressed_tensors_folders_run(name):
     with np.load(GOLDEN / "checkpoints" / name / "expected.npz") as expected:
         state = {key: torch.from_numpy(expected[key]) for key in expected if key != "meta"}
     want.load_state_dict(model.state_dict() | state, strict=False)
+    for layer in quantized_names(model) if name == "ct_fp8" else ():  # it is FP8_DYNAMIC
+        assert "activations=fp8_row" in repr(model.get_submodule(layer))
+        want.get_submodule(layer).register_forward_pre_hook(
+            lambda _, args: fake_quantize(args[0], "fp8_row")
+        )
     tokens = TOKENS % model.config.vocab_size
     got, want = model.float()(tokens).logits, want.float()(tokens).logits
     assert (got - want).norm() < 0.01 * want.norm()  # the tool rounds its weights to bfloat16
@@ -167,8 +174,15 @@ def test_experts_that_are_stored_apart_are_stacked_without_rounding(tmp_path):
     tiny_model("mixtral")[1].save_pretrained(tmp_path / "float")
     with qa.load(tmp_path / "float") as floats:
         arrays = {n: qa.quantize(x, "nvfp4") if "experts" in n else x for n, x in floats.items()}
-    with pytest.warns(UserWarning, match="global scales"):
-        qa.save(tmp_path / "m", arrays, format="compressed-tensors", like=tmp_path / "float")
+    options = {"format": "compressed-tensors", "like": tmp_path / "float"}
+    with pytest.raises(ValueError, match=r"global scales.*engine='vllm'"):
+        qa.save(tmp_path / "m", arrays, **options)
+    with pytest.raises(ValueError, match=r"vLLM joins .*w1.* only one of their global scales"):
+        qa.save(tmp_path / "m", arrays, **options, engine="vllm")
+    with pytest.warns(UserWarning, match="vLLM joins"):  # the config is added afterwards
+        qa.save(tmp_path / "m", arrays, format="compressed-tensors")
+    config = [json.loads((tmp_path / f / "config.json").read_text()) for f in ("float", "m")]
+    (tmp_path / "m" / "config.json").write_text(json.dumps(config[0] | config[1]))
     experts = load_model(tmp_path / "m").model.layers[0].mlp.experts
     halves = [arrays[f"model.layers.0.block_sparse_moe.experts.1.w{n}.weight"] for n in (1, 3)]
     want = np.concatenate([half.dequantize() for half in halves])

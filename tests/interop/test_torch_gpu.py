@@ -26,7 +26,7 @@ def test_a_model_moves_there_and_back_or_is_quantized_there(build):
     model, tokens = quantize_model(build(), "q4_0", layers=".*"), random_tokens(2, 5)
     moved = copy.deepcopy(model).cuda()
     for each in moved, quantize_model(build().cuda(), "q4_0", layers=".*"):
-        assert each.lm_head.weight.device == "cuda:0"
+        assert each.lm_head.weight.device == torch.device("cuda:0")
         assert_close(each(tokens.cuda()).logits.cpu(), model(tokens).logits)
     assert torch.equal(moved.cpu()(tokens).logits, model(tokens).logits)
 

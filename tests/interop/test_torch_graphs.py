@@ -57,7 +57,8 @@ def test_gradients_pass_through_experts():
         for each in model, rounded:
             each(tokens, labels=tokens).loss.backward()
     for name, parameter in model.named_parameters():
-        torch.testing.assert_close(parameter.grad, rounded.get_parameter(name).grad)
+        want = None if hasattr(parameter, "unshuffle") else rounded.get_parameter(name).grad
+        torch.testing.assert_close(parameter.grad, want)
 
 
 def test_lora_trains_over_a_quantized_base():
@@ -122,18 +123,18 @@ def test_an_exported_program_carries_what_the_kernels_need(strict):
 
 
 def test_weights_that_are_arranged_for_another_machine_are_refused():
-    weights = layer_of()._weights
+    weights = layer_of().weight
     format = weights.format.replace("Unshuffled", "Panels of 8")
     with pytest.raises(ValueError, match=r"Panels of 8.*export the model again"):
-        torch.ops.qarray.product(tensor(64), weights.stored, format, "", None, False)
+        torch.ops.qarray.product(tensor(64), weights.stored(), format, "", None, False)
 
 
 def test_the_operators_keep_torchs_rules():
-    weights = layer_of()._weights
+    weights = layer_of().weight
     with torch.enable_grad():
         x = tensor(2, 64).requires_grad_()
-        arguments = x, weights.stored, weights.format, "", None, False
+        arguments = x, weights.stored(), weights.format, "", None, False
         results = torch.library.opcheck(torch.ops.qarray.product.default, arguments)
-    arguments = torch.tensor([[3, 1]]), weights.stored, weights.format, torch.bfloat16
+    arguments = torch.tensor([[3, 1]]), weights.stored(), weights.format, torch.bfloat16
     more = torch.library.opcheck(torch.ops.qarray.lookup.default, arguments)
     assert {*results.values(), *more.values()} == {"SUCCESS"}

@@ -31,7 +31,7 @@ def test_experts_act_as_with_rounded_weights(kind):
         return model
 
     model, tokens = quantize_model(build(), "nvfp4"), random_tokens(2, 5)
-    assert all(parameter.ndim < 3 for parameter in model.parameters())
+    assert all(each.ndim < 3 or hasattr(each, "unshuffle") for each in model.parameters())
     assert_close(model(tokens).logits, with_rounded_weights(build(), model)(tokens).logits)
     assert torch.equal(pickle.loads(pickle.dumps(model))(tokens).logits, model(tokens).logits)
 

@@ -52,11 +52,13 @@ _EXPERTS = _TEXT | {"num_local_experts": 2, "num_experts_per_tok": 2}
 _QWEN_TOWER = {
     "depth": 1, "hidden_size": 64, "num_heads": 2, "out_hidden_size": 64, "intermediate_size": 108,
 }  # fmt: skip
+_QWEN_TEXT = _TEXT | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}}
 _QWEN_EXPERTS = {
     "num_experts": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
 }  # fmt: skip
 ARCHITECTURES = {
     "llama": ("ForCausalLM", _TEXT),
+    "gpt2": ("ForCausalLM", _TEXT),
     "gpt_neox": ("ForCausalLM", _TEXT),
     "falcon": ("ForCausalLM", _TEXT),
     "mamba": ("ForCausalLM", _TEXT),
@@ -71,7 +73,7 @@ ARCHITECTURES = {
     "dinov2": ("", _IMAGE),
     "siglip": ("", _TOWERS),
     "llava": ("ForImageTextToText", _TOWERS),
-    "qwen2_5_vl": ("ForImageTextToText", _TOWERS | {"vision_config": _QWEN_TOWER}),
+    "qwen2_5_vl": ("ForImageTextToText", {"text_config": _QWEN_TEXT, "vision_config": _QWEN_TOWER}),
     "mixtral": ("ForCausalLM", _EXPERTS),
     "qwen2_moe": ("ForCausalLM", _EXPERTS | _QWEN_EXPERTS),
     "gpt_oss": ("ForCausalLM", _EXPERTS),
@@ -85,3 +87,24 @@ def tiny_model(kind):
     auto = getattr(transformers, f"AutoModel{task}")
     torch.manual_seed(0)
     return auto, auto.from_config(transformers.AutoConfig.for_model(kind, **copy.deepcopy(fields)))
+
+
+@torch.no_grad()
+def outputs(model):
+    """Its first output in float32, on fixed inputs of whichever kinds it takes."""
+    kind, tokens = model.config.model_type, random_tokens(2, 6)
+
+    def values(*shape):
+        return torch.randn(*shape, generator=torch.Generator().manual_seed(0)).to(model.dtype)
+
+    inputs = {
+        "vit": lambda: {"pixel_values": values(2, 3, 28, 28)},
+        "dinov2": lambda: {"pixel_values": values(2, 3, 28, 28)},
+        "siglip": lambda: {"pixel_values": values(2, 3, 28, 28), "input_ids": tokens},
+        "wav2vec2": lambda: {"input_values": values(2, 200)},
+        "whisper": lambda: {"input_features": values(1, 80, 3000)},
+    }.get(kind, lambda: {"input_ids": tokens})()
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = tokens[:1] if kind == "whisper" else tokens
+    result = model(**inputs)
+    return (result.image_embeds if kind == "siglip" else result[0]).float()

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._common import FLOAT32, Array, Shape, round_up
+from ..._common import FLOAT32, MAX_RANK, Array, Shape, is_shape, round_up
 from ..._parts import Layout
 from ..._text import optional_module
 from ..entries import Entry, reader, unreadable
 from ..formats.gguf import BLOCK_TYPES, from_blocks, widened
 from ..formats.gguf_extras import in_original_shape
 from .folders import numbered
-from .raw import DAMAGED, MAX_RANK, RawFile, is_shape
+from .raw import DAMAGED, RawFile
 from .safetensors import DTYPES
 
 Metadata = dict[str, bytes]  # each value as it is stored, its type first

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from ..._common import Array, DType, Shape
+from ..._common import Array, DType, Shape, is_shape
 from ..entries import Entry, unreadable
-from .raw import DAMAGED, RawFile, is_shape
+from .raw import DAMAGED, RawFile
 
 _LONGEST_HEADER = 1 << 14  # bytes; NumPy refuses more than 10,000
 _CHUNK = 1 << 20  # bytes

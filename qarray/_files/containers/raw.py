@@ -9,24 +9,12 @@ import os
 import stat
 import threading
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..._common import Array, DType, Shape
 
-MAX_RANK = 32
 DAMAGED = "the file is cut or corrupt; copy or download it again"
-
-
-def is_shape(value: Any) -> bool:
-    """Whether a value from a header is a shape that NumPy can allocate, even when empty."""
-    return (
-        isinstance(value, list | tuple)
-        and len(value) <= MAX_RANK
-        and all(type(size) is int and 0 <= size < 2**56 for size in value)
-        and math.prod(size or 1 for size in value) < 2**56
-    )
 
 
 class RawFile:

@@ -17,10 +17,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..._common import Array, DType
+from ..._common import Array, DType, is_shape
 from ..._parts import Pieces
 from ..entries import RAW_ADVICE, Entry, unreadable
-from .raw import DAMAGED, RawFile, is_shape
+from .raw import DAMAGED, RawFile
 from .text import LIMIT, parse_json
 
 DTYPES: dict[str, DType] = {

@@ -14,7 +14,7 @@ from ..._parts.packing import clear_padding, pack, sign_extend, unpack, word_cou
 from ..._scheme import Scheme
 from ..._scheme.blocks import Block
 from ..entries import Entry
-from . import act_order, scaled
+from . import act_order, activations, scaled
 from .checkpoint import (
     E4M3,
     E8M0,
@@ -93,7 +93,13 @@ def declared_blocks(weight: Weight) -> list[Block]:
 
 
 def entry(weight: Weight) -> Entry:
-    groups, name, declared = _groups(weight), weight.name, declared_blocks(weight)
+    groups = _groups(weight)
+    inputs = {activations.from_arguments(group.get("input_activations")) for group in groups}
+    return _weights(weight, groups)._replace(activations=inputs.pop() if len(inputs) == 1 else None)
+
+
+def _weights(weight: Weight, groups: list[Settings]) -> Entry:
+    name, declared = weight.name, declared_blocks(weight)
     require(weight.settings, _FORMATS)
     for group in groups:
         require(group, _FORMATS)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import re
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..._common import Array
+from ..._common import Array, warn
 from ..._parts import Parts
 from ..._scheme import Scheme
+from ..._text import option
 from .. import sharding
 from ..containers.folders import CONFIG
 from ..entries import Entry
 from ..templates import Template
 from . import engines
+from .activations import as_arguments
 from .compressed_tensors import EXACT_GLOBAL_SCALES
 from .compressed_tensors_writer import planned, scheme_group, to_tensors
 
@@ -32,6 +33,25 @@ _TIED_HEADS = (
 )
 
 
+def check_tensor(name: str, entry: Entry) -> None:
+    ENCODING.pieces(name, entry)
+    group = as_arguments(entry.activations).get("group_size", 1) if entry.activations else 1
+    if entry.layout and entry.shape[-1] % group:
+        raise ValueError(
+            f"its {entry.shape[-1]} inputs are not whole groups of {group} activations"
+        )
+
+
+def check_model(tensors: Mapping[str, Entry], like: Template) -> None:
+    """A model's folder is right in transformers, or is not written."""
+    if like.config and not like.engine and any(entry.layout for entry in tensors.values()):
+        for gap in engines.transformers_gaps(tensors, like):
+            raise ValueError(
+                f"{gap}. Or pass {option('engine', 'vllm')} to write it for vLLM alone, or use "
+                "qarray's own format"
+            )
+
+
 def write(folder: Path, tensors: Mapping[str, Entry], like: Template) -> None:
     global_scales: dict[str, Any] = {}
 
@@ -40,14 +60,20 @@ def write(folder: Path, tensors: Mapping[str, Entry], like: Template) -> None:
             global_scales[name] = lines.global_scale[()]
         return to_tensors(name, lines)
 
+    def report(gaps: Iterable[str]) -> None:
+        for gap in gaps:
+            if like.engine:
+                raise ValueError(gap)
+            warn(gap, UserWarning)
+
     if not any(entry.layout for entry in tensors.values()):
         sharding.write_folder(ENCODING, folder, tensors, like)
         return
-    for gap in engines.transformers_gaps(tensors, like.architecture) if like.architecture else ():
-        warnings.warn(gap, stacklevel=2)
+    report(early := list(engines.vllm_gaps(tensors, like, {})))
+    if not like.engine and engines.runs_activations_in_floats(tensors, like):
+        report(["transformers will leave some or all of this model's activations in floats"])
     sharding.write_folder(ENCODING._replace(to_tensors=noting), folder, tensors, like)
-    for gap in engines.vllm_gaps(tensors, global_scales):
-        warnings.warn(gap, stacklevel=2)
+    report(gap for gap in engines.vllm_gaps(tensors, like, global_scales) if gap not in early)
     settings = _settings(tensors, like)
     # The format stores a reciprocal, and one float32 in seven is not the reciprocal of its own.
     with np.errstate(all="ignore"):
@@ -59,9 +85,10 @@ def write(folder: Path, tensors: Mapping[str, Entry], like: Template) -> None:
 def _settings(tensors: Mapping[str, Entry], like: Template) -> dict[str, Any]:
     model = like.architecture
     quantized = {name: entry.layout.scheme for name, entry in tensors.items() if entry.layout}
-    layers: dict[Scheme, set[str]] = {}
+    layers: dict[tuple[Scheme, Scheme | None], set[str]] = {}
     for name, scheme in quantized.items():
-        layers.setdefault(scheme, set()).update(_module_names(name, like))
+        both = scheme, tensors[name].activations
+        layers.setdefault(both, set()).update(_module_names(name, like))
     taken = {module for modules in layers.values() for module in modules}
     if model:
         linear = all(model.modules[n] in model.linear for n in quantized if n in model.modules)
@@ -69,9 +96,14 @@ def _settings(tensors: Mapping[str, Entry], like: Template) -> dict[str, Any]:
         linear = not any("embed" in name for name in quantized)
     # Only by their class does vLLM find experts under every name that it gives them.
     by_class = linear and len(layers) == 1
-    groups = [
-        {"targets": ["Linear"] if by_class else sorted(modules), **scheme_group(scheme)}
-        for scheme, modules in layers.items()
+    heads = sorted(module for module in taken if module.endswith("lm_head"))  # no Linear there
+    groups: list[dict[str, Any]] = [
+        {
+            "targets": ["Linear", *heads] if by_class else sorted(modules),
+            **scheme_group(scheme),
+            "input_activations": inputs and as_arguments(inputs),
+        }
+        for (scheme, inputs), modules in layers.items()
     ]
     formats = {group["format"] for group in groups}
     settings = {
@@ -81,7 +113,7 @@ def _settings(tensors: Mapping[str, Entry], like: Template) -> dict[str, Any]:
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": sorted(_ignored(tensors, like, taken)),
     }
-    if model and len(layers) == 1 and engines.decodes_on_loading(model, layers):
+    if engines.decodes_on_loading(tensors, like):
         settings["dequantize"] = True
     return settings
 
@@ -104,8 +136,15 @@ def _ignored(tensors: Mapping[str, Entry], like: Template, taken: set[str]) -> s
         ignored -= taken
     elif like.config.get("architectures"):
         ignored |= _endings({*ignored, *_TIED_HEADS}, taken)
-    if any(".experts." in name for name in tensors) and not any(".experts." in m for m in taken):
-        ignored.add(r"re:.*\.experts(\..*)?$")  # vLLM has its own names for their matrices
+    # vLLM has its own names for experts' matrices.
+    stacks, packed = (
+        {n.partition(".experts.")[0] for n in names if ".experts." in n}
+        for names in (tensors, taken)
+    )
+    if stacks and not packed:
+        ignored.add(r"re:.*\.experts(\..*)?$")
+    else:
+        ignored |= {rf"re:{re.escape(each)}\.experts(\..*)?$" for each in stacks - packed}
     return ignored
 
 

@@ -54,7 +54,7 @@ def scheme_group(scheme: Scheme) -> dict[str, Any]:
             "or groups (such as int4_g128), fp8_row, fp8_tensor, fp8_block, mxfp8, nvfp4 or "
             "mxfp4, or write a .safetensors file"
         )
-    return {"format": kind, "weights": args, "input_activations": None}
+    return {"format": kind, "weights": args}
 
 
 def planned(name: str, layout: Layout) -> Pieces:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._scheme.blocks import Block
 from ..entries import Entry
-from . import gptq, scaled
+from . import activations, gptq, scaled
 from .checkpoint import E4M3, E5M2, E8M0, FLOATS, INT8, Checkpoint, Weight, reciprocal
 from .settings import Settings, require, sizes
 
@@ -59,7 +59,8 @@ def entry(weight: Weight) -> Entry:
     layout = scaled.bytes_layout(
         weight, codes, scales, _blocks(settings), default=default, whole_groups=codes.dtype == INT8
     )
-    return scaled.entry(weight, "", layout, codes, scales)
+    inputs = activations.of_fp8_model(settings, method)
+    return scaled.entry(weight, "", layout, codes, scales)._replace(activations=inputs)
 
 
 def _blocks(settings: Settings) -> list[Block]:

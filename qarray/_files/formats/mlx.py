@@ -11,6 +11,8 @@ from ..entries import Entry
 from .checkpoint import FLOATS, Checkpoint, Weight, float_type
 from .settings import Override, Settings, require, sizes, table
 
+_DEFAULTS = {"bits": 4, "group_size": 64}
+
 
 def weight_name(key: str, checkpoint: Checkpoint) -> str:
     prefix, stored = key.removesuffix("weight"), checkpoint.stored
@@ -32,6 +34,8 @@ def entry(weight: Weight) -> Entry:
     checkpoint, prefix = weight.checkpoint, weight.prefix
     settings = checkpoint.override(_overrides, weight.layer) or _model_settings(checkpoint)
     require(settings, {"mode": "affine"})
+    # mlx-lm's mixed recipes write null for MLX's own default.
+    settings = settings | {k: v for k, v in _DEFAULTS.items() if settings.get(k, v) is None}
     packed = weight.take(weight.name, rank=2)
     scales = weight.take(f"{prefix}scales", *FLOATS, rank=2)
     # The shapes give only the product of the two.

@@ -10,12 +10,15 @@ import numpy as np
 
 from ..._array import QuantizedArray, from_words
 from ..._common import Array
+from ..._migrations import upgrade
 from ..._ops.inputs import host_array
+from ..._parts.records import layout_record
 from ..._scheme import Scheme, scale_type_of
-from ..._scheme.scheme import stored_fields
+from ..._scheme.scheme import scheme_from
 
 VERSION = 2
 FORMAT = "weight_format"
+_GEOMETRY = "shape", "axis", "dtype"  # the blocks are the scheme's
 
 
 def keys_for(scheme: Scheme) -> list[str]:
@@ -37,13 +40,8 @@ def _signed(array: Array) -> Array:
 
 
 def to_tensors(q: QuantizedArray) -> dict[str, Array]:
-    record = {
-        "version": VERSION,
-        "scheme": {field: getattr(q.scheme, field) for field in stored_fields(VERSION)},
-        "shape": q.shape,
-        "axis": q.axis,
-        "dtype": q.dtype.name,
-    }
+    whole = layout_record(q._operand.layout)
+    record = {"version": VERSION} | {name: whole[name] for name in ("scheme", *_GEOMETRY)}
     tensors = {FORMAT: _signed(np.frombuffer(json.dumps(record).encode(), np.uint8))}
     for key in keys_for(q.scheme)[1:]:
         tensors[key] = _signed(getattr(q, key.removeprefix("weight_")))
@@ -71,8 +69,8 @@ def _parse(text: bytes) -> tuple[Scheme, dict[str, Any]]:
     try:
         record = json.loads(text)
         if (version := record["version"]) in range(1, VERSION + 1):
-            layout = {name: record[name] for name in ("shape", "axis", "dtype")}
-            return Scheme(**record["scheme"]), layout
+            layout = {name: record[name] for name in _GEOMETRY}
+            return scheme_from(upgrade(record, version)["scheme"]), layout
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{FORMAT} is corrupt ({error})") from None
     raise ValueError(

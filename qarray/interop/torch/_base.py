@@ -1,78 +1,84 @@
-"""What all quantized layers do alike: holding, moving, saving and multiplying by their weights."""
+"""What all quantized layers do alike: holding, moving and saving their weights."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Self
 
 import torch
 
-from ..._array import PreshuffledMatrix
 from ..._display import short_name
 from ..._files.formats import state_dict as _state
+from ..._migrations import upgrade_layer
 from ..._scheme import Scheme, as_scheme
-from ._operators import PRODUCT, spelled
-from ._products import product
-from ._weights import Weights
+from ._operators import spelled
+from ._packed import NUMPY_DTYPES, layout_of
+from ._tensor import QuantizedTensor, as_parameter
 
 
 class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]
-    _weights: Weights
-    _activations: Scheme | None
+    """A module with quantized parameters: its `weight`, or its stacks of experts."""
 
-    def _hold(self, weights: Weights, activations: Scheme | str | None = None) -> None:
-        self._weights = weights
-        self._activations = None if activations is None else as_scheme(activations)
-        self._spelled_activations = spelled(self._activations)
+    _activations: dict[str, Scheme | None]  # by parameter
+    _spelled: dict[str, str]  # the same, as the operators take them
 
-    @property
-    def weight(self) -> PreshuffledMatrix:
-        """The weights. ``weight.unshuffle()`` is the `QuantizedArray`."""
-        return self._weights.matrix
+    def _hold(self, name: str, weight: QuantizedTensor, activations: Scheme | str | None) -> None:
+        scheme = None if activations is None else as_scheme(activations)
+        self._parameters[name] = weight
+        self._activations = vars(self).get("_activations", {}) | {name: scheme}
+        self._spell()
 
-    def _product(self, input: torch.Tensor, indices: torch.Tensor | None = None) -> torch.Tensor:
-        """On the CPU it is float32 or wider, so that a bias can be added before it is rounded."""
-        weights = self._weights
-        if not input.is_floating_point():
+    def _spell(self) -> None:
+        self._spelled = {name: spelled(scheme) for name, scheme in self._activations.items()}
+
+    def _weights(self) -> dict[str, QuantizedTensor]:
+        return {
+            n: each for n, each in self._parameters.items() if isinstance(each, QuantizedTensor)
+        }
+
+    def _described(self, name: str = "weight") -> str:
+        scheme, inputs = layout_of(self._parameters[name].format).scheme, self._activations[name]
+        return f"scheme={short_name(scheme)}, activations={inputs and short_name(inputs)}"
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        old = self._parameters.get(name)
+        if isinstance(old, QuantizedTensor) and not (
+            isinstance(param, QuantizedTensor) and param.transposed == old.transposed
+        ):
             raise TypeError(
-                f"input is {input.dtype}, but must be floating point; pass input.float()"
+                f"{name} is quantized, and cannot become a {type(param).__name__}; "
+                "replace the whole layer"
             )
-        if not input.ndim or input.shape[-1] != weights.shape[-1]:
-            raise ValueError(
-                f"input has shape {tuple(input.shape)}, "
-                f"but its last size must be in_features={weights.shape[-1]}"
-            )
-        self._check_device(input)
-        if input.element_size() < (4 if weights.on_host else 2):
-            input = input.float()
-        if is_recorded(input):
-            activations = self._spelled_activations
-            return PRODUCT(input, weights.stored, weights.format, activations, indices, False)
-        return product(input, weights, self._activations, indices)
+        super().register_parameter(name, param)
 
-    def _check_device(self, input: torch.Tensor) -> None:
-        if input.device != self._weights.stored[0].device:
-            raise ValueError(
-                f"input is on {input.device}, but the layer is on {self._weights.device}; "
-                "move one of them with to()"
-            )
-
-    def _described(self) -> str:
-        activations = self._activations and short_name(self._activations)
-        return f"scheme={short_name(self._weights.scheme)}, activations={activations}"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgrade_layer(state))
+        self._spell()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`to`, `cuda`, `half` and the like say what they want only by doing it to a tensor."""
-        weights = self._weights
-        weights.become(fn(torch.empty(0, dtype=weights.dtype, device=weights.device)))
-        return super()._apply(fn, recurse)
+        weights = self._weights()
+        for weight in weights.values():
+            like = fn(torch.empty(0, dtype=weight.dtype, device=weight.part0.device))
+            dtype = like.dtype if like.dtype in NUMPY_DTYPES else weight.dtype
+            if (like.device, dtype) != (weight.part0.device, weight.dtype):
+                weight.become(weight.moved(like.device, dtype))
+        try:  # torch's own way with a subclass fails once a compiler has seen it
+            self._parameters.update(dict.fromkeys(weights))
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters.update(weights)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # The preshuffled layout depends on the processor, so the plain array is what is saved.
-        for key, array in _state.to_tensors(self._weights.array().to_device("cpu")).items():
-            destination[prefix + key] = torch.from_numpy(array)
+        for name, weight in self._weights().items():
+            for key, array in _state.to_tensors(weight.unshuffle().to_device("cpu")).items():
+                destination[_prefix_of(prefix, name) + key] = torch.from_numpy(array)
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._weights():
+            del destination[prefix + name]
 
     def _load_from_state_dict(
         self,
@@ -84,41 +90,62 @@ class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        weights = self._weights
-        ours = {
-            key.removeprefix(prefix): value
-            for key, value in state_dict.items()
-            if key.startswith(prefix + "weight_")
-        }
-        if not ours:
-            missing_keys.extend(prefix + key for key in _state.keys_for(weights.scheme))
-        else:
+        rest, missing = dict(state_dict), list[str]()
+        for name, weight in self._weights().items():
+            start = _prefix_of(prefix, name)
+            ours = {
+                k.removeprefix(start): v for k, v in rest.items() if k.startswith(f"{start}weight_")
+            }
             try:
-                array = _state.from_tensors(ours)
-                if array.shape != weights.shape:
-                    raise ValueError(f"its shape is {array.shape}, not {weights.shape}")
+                if ours:
+                    _load(weight, ours)
             except (TypeError, ValueError) as error:
-                error_msgs.append(f"cannot load {prefix}weight: {error}")
+                error_msgs.append(f"cannot load {start}weight: {error}")
                 return
-            weights.hold(array.to_device(weights.device))
-        used = {prefix + key for key in _state.keys_for(weights.scheme)}
-        rest = {key: value for key, value in state_dict.items() if key not in used}
+            keys = [start + key for key in _state.keys_for(layout_of(weight.format).scheme)]
+            missing_keys += [key for key in keys if rest.pop(key, None) is None]
+            if rest.pop(prefix + name, None) is not None:
+                unexpected_keys.append(prefix + name)
         super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            rest, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
         )
+        missing_keys += [key for key in missing if key.removeprefix(prefix) not in self._weights()]
 
 
-def is_recorded(input: torch.Tensor) -> bool:
-    """Whether a graph or a gradient must see the call, which is worth an operator's overhead."""
-    return (
-        torch.compiler.is_compiling()
-        or type(input) is not torch.Tensor
-        or (input.requires_grad and torch.is_grad_enabled())
-    )
+def _prefix_of(module: str, parameter: str) -> str:
+    """A stack of experts is a layer of its own in a state dict."""
+    return module if parameter == "weight" else f"{module}{parameter}."
+
+
+def _load(weight: QuantizedTensor, tensors: dict[str, Any]) -> None:
+    array, packed = _state.from_tensors(tensors), weight.packed
+    if array.shape != packed.shape:
+        raise ValueError(f"its shape is {array.shape}, not {packed.shape}")
+    array = array.to_device(packed.device)
+    weight.become(as_parameter(array, weight.dtype, packed.looked_up, weight.transposed))
+
+
+def held_weights(model: torch.nn.Module) -> dict[str, tuple[QuantizedTensor, Scheme | None]]:
+    """Each quantized layer's weights and its scheme for activations, by its name."""
+    return {
+        _prefix_of(f"{prefix}.", name).strip("."): (weight, module._activations[name])
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, QuantizedLayer)
+        for name, weight in module._weights().items()
+    }
+
+
+def recast(original: torch.nn.Module, kind: type) -> Any:
+    """A module of another class, with the attributes and hooks of `original`."""
+    layer: Any = object.__new__(kind)
+    for name, value in vars(original).items():
+        vars(layer)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+    vars(layer).pop("forward", None)  # which would call the original
+    return layer
 
 
 @cache
-def combined(*bases: type) -> Any:
+def combined(*bases: Any) -> Any:
     """A class of ours mixed with a model's own, whose other methods and attributes it needs."""
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:  # no module has it by name

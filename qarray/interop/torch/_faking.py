@@ -8,23 +8,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from ..._array import quantize
 from ..._array.torch_tensors import as_tensor
 from ..._scheme import Scheme
-from ..._scheme.scheme import stored_fields
+from ..._scheme.scheme import FIELDS, scheme_from
+from ._functional import has_tangents
 from ._operators import WAITS, library
-from ._weights import NUMPY_DTYPES
+from ._packed import NUMPY_DTYPES
 
-_FIELDS = stored_fields(2)
 library.define("fake_quantize(Tensor t, str settings, Tensor[] arrays) -> Tensor", tags=WAITS)
 _OPERATOR = torch.ops.qarray.fake_quantize.default
+_MAY_CHANGE = "seed", "scales", "global_scale", "global_offset", "zero_points", "offsets"
 
 
 def fake_quantize(t: torch.Tensor, scheme: Scheme | str, **options: Any) -> torch.Tensor:
     """``quantize(t, scheme, **options).dequantize()`` as a tensor of `t`'s dtype and device.
 
-    The gradient passes straight through, to clipped values too.
+    The gradient passes straight through, to clipped values too. Stochastic rounding with no `seed`
+    draws one from torch's generator, so `torch.manual_seed` and checkpointing repeat it.
 
     Examples
     --------
@@ -40,6 +43,12 @@ def fake_quantize(t: torch.Tensor, scheme: Scheme | str, **options: Any) -> torc
             f"{t.dtype if isinstance(t, torch.Tensor) else type(t).__name__}; "
             "pass torch.as_tensor(t).float()"
         )
+    if options.get("rounding") == "stochastic" and options.get("seed") is None:
+        options["seed"] = torch.randint(2**62, (), device="cpu")
+    if has_tangents():
+        t, tangent = forward_ad.unpack_dual(t)
+        rounded = _OPERATOR(t, *_for_a_graph(scheme, options))
+        return rounded if tangent is None else forward_ad.make_dual(rounded, tangent)
     if torch.compiler.is_compiling():
         return _OPERATOR(t, *_for_a_graph(scheme, options))
     if t.requires_grad and torch.is_grad_enabled():
@@ -49,6 +58,8 @@ def fake_quantize(t: torch.Tensor, scheme: Scheme | str, **options: Any) -> torc
 
 def _rounded(t: torch.Tensor, scheme: Scheme | str, options: dict[str, Any]) -> torch.Tensor:
     t = t.detach()
+    if isinstance(seed := options.get("seed"), torch.Tensor):
+        options = options | {"seed": seed.item()}
     values = quantize(t, scheme, **options).dequantize(dtype=NUMPY_DTYPES[t.dtype])
     return as_tensor(values, t).contiguous()
 
@@ -65,17 +76,29 @@ class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
 
 def _for_a_graph(scheme: Scheme | str, options: dict[str, Any]) -> tuple[str, list[torch.Tensor]]:
     """An operator takes only tensors and constants, so all else goes as a Python literal."""
+    options = options | {name: _as_input(options[name]) for name in _MAY_CHANGE if name in options}
     names = [name for name, v in options.items() if isinstance(v, torch.Tensor | np.ndarray)]
     constants = [(name, value) for name, value in options.items() if name not in names]
-    fields = scheme if isinstance(scheme, str) else [getattr(scheme, name) for name in _FIELDS]
+    fields = scheme if isinstance(scheme, str) else [getattr(scheme, name) for name in FIELDS]
     return repr((fields, constants, names)), [torch.as_tensor(options[name]) for name in names]
+
+
+def _as_input(value: Any) -> Any:
+    """A number as a tensor, since a constant that changed at every step would compile again."""
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int | torch.SymInt) and -(2**63) <= value < 2**63:
+        return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")
+    if isinstance(value, float):
+        return torch.ones((), dtype=torch.float64, device="cpu") * value
+    return value
 
 
 @lru_cache(maxsize=64)
 def _parsed(settings: str) -> tuple[Scheme | str, dict[str, Any], list[str]]:
     scheme, constants, names = ast.literal_eval(settings)
     if not isinstance(scheme, str):
-        scheme = Scheme(**dict(zip(_FIELDS, scheme, strict=True)))
+        scheme = scheme_from(dict(zip(FIELDS, scheme, strict=True)))
     return scheme, dict(constants), names
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any, Self
 
 import torch
+from torch import is_autocast_enabled
 from torch.compiler import is_compiling
 
 from ..._array import QuantizedArray
 from ..._scheme import Scheme
 from ._base import QuantizedLayer
+from ._functional import has_tangents, linear
 from ._products import host_product
-from ._weights import Weights
+from ._tensor import QuantizedTensor, as_parameter
 
 
 class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
@@ -21,7 +23,8 @@ class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
     ----------
     weight
         A `QuantizedArray` of shape ``(out_features, in_features)``, on the layer's device. Only a
-        preshuffled copy is kept.
+        preshuffled copy is kept. `layer.weight` is a frozen parameter that acts as a tensor of
+        its values, and ``layer.weight.unshuffle()`` gives the array back.
     bias
         One value per output, or None. It is copied into a frozen parameter, which
         ``layer.bias.requires_grad_()`` makes trainable.
@@ -58,45 +61,55 @@ class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
                     "one value per row of weight"
                 )
             bias = bias.to(weight.device)
-        self._set_up(Weights(weight), bias, activations)
+        self._set_up(as_parameter(weight), bias, activations)
 
     @classmethod
-    def _sharing(cls, weights: Weights, bias: Any, activations: Scheme | str | None) -> Self:
+    def _sharing(cls, weight: QuantizedTensor, bias: Any, activations: Scheme | str | None) -> Self:
         """A layer on these very weights, which tied layers share."""
         layer = cls.__new__(cls)
-        layer._set_up(weights, bias, activations)
+        layer._set_up(weight, bias, activations)
         return layer
 
-    def _set_up(self, weights: Weights, bias: Any, activations: Scheme | str | None) -> None:
-        # It is a Linear only so that tools such as peft know it for one, and has no float weights.
-        torch.nn.Module.__init__(self)
-        self.out_features, self.in_features = weights.shape
-        self.register_parameter("bias", _frozen(bias))
-        self._hold(weights, activations)
+    def _set_up(self, weight: QuantizedTensor, bias: Any, activations: Scheme | str | None) -> None:
+        torch.nn.Module.__init__(self)  # Linear's own would make float weights
+        self.out_features, self.in_features = weight.inner_shape
+        self._hold("weight", weight, activations)
+        self.register_parameter("bias", frozen(bias))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        bias = self._parameters["bias"]
-        # Generation's case is recognized by NumPy, whose attributes cost a fraction of torch's.
-        if not is_compiling() and self._weights.on_host:
-            try:
-                x = input.numpy() if input.dtype is torch.float32 else None
-            except (RuntimeError, TypeError):  # it needs a gradient, or has no values here
-                x = None
-            if x is not None and x.size and x.shape[-1:] == (self.in_features,):
-                output = torch.from_numpy(host_product(x, self._weights, self._activations))
-                return output if bias is None else output.add_(bias)
-        output = self._product(input)
-        return (output if bias is None else output + bias).to(input.dtype)
+        return _forward(self, input)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._described()}"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_transposed" in state:  # older pickles hold a preshuffled matrix, and a buffer
-            del self._scheme, self.__dict__["_transposed"]
-            self._hold(Weights(state["_transposed"].T.unshuffle()), self._activations)
-            self._parameters["bias"] = _frozen(self._buffers.pop("bias"))
+
+class QuantizedConv1D(QuantizedLayer):
+    """Mixed with GPT-2's linear layer, whose `weight` is `[in, out]`."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _forward(self, x)
+
+    def __repr__(self) -> str:
+        return f"QuantizedConv1D(nf={self.nf}, nx={self.nx}, {self._described()})"
+
+
+def _forward(layer: QuantizedLayer, input: torch.Tensor) -> torch.Tensor:
+    parameters = layer._parameters
+    if "weight" not in parameters or "bias" not in parameters:  # a parametrization computes it
+        weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
+        return torch.nn.functional.linear(input, weight, layer.bias)
+    weight, bias = parameters["weight"], parameters["bias"]
+    # Generation's case is recognized by NumPy, whose attributes cost a fraction of torch's.
+    if not (is_compiling() or is_autocast_enabled("cpu") or has_tangents()):
+        packed = weight.packed
+        try:
+            x = input.numpy() if packed.on_host and input.dtype is torch.float32 else None
+        except (RuntimeError, TypeError):  # it needs a gradient, or has no values here
+            x = None
+        if x is not None and x.size and x.shape[-1:] == packed.shape[-1:]:
+            output = torch.from_numpy(host_product(x, packed, layer._activations["weight"]))
+            return output if bias is None else output.add_(bias)
+    return linear(input, weight, bias, layer._spelled["weight"])
 
 
 class ReorderedLinear(QuantizedLinear):
@@ -107,6 +120,6 @@ class ReorderedLinear(QuantizedLinear):
         return super().forward(input.index_select(-1, self.input_order) if fits else input)
 
 
-def _frozen(bias: torch.Tensor | None) -> torch.nn.Parameter | None:
+def frozen(bias: torch.Tensor | None) -> torch.nn.Parameter | None:
     """So that inference needs no `torch.no_grad()` on this layer's account."""
     return None if bias is None else torch.nn.Parameter(bias.detach().clone(), requires_grad=False)

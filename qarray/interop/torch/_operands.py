@@ -37,7 +37,7 @@ _TORCH_NAMES = {
 
 
 def _torch_type(name: str) -> torch.dtype:
-    """Of a scale type or a float element. An older torch that lacks one gets its bytes."""
+    """Of a scale type or a float element. One that torch lacks gets its bytes."""
     return getattr(torch, _TORCH_NAMES.get(name, name), torch.uint8)
 
 

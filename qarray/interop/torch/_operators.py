@@ -1,7 +1,4 @@
-"""The layers' products as torch operators, for autograd, `torch.compile` and `torch.export`.
-
-Exported programs name them, so their schemas stay as they are.
-"""
+"""What layers compute, as torch operators: for autograd, `torch.compile` and `torch.export`."""
 
 from __future__ import annotations
 
@@ -12,8 +9,9 @@ from typing import Any
 import torch
 
 from ..._scheme import Scheme
-from ._products import lookup, product
-from ._weights import find, layout_of, scheme_record
+from ..._scheme.scheme import scheme_from, scheme_record
+from ._packed import find, layout_of
+from ._products import decode, lookup, product
 
 # `torch.library.custom_op` would add checks that cost as much as a small product.
 library = torch.library.Library("qarray", "DEF")
@@ -21,12 +19,13 @@ library.define(
     "product(Tensor x, Tensor[] stored, str format, str activations, Tensor? indices, "
     "bool backward) -> Tensor"
 )
-# For an operator that waits for the GPU, which a CUDA graph cannot hold. An older torch lacks it.
-WAITS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+library.define("decode(Tensor[] stored, str format, ScalarType dtype) -> Tensor")
+WAITS = [torch.Tag.cudagraph_unsafe]  # for an operator that waits for the GPU
 library.define(
     "lookup(Tensor indices, Tensor[] stored, str format, ScalarType dtype) -> Tensor", tags=WAITS
 )
 PRODUCT, LOOKUP = torch.ops.qarray.product.default, torch.ops.qarray.lookup.default
+DECODE = torch.ops.qarray.decode.default
 
 
 def spelled(activations: Scheme | None) -> str:
@@ -35,14 +34,14 @@ def spelled(activations: Scheme | None) -> str:
 
 
 @lru_cache(maxsize=64)
-def _scheme(text: str) -> Scheme | None:
-    return Scheme(**json.loads(text)) if text else None
+def unspelled(text: str) -> Scheme | None:
+    return scheme_from(json.loads(text)) if text else None
 
 
 def _product(
     x: torch.Tensor, stored: Any, format: str, activations: str, indices: Any, backward: bool
 ) -> torch.Tensor:
-    return product(x, find(stored, format), _scheme(activations), indices, backward)
+    return product(x, find(stored, format), unspelled(activations), indices, backward)
 
 
 def _fake_product(
@@ -71,6 +70,16 @@ def _fake_lookup(indices: torch.Tensor, stored: Any, format: str, dtype: Any) ->
     return indices.new_empty((*indices.shape, layout_of(format).shape[-1]), dtype=dtype)
 
 
+def _decode(stored: Any, format: str, dtype: torch.dtype) -> torch.Tensor:
+    return decode(find(stored, format), dtype)
+
+
+def _fake_decode(stored: Any, format: str, dtype: torch.dtype) -> torch.Tensor:
+    return stored[0].new_empty(layout_of(format).shape, dtype=dtype)
+
+
+library.impl("decode", _decode, "CompositeExplicitAutograd")
+torch.library.register_fake(DECODE, _fake_decode, lib=library)
 library.impl("product", _product, "CompositeExplicitAutograd")
 library.impl("lookup", _lookup, "CompositeExplicitAutograd")
 torch.library.register_fake(PRODUCT, _fake_product, lib=library)

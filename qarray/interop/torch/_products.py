@@ -17,14 +17,14 @@ from ..._parts import Layout, Parts
 from ..._scheme import Scheme
 from ..._scheme.rules import HELD, auto_method, make_rule
 from ...backends.protocol import Backend, Dense, MatmulProblem, QuantizeProblem, described
-from ._weights import NUMPY_DTYPES, Weights
+from ._packed import NUMPY_DTYPES, Packed
 
 _MOST_REMEMBERED = 1 << 14  # values of activations
 
 
 def product(
     x: torch.Tensor,
-    weights: Weights,
+    weights: Packed,
     activations: Scheme | None,
     indices: torch.Tensor | None = None,
     backward: bool = False,
@@ -46,38 +46,28 @@ def product(
 
 
 @keeps_subnormals
-def host_product(x: Array, weights: Weights, activations: Scheme | None) -> Array:
+def host_product(x: Array, weights: Packed, activations: Scheme | None) -> Array:
     """The same for a matrix of weights and float32 values, of which there are some.
 
     This runs hundreds of times a token, each time with the interpreter flushed from the caches. So
-    the weights keep their last plan, which saves `matmul` describing both operands to find it.
+    it has a plan of its own, whose key is quicker to make than `matmul`'s.
     """
     rows = x.reshape(-1, x.shape[-1])
-    key = rows.shape, rows.strides, id(activations)
-    if (plan := weights.plans.get(key)) is None:
-        plan = _plan(rows, weights, activations)
-        weights.plans = {key: plan}
-    allocate, multiply, quantizer, _ = plan
+    key = "layer", weights.shuffled.kind, rows.shape, rows.strides, activations
+    allocate, multiply, quantizer = planned(key, _plan, rows, weights, activations)
     y = allocate()
     multiply(quantizer(rows) if quantizer else rows, weights.shuffled, y)
     return y.reshape((*x.shape[:-1], -1))
 
 
-def _plan(rows: Array, weights: Weights, activations: Scheme | None) -> tuple[Any, ...]:
-    """It ends with `activations`, to keep them alive, so that their id stays theirs."""
+def _plan(rows: Array, weights: Packed, activations: Scheme | None) -> tuple[Any, ...]:
     backend, dense, quantizer = weights.shuffled.backend, Dense.of(rows), None
-    if activations is not None:
+    if activations is not None:  # layers of any size share it
         key = "layer's inputs", backend, dense, activations
         quantizer = planned(key, _Quantizer, *key[1:])
     left = quantizer.layout if quantizer else dense
-    problem = MatmulProblem((), left, described(weights.shuffled), FLOAT32)
-    multiply = planned(("layer", backend, problem), backend.plan_matmul, problem)
-    return (
-        backend.allocator((len(rows), weights.shape[0]), FLOAT32),
-        multiply,
-        quantizer,
-        activations,
-    )
+    multiply = backend.plan_matmul(MatmulProblem((), left, described(weights.shuffled), FLOAT32))
+    return backend.allocator((len(rows), weights.shape[0]), FLOAT32), multiply, quantizer
 
 
 class _Quantizer:
@@ -106,7 +96,7 @@ class _Quantizer:
         return parts
 
 
-def lookup(indices: torch.Tensor, weights: Weights, dtype: torch.dtype) -> torch.Tensor:
+def lookup(indices: torch.Tensor, weights: Packed, dtype: torch.dtype) -> torch.Tensor:
     """The rows of a matrix at `indices`, decoded."""
     (count, width), flat = weights.shape, indices.numpy(force=True).ravel().astype(np.int64)
     if not flat.size:
@@ -118,3 +108,8 @@ def lookup(indices: torch.Tensor, weights: Weights, dtype: torch.dtype) -> torch
         )
     rows = weights.rows(flat).dequantize(dtype=NUMPY_DTYPES[dtype])
     return as_tensor(rows, indices).contiguous().reshape(*indices.shape, width)
+
+
+def decode(weights: Packed, dtype: torch.dtype) -> torch.Tensor:
+    values = weights.array().dequantize(dtype=NUMPY_DTYPES[dtype])
+    return as_tensor(values, weights.stored[0]).contiguous()

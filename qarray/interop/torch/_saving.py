@@ -5,67 +5,23 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..._files.architectures import building
+from ..._files.architectures import skeleton_of
+from ..._files.formats.native_folder import Record
 from ..._files.reading import as_path
 from ..._files.templates import Template, side_files
 from ..._files.writing import WRITERS, entry_of, write
-from ..._scheme import Scheme
-from ._base import QuantizedLayer
-from ._layers import Layer, float_layers, is_pretrained
-from ._replacing import held_weights
-from ._weights import scheme_record
-
-
-class Record(NamedTuple):
-    """The config's `quantization_config`: what the weights do not say about their layers."""
-
-    shared: list[list[str]]  # the layers on each quantized array, which the first one names
-    activations: dict[str, Scheme]
-
-    @classmethod
-    def of(cls, model: torch.nn.Module) -> Record:
-        modules = model.named_modules(remove_duplicate=False)
-        layers = {name: each for name, each in modules if isinstance(each, QuantizedLayer)}
-        activations = {
-            name: each._activations for name, each in layers.items() if each._activations
-        }
-        return cls([*held_weights(model).values()], activations)
-
-    def as_json(self) -> dict[str, Any]:
-        groups: dict[Scheme, list[str]] = {}
-        for name, scheme in self.activations.items():
-            groups.setdefault(scheme, []).append(name)
-        activations = [{"scheme": scheme_record(s), "layers": names} for s, names in groups.items()]
-        return {"quant_method": "qarray", "shared": self.shared, "activations": activations}
-
-    @classmethod
-    def read(cls, folder: Path, settings: list[Any], layers: Mapping[str, Layer]) -> Record:
-        """Empty for a folder that `save_model` did not write."""
-        ours = [s for s in settings if isinstance(s, dict) and s.get("quant_method") == "qarray"]
-        if not ours:
-            return cls([], {})
-        try:
-            shared, groups = (
-                [[first, *rest] for first, *rest in ours[0]["shared"]],
-                ours[0]["activations"],
-            )
-            if unknown := {name for names in shared for name in names} - layers.keys():
-                raise ValueError(f"the model has no layer {min(unknown)!r}")
-            return cls(shared, {n: Scheme(**g["scheme"]) for g in groups for n in g["layers"]})
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"{folder}: the quantization_config is corrupt ({error}); save the model again"
-            ) from None
+from ..._models.modules import float_layers, is_pretrained
+from ._base import held_weights
+from ._tensor import QuantizedTensor
 
 
 def save_model(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write a transformers model, quantized or not, for `load_model` and `qarray.load`.
+    """Write a transformers model, quantized or not, for `load_model` and `from_pretrained`.
 
     The folder gets the config, the generation config and the weights, with tied ones stored once.
     A tokenizer that is already there stays. After an error the folder is as it was.
@@ -76,15 +32,18 @@ def save_model(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
             f"model must be a transformers model, not {type(model).__name__}; "
             "save another with torch.save(model.state_dict(), path)"
         )
+    held, sharing = held_weights(model), dict[int, list[str]]()
+    for name, (weight, _) in held.items():
+        sharing.setdefault(id(weight), []).append(name)
+    inputs = {name: scheme for name, (_, scheme) in held.items() if scheme}
     config = json.loads(model.config.to_json_string(use_diff=False))
     config |= {
         "architectures": [type(model).__name__],
         "dtype": str(model.dtype).removeprefix("torch."),
-        "quantization_config": Record.of(model).as_json(),
+        "quantization_config": Record([*sharing.values()], inputs).as_json(),
     }
     try:
-        with building(config) as skeleton:
-            layers = float_layers(skeleton)
+        layers = float_layers(skeleton_of(config))
     except LookupError as error:
         raise ValueError(
             f"load_model could not load this model, since {error}; "
@@ -92,14 +51,15 @@ def save_model(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
         ) from error
 
     arrays = _float_tensors(model)
-    for weights, names in held_weights(model).items():
+    for names in sharing.values():
         if (layer := layers.get(names[0])) is None:
             raise ValueError(
                 f"model has the layer {names[0]!r}, which a new {type(model).__name__} lacks; "
                 "save adapters on their own, or use torch.save(model.state_dict(), path)"
             )
         # It takes the float parameter's name and order of axes.
-        arrays[layer.key(names[0])] = weights.array().mT if layer.is_transposed else weights.array()
+        array = held[names[0]][0].unshuffle()
+        arrays[layer.key(names[0])] = array.mT if layer.is_transposed else array
     tensors = {name: entry_of(name, value) for name, value in arrays.items()}
     with tempfile.TemporaryDirectory() as scratch:
         if generation := getattr(model, "generation_config", None):
@@ -123,6 +83,6 @@ def _float_tensors(model: torch.nn.Module) -> dict[str, Any]:
             n: b for n, b in module._buffers.items() if n not in module._non_persistent_buffers_set
         }
         for name, tensor in (module._parameters | kept).items():
-            if tensor is not None:
+            if tensor is not None and not isinstance(tensor, QuantizedTensor):
                 found.setdefault(id(tensor), (f"{prefix}.{name}".removeprefix("."), tensor))
     return dict(found.values())

@@ -180,7 +180,7 @@ def test_a_layer_moves_to_the_gpu_and_back():
     x, bias = normal(2, 3, 256), normal(9)
     for activations in None, "int8_b32":
         layer = QuantizedLinear(W, torch.from_numpy(bias), activations=activations).to("cuda")
-        assert layer.weight.device == "cuda:0"
+        assert layer.weight.device == torch.device("cuda:0")
         rows = REFERENCE.dequantize(REFERENCE.quantize(x, activations)) if activations else x
         want = rows @ REFERENCE.dequantize(W).T + bias
         np.testing.assert_allclose(values(layer(tensor(x))), want, rtol=0, atol=1e-4)

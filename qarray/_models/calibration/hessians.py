@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
@@ -16,14 +14,16 @@ from ... import backends
 from ..._common import warn
 from ..._ops.hessian import Hessian, Hessians
 from ..._ops.inputs import real_array
-from . import _experts
-from ._batches import check_batches, evaluating, mask_of, unmasked_rows
-from ._calibration_stages import Stages, forward_replaced
-from ._layers import Layer
+from ..._progress import Report
+from .. import experts
+from ..modules import Layer
+from .batches import Masks, check_batches, evaluating, first_input, unmasked_rows
+from .stages import Stages, forward_replaced
 
-Report: TypeAlias = Callable[[str, float], None]  # takes what starts, and the share that is done
-# Quantizes the named layer. It gives a module to stand in for it, or changes its weights.
-Quantizer: TypeAlias = Callable[[str, Hessian | Hessians | None], torch.nn.Module | None]
+# Of rows, and for a stack an expert's index for each. A linear layer's adds the bias.
+Product: TypeAlias = Callable[..., torch.Tensor]
+# Quantizes the named layer. It gives a product to stand in for it, or changes its weights.
+Quantizer: TypeAlias = Callable[[str, Hessian | Hessians | None], Product | None]
 
 # Every token reads the first one's key and value, which are unlike the others'.
 FIRST_TOKEN_WEIGHT = 100
@@ -34,7 +34,7 @@ class _Sum:
     """`X.T @ X` of a layer's inputs, or one for each expert."""
 
     def __init__(self, name: str, layer: Layer) -> None:
-        self._name, self._length = name, layer.matrix.shape[-1]
+        self._name, self._module, self._length = name, layer.module, layer.matrix.shape[-1]
         # Only this projection's inputs mean something else to each expert.
         self._experts = len(layer.matrix) if layer.attribute == "down_proj" else 0
         self._attends, self._total = bool(_ATTENTION.search(name)), None
@@ -44,6 +44,9 @@ class _Sum:
             shape = max(self._experts, 1), self._length, self._length
             self._total = x.new_zeros(shape, dtype=torch.float32)
         assert self._total is not None
+        if indices is not None and mask is not None and len(x) % mask.numel() == 0:
+            real = experts.for_each_row(self._module, mask.reshape(-1), len(x))
+            x, indices = x[real], indices[real]
         if indices is not None and self._experts:
             parts = [x[indices == expert] for expert in range(self._experts)]
         else:
@@ -51,7 +54,7 @@ class _Sum:
         for total, rows in zip(self._total, parts, strict=True):
             total.addmm_((rows := rows.float()).T, rows)
         if self._attends and mask is not None and mask.shape == x.shape[:-1] and x.ndim == 3:
-            starts = (mask != 0).int().argmax(1).to(x.device)
+            starts = mask.int().argmax(1)
             first = x[torch.arange(len(x), device=x.device), starts].float()
             self._total[0].addmm_(first.T, first, alpha=FIRST_TOKEN_WEIGHT - 1)
 
@@ -72,26 +75,19 @@ class _Sum:
 class _Gatherer:
     """The sums of one stage's layers. A layer that takes the very input of the last shares its."""
 
-    def __init__(self) -> None:
+    def __init__(self, masks: Masks) -> None:
         self.layers: dict[str, Layer] = {}
         self.sums: dict[_Sum, list[str]] = {}
         self._own: dict[str, _Sum | None] = {}
         self._last: tuple[Any, _Sum] | None = None
-        self._mask: torch.Tensor | None = None
+        self._masks = masks
 
     def start_stage(self, layers: dict[str, Layer]) -> None:
         self.layers, self.sums, self._own = layers, {}, {}
 
     def start_batch(self, batch: Any) -> None:
-        self._last, self._mask = None, mask_of(batch)
-        tokens = batch[0] if isinstance(batch, tuple | list) and batch else batch
-        tokens = tokens.get("input_ids") if isinstance(tokens, Mapping) else tokens
-        if (
-            self._mask is None
-            and isinstance(tokens, torch.Tensor)
-            and not tokens.is_floating_point()
-        ):
-            self._mask = torch.ones_like(tokens)
+        self._last = None
+        self._masks.start(batch)
 
     def see(self, name: str, x: torch.Tensor, indices: torch.Tensor | None = None) -> None:
         if name not in self.layers:
@@ -102,39 +98,38 @@ class _Gatherer:
             self._own[name] = None if shared else total
             self.sums.setdefault(total, []).append(name)
         if own := self._own[name]:
-            own.add(x, indices, self._mask)
+            own.add(x, indices, self._masks.of(self.layers[name].module, x))
             self._last = x, own
 
 
-class _Tap(_experts.QuantizedStack):
-    """Stands in for a layer's product, and shows the gatherer its input."""
+def _tapped(
+    layers: Mapping[str, Layer], gatherer: _Gatherer, undo: ExitStack
+) -> dict[str, Product]:
+    """Show the gatherer each layer's input. Returns the products by name, to be exchanged."""
+    products: dict[str, Product] = {}
+    stacks: dict[torch.nn.Module, dict[str, str]] = {}
 
-    def __init__(self, see: Callable[..., None], product: Callable[..., Any]) -> None:
-        torch.nn.Module.__init__(self)
-        self.see, self.product = see, product
+    def linear(name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+        gatherer.see(name, x := first_input(args, kwargs))
+        return products[name](x)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.see(*args, *kwargs.values())
-        return self.product(*args, *kwargs.values())
+    def stack(module: torch.nn.Module, attribute: str, *rows: torch.Tensor) -> torch.Tensor:
+        if (name := stacks[module].get(attribute)) is None:
+            return experts.float_product(module, attribute, *rows)
+        gatherer.see(name, *rows)
+        return products[name](*rows)
 
-
-def _tapped(layers: Mapping[str, Layer], gatherer: _Gatherer, undo: ExitStack) -> dict[str, _Tap]:
-    taps: dict[str, _Tap] = {}
-    doubles: dict[torch.nn.Module, torch.nn.Module] = {}
-    for name, layer in layers.items():
-        module, see = layer.module, partial(gatherer.see, name)
-        if layer.kind == "linear":
-            taps[name] = _Tap(see, module.forward)
-            undo.enter_context(forward_replaced(module, taps[name].forward))
-            continue
-        # Experts run our own way, on a shallow copy whose stacks are taps.
-        alone = SimpleNamespace(stack=layer.parameter, is_transposed=layer.is_transposed)
-        taps[name] = _Tap(see, partial(_experts._project, alone, "stack"))
-        if module not in doubles:
-            doubles[module], family = copy.copy(module), _experts._family(module)
-            undo.enter_context(forward_replaced(module, partial(family.forward, doubles[module])))  # type: ignore[union-attr]
-        vars(doubles[module])[layer.attribute] = taps[name]
-    return taps
+    for name, (kind, module, attribute, _) in layers.items():
+        if kind == "linear":
+            products[name] = module.forward
+            undo.enter_context(forward_replaced(module, partial(linear, name)))
+        else:
+            products[name] = partial(experts.float_product, module, attribute)
+            stacks.setdefault(module, {})[attribute] = name
+    for module in stacks:
+        ours = partial(experts.forward, module, partial(stack, module))
+        undo.enter_context(forward_replaced(module, ours))
+    return products
 
 
 def quantize_in_turn(
@@ -152,14 +147,15 @@ def quantize_in_turn(
     names = {layer: name for name, layer in reversed(list(layers.items()))}
     layers = {name: layer for layer, name in reversed(names.items()) if layer.kind != "embedding"}
     sizes = {name: layer.parameter.numel() for name, layer in layers.items()}
-    gatherer, done, idle = _Gatherer(), 0, []
+    done, idle = 0, []
     with ExitStack() as undo, evaluating(model):
         # torch's encoder has a fused path that reads float weights instead of calling the layers.
         undo.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
         )
         torch.backends.mha.set_fastpath_enabled(False)
-        taps = _tapped(layers, gatherer, undo)
+        gatherer = _Gatherer(Masks(model, undo))
+        products = _tapped(layers, gatherer, undo)
         report("tracing", 0)
         stages = Stages(model, {name: layer.module for name, layer in layers.items()}, batches)
         for stage in stages:
@@ -172,7 +168,7 @@ def quantize_in_turn(
                 hessian = None if total is None else total.hessian()
                 for name in sharing:
                     if (replacement := quantize(name, hessian)) is not None:
-                        taps[name].product = replacement.forward
+                        products[name] = replacement
                     done += sizes[name]
     if idle:
         warn(

@@ -16,7 +16,7 @@ import torch
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ._batches import run
+from .batches import run
 
 
 class Stage(NamedTuple):

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 
 from ..._common import Array
-from ._batches import check_batches, evaluating, mask_of, run, unmasked_rows
-from ._layers import linear_layers, weight_name
+from ..modules import float_layers, weight_name
+from .batches import Masks, check_batches, evaluating, first_input, run, unmasked_rows
 
 
 class _Squares:
     """A layer's running sum of squared inputs."""
 
-    def __init__(self) -> None:
+    def __init__(self, masks: Masks) -> None:
         self.total: Any = 0
         self.rows = 0
-        self.mask: torch.Tensor | None = None
+        self._masks = masks
 
-    def __call__(self, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x = args[0] if args else next(iter(kwargs.values()))
-        x = unmasked_rows(x, self.mask).cpu().double()
+    def __call__(self, layer: torch.nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
+        x = first_input(args, kwargs)
+        x = unmasked_rows(x, self._masks.of(layer, x)).cpu().double()
         self.total = self.total + x.square().sum(0)
         self.rows += len(x)
 
@@ -32,23 +32,24 @@ def gather_importance(model: torch.nn.Module, batches: Iterable[Any]) -> dict[st
     """Run the float `model` on `batches`, and return each linear layer's mean square input.
 
     A batch is a tensor, a tuple or list of arguments, or a mapping of keyword arguments. Positions
-    where a mapping's ``attention_mask`` is 0 do not count. The model runs in evaluation mode, and
-    is left as it was.
+    where a mapping's ``attention_mask`` is 0 do not count, and in a decoder beside an encoder those
+    that ``decoder_attention_mask`` or ``labels`` mark. The model runs in evaluation mode, and is
+    left as it was.
 
     Returns
     -------
     A float32 vector with one entry per input column for each layer that ran, under the name of its
     weight. This is `quantize_model`'s `importance`, and `qarray.save` can write it.
     """
-    layers = linear_layers(model)
+    layers = {n: each.module for n, each in float_layers(model).items() if each.kind == "linear"}
     check_batches(batches, "batches")
-    sums = {layer: _Squares() for layer in layers.values()}
     with ExitStack() as hooks, evaluating(model):
+        masks = Masks(model, hooks)
+        sums = {layer: _Squares(masks) for layer in layers.values()}
         for layer, squares in sums.items():
             hooks.enter_context(layer.register_forward_pre_hook(squares, with_kwargs=True))
         for batch in batches:
-            for squares in sums.values():
-                squares.mask = mask_of(batch)
+            masks.start(batch)
             run(model, batch)
 
     importance = {}

@@ -17,11 +17,13 @@ import torch
 
 from ..._array import QuantizedArray
 from ..._common import FLOAT32, UINT32, Array, warn
-from ..._files.recipes import Job
 from ..._ops.hessian import Hessians
-from . import _evaluation
-from ._calibration import Report, quantize_in_turn
-from ._layers import Layer, float_layers
+from ..._progress import Report
+from ..._text import option
+from .. import language_models
+from ..modules import Layer, float_layers
+from ..plan import Job
+from .hessians import quantize_in_turn
 
 _BAND = 256  # rows that are widened at once
 
@@ -39,7 +41,7 @@ class _Tensors:
 
     def __init__(self, jobs: Mapping[str, Job], layers: Mapping[str, Layer]) -> None:
         self._jobs, self._layers = jobs, layers
-        self._prints = {name: _fingerprints(job.values()) for name, job in jobs.items()}
+        self._prints = {name: _fingerprints(job.weights[0].read()) for name, job in jobs.items()}
         names, greatest = list(jobs), np.array([each.max() for each in self._prints.values()])
         self.held: dict[str, list[str]] = {}
         for name, layer in layers.items():
@@ -56,7 +58,7 @@ class _Tensors:
         for tensor in self.held[name]:
             prints = self._prints[tensor]
             if tensor not in self.done:
-                self.done[tensor] = self._jobs[tensor].quantized(self._its(hessian, own, prints))
+                self.done[tensor] = self._jobs[tensor].run(self._its(hessian, own, prints))
             order = np.argsort(prints)
             rows = order[np.searchsorted(prints, own, sorter=order).clip(max=len(order) - 1)]
             same = prints[rows] == own
@@ -74,28 +76,35 @@ class _Tensors:
 
 
 def calibrate(
-    text: str, tokens: int, source: Path, report: Report, jobs: Mapping[str, Job]
+    text: str, tokens: int, source: Path, planned: list[Job], report: Report
 ) -> dict[str, QuantizedArray]:
+    """Do the jobs that the model gives inputs for. Returns their tensors as they are stored."""
+    jobs, named = {job.weights[0].name: job for job in planned}, option("calibration")
+    if not jobs:
+        return {}
     report("loading the model", 0)
     try:
         model, tokenizer = _loaded(source)
     except ValueError as error:
         raise ValueError(
-            f"--calibration has to run the model, and cannot: {error}. Drop it, or use --importance"
+            f"{named} has to run the model, and cannot: {error}. "
+            f"Drop it, or use {option('importance')}"
         ) from None
     encoded = tokenizer.encode(text, add_special_tokens=False, verbose=False)[: tokens + 1]
     if len(encoded) < 2:
-        raise ValueError("--calibration has under 2 tokens; pass more text")
-    context = int(min(_evaluation.USUAL_CONTEXT, _evaluation.longest_context(model)))
-    windows = _evaluation.windows(encoded, context, _evaluation.start_token(tokenizer))
+        raise ValueError(f"{named} has under 2 tokens; pass more text")
+    context = int(min(language_models.USUAL_CONTEXT, language_models.longest_context(model)))
+    windows = language_models.windows(encoded, context, language_models.start_token(tokenizer))
 
     layers = {name: each for name, each in float_layers(model).items() if each.kind != "embedding"}
     tensors = _Tensors(jobs, layers)
     held = {tensor for found in tensors.held.values() for tensor in found}
-    missed = [name for name, job in jobs.items() if job.multiplies and name not in held]
+    missed = [
+        name for name, job in jobs.items() if job.weights[0].role == "linear" and name not in held
+    ]
     if not held:
         raise ValueError(
-            f"--calibration has to run the model, and cannot: transformers' {type(model).__name__} "
+            f"{named} has to run the model, and cannot: transformers' {type(model).__name__} "
             f"has no layer that multiplies by the rows of {(missed or list(jobs))[0]!r} or of any "
             "other tensor. Drop it, or convert a 16-bit GGUF file or a model of linear layers"
         )
@@ -105,8 +114,10 @@ def calibrate(
             f"of transformers' {type(model).__name__} multiplies by their rows"
         )
     chosen = {name: layers[name] for name in tensors.held}
-    quantize_in_turn(model, chosen, _evaluation.batches_of(windows), tensors.quantize, report)
-    return tensors.done
+    quantize_in_turn(model, chosen, language_models.batches_of(windows), tensors.quantize, report)
+    return {
+        name: q.mT if jobs[name].weights[0].transposed else q for name, q in tensors.done.items()
+    }
 
 
 def _loaded(source: Path) -> tuple[Any, Any]:
@@ -114,5 +125,7 @@ def _loaded(source: Path) -> tuple[Any, Any]:
     files = [path for path in files if path.suffix == ".gguf" and "mmproj" not in path.name]
     if files and not (source.is_dir() and any(source.glob("*.safetensors"))):
         with redirect_stderr(io.StringIO()):  # it draws a bar whatever its settings
-            return _evaluation.load_language_model(str(files[0].parent), gguf_file=files[0].name)
-    return _evaluation.load_language_model(str(source if source.is_dir() else source.parent))
+            return language_models.load_language_model(
+                str(files[0].parent), gguf_file=files[0].name
+            )
+    return language_models.load_language_model(str(source if source.is_dir() else source.parent))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from .._files.containers.gguf import Metadata, integer
+from .._files.entries import Entry
 from .._scheme import Scheme, presets
-from .containers.gguf import Metadata, integer
-from .entries import Entry
+from .._text import option
+from .survey import block_of
 
 MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}  # and the preset that most tensors get
-_FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}  # where 256 does not divide a row
 _VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
-_LAYER = re.compile(r"blk\.(\d+)\.")
 
 
 def _favoured(layer: int, layers: int) -> bool:
@@ -20,13 +20,9 @@ def _favoured(layer: int, layers: int) -> bool:
     return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
 
 
-def _layer(name: str) -> int:
-    return int(found[1]) if (found := _LAYER.match(name)) else -1
-
-
 def _places(names: list[str]) -> dict[str, int]:
     """Each name's place in llama.cpp's order, which is by layer and then by name."""
-    return {name: i for i, name in enumerate(sorted(names, key=lambda n: (_layer(n), n)))}
+    return {name: i for i, name in enumerate(sorted(names, key=lambda n: (block_of(n), n)))}
 
 
 def mixed(mix: str, entries: Mapping[str, Entry], metadata: Metadata) -> dict[str, Scheme]:
@@ -36,8 +32,8 @@ def mixed(mix: str, entries: Mapping[str, Entry], metadata: Metadata) -> dict[st
     layers = integer(metadata, f"{model}.block_count", 0)
     if not layers:
         raise ValueError(
-            f"--scheme {mix} goes by the names and the block count of a GGUF model, which the "
-            f"source lacks; start from a 16-bit GGUF file, or use --scheme {base} with --override"
+            f"{mix} goes by the names and the block count of a GGUF model, which the source lacks; "
+            f"start from a 16-bit GGUF file, or use {base} with {option('override')}"
         )
     experts = integer(metadata, f"{model}.expert_count", 0)
     heads = integer(metadata, f"{model}.attention.head_count", 0)
@@ -56,7 +52,7 @@ def mixed(mix: str, entries: Mapping[str, Entry], metadata: Metadata) -> dict[st
         if name in values:
             return "q6_k" if _favoured(values[name], len(values)) else "q5_k" if large else base
         if name in downs:
-            layer = _layer(name) if experts > 1 else downs[name]
+            layer = block_of(name) if experts > 1 else downs[name]
             if _favoured(layer, layers):
                 less = model == "falcon" and base == "q4_k" and layer >= layers // 16
                 return "q5_k" if less else "q6_k"
@@ -64,8 +60,4 @@ def mixed(mix: str, entries: Mapping[str, Entry], metadata: Metadata) -> dict[st
             return "q5_k"
         return base
 
-    schemes = {}
-    for name, entry in entries.items():
-        wanted, ragged = preset(name), entry.shape and entry.shape[-1] % 256
-        schemes[name] = presets[_FALLBACKS.get(wanted, wanted) if ragged else wanted]
-    return schemes
+    return {name: presets[preset(name)] for name in entries}

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import copy
-import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from ..._text import optional_module
-from ._replacing import held_weights
+from ..._text import option
 
-PROMPT_TOKENS, USUAL_CONTEXT = 16, 512
+PROMPT_TOKENS = 16
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version and model
 _ROWS = 16  # of log-probabilities at a time, which keeps the temporaries in cache
 
@@ -28,84 +25,9 @@ class Score(NamedTuple):
     agreement: float
 
 
-def load_language_model(source: str, **where: str) -> tuple[torch.nn.Module, Any]:
-    """The model in float32, and its tokenizer. No code from `source` is run."""
-    transformers = optional_module("transformers", "torch", "evaluating a model")
-    transformers.logging.disable_progress_bar()
-    path = Path(source, *where.values())
-    try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **where)
-        with torch.device("meta"):
-            _check_size(
-                transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False), path
-            )
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **where
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source, trust_remote_code=False, **where
-        )
-    except Exception as error:  # these have no common base, and run to paragraphs
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise ValueError(
-            f"{path}: transformers cannot load it as a causal language model: {reason}"
-        ) from error
-    if missing := sorted(loading["missing_keys"]):  # transformers makes up random ones
-        raise ValueError(
-            f"{source} lacks {len(missing)} weights, such as {missing[0]!r}; "
-            "pass the float checkpoint of a causal language model"
-        )
-    return model.eval(), tokenizer
-
-
-def _check_size(skeleton: Any, path: Path) -> None:
-    """transformers would fill the memory with made-up weights before it reports them missing."""
-    count = skeleton.num_parameters()
-    files = path.parent.glob("*.gguf") if path.is_file() else path.glob("*")
-    stored = sum(file.stat().st_size for file in files if file.is_file())  # 0 for a hub's name
-    if stored and count > 8 * stored:
-        raise ValueError(f"its settings describe {count:,} weights, far more than its files hold")
-
-
-def windows(tokens: Sequence[int], context: int, start: int | None) -> list[torch.Tensor]:
-    """Windows that between them predict each of `tokens` but the first, once.
-
-    Each opens with a token that is only read: `start` if the model has one, else the one before.
-    """
-    return [
-        torch.tensor([tokens[at - 1] if start is None else start, *tokens[at : at + context]])
-        for at in range(1, len(tokens), context)
-    ]
-
-
-def batches_of(windows: Sequence[torch.Tensor]) -> list[dict[str, Any]]:
-    return [{"input_ids": window[None, :-1], "use_cache": False} for window in windows]
-
-
-def longest_context(model: Any) -> float:
-    return getattr(model.config, "max_position_embeddings", None) or math.inf
-
-
-def start_token(tokenizer: Any) -> int | None:
-    """The token that this tokenizer puts before every text, if any."""
-    first = tokenizer("a")["input_ids"][:1]
-    return tokenizer.bos_token_id if first == [tokenizer.bos_token_id] else None
-
-
 def sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
     """A copy whose layers can be replaced, and which takes no memory until they are."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
-def quantized_bytes(model: torch.nn.Module) -> tuple[int, int]:
-    """The bytes and the number of the quantized weights, counting tied ones once."""
-    layouts = [weights.shuffled.layout for weights in held_weights(model)]
-    return sum(each.nbytes for each in layouts), sum(each.size for each in layouts)
-
-
-def float_bytes(model: torch.nn.Module) -> int:
-    """The bytes of the parameters that are not quantized."""
-    return sum(parameter.nbytes for parameter in model.parameters())
 
 
 class Scorer:
@@ -176,7 +98,9 @@ def token_times(model: torch.nn.Module, prompt: torch.Tensor, count: int) -> Ite
             tokens = output.logits[:, -1:].argmax(-1)
         cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
         if not cache:
-            raise ValueError("the model has no key-value cache to time; pass --generate 0")
+            raise ValueError(
+                f"the model has no key-value cache to time; pass {option('generate', 0)}"
+            )
         if step >= 0:
             yield time.perf_counter() - start
 

@@ -7,32 +7,23 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._common import as_integer, unknown_name
-from .._ops.quantize import METHODS
-from .._scheme import as_scheme, presets
-from .._text import byte_size, text_table
+from ..._common import as_integer
+from ..._ops.quantize import METHODS
+from ..._scheme import Scheme, as_scheme
+from ..._text import byte_size, option, text_table
+from ..rules import labels_in, with_rule
 
 RULES = (*METHODS, "importance", "feedback")
 DEFAULT_SCHEMES = "q8_0,q4_0,nvfp4,cb4,cb4:importance"
 
 
-def formats_of(schemes: str | Iterable[str]) -> dict[str, tuple[str, str]]:
-    """Each row's preset and rule, by its label."""
-    items, formats = [schemes] if isinstance(schemes, str) else list(schemes), {}
-    if not all(isinstance(item, str) for item in items):
-        raise TypeError(f"schemes is {schemes!r}, but must hold names such as 'cb4:feedback'")
-    for item in " ".join(items).replace(",", " ").split():
-        name, colon, rule = item.partition(":")
-        if colon and rule not in RULES:
-            raise unknown_name("rule", rule, RULES)
-        for preset in presets if name == "all" else [name]:
-            as_scheme(preset)
-            formats[preset + colon + rule] = preset, rule or "auto"
-    return formats
+def formats_of(schemes: str | Iterable[str]) -> dict[str, tuple[Scheme, str]]:
+    """Each row's scheme and rule, by its label."""
+    return {label: with_rule(label, RULES) for label in labels_in(schemes)}
 
 
 class Experiment(NamedTuple):
-    formats: Mapping[str, tuple[str, str]]
+    formats: Mapping[str, tuple[Scheme, str]]
     text: str
     calibration: str | None
     tokens: int
@@ -42,21 +33,17 @@ class Experiment(NamedTuple):
     activations: Any
     generate: int
     save_importance: str | None = None
-    dashes: bool = True  # whether errors name the command's options, or the function's
 
     @property
     def calibrates(self) -> bool:
         rules = {rule for _, rule in self.formats.values()}
-        return self.save_importance is not None or not rules.issubset(METHODS)
-
-    def named(self, field: str) -> str:
-        return "--" + field.replace("_", "-") if self.dashes else field
+        return self.save_importance is not None or not rules.issubset([*METHODS, ""])
 
     def check(self) -> None:
         for field in "tokens", "calibration_tokens", "context", "generate":
             value, least = getattr(self, field), int(field != "generate")
             if value is not None and as_integer(value, field) < least:
-                raise ValueError(f"{self.named(field)} is {value}, but must be at least {least}")
+                raise ValueError(f"{option(field)} is {value}, but must be at least {least}")
         for field, text in ("text", self.text), ("calibration", self.calibration or ""):
             if not isinstance(text, str):
                 raise TypeError(f"{field} is {text!r}, but must be the text itself, as a str")

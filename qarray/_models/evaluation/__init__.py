@@ -1,0 +1,1 @@
+"""Ranking formats on a language model. All but `experiment` need torch."""

@@ -1,0 +1,105 @@
+"""`Packed`: a quantized matrix or stack, ready for its device's kernels and for torch's graphs."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from ... import __version__, backends
+from ..._array import PreshuffledMatrix, QuantizedArray, preshuffle
+from ..._common import Array, DType
+from ..._ops.inputs import OUTPUT_DTYPES, real_array
+from ..._parts import Layout, Parts
+from ..._parts.records import layout_from, layout_record
+from ...backends.protocol import Shuffled, Unshuffled
+
+NUMPY_DTYPES: dict[torch.dtype, DType] = {getattr(torch, n): d for n, d in OUTPUT_DTYPES.items()}
+
+
+class Packed:
+    """Immutable weights of shape `[..., out, in]`.
+
+    A graph takes only tensors and constants. There they are `stored`, the bytes of the back end's
+    arrays on their own memory, and `format`, which describes them. `find` is the way back.
+    """
+
+    def __init__(self, array: QuantizedArray, looked_up: bool) -> None:
+        self.shape, self.device, self.on_host = array.shape, array.device, array.device == "cpu"
+        self.looked_up = looked_up  # whether an embedding reads its rows
+        self.transposed: PreshuffledMatrix | QuantizedArray
+        if looked_up and not self.on_host:  # a GPU's tiles cannot be read by rows
+            self.shuffled: Shuffled = Unshuffled(array._backend, array._operand)
+            self.transposed = array.mT
+        else:
+            self.transposed = preshuffle(array).mT
+            self.shuffled = self.transposed._operand.weights
+        self.arrangement = f"qarray {__version__}'s {self.shuffled.arrangement}"
+        more = {"looked_up": looked_up, "arrangement": self.arrangement}
+        self.format = json.dumps(layout_record(array._operand.layout) | more)
+        with torch.inference_mode(False), self.shuffled.backend.active():
+            self.stored = [_as_bytes(each) for each in self.shuffled.buffers()]
+        _held[_key(self.stored, self.format)] = self
+
+    def array(self) -> QuantizedArray:
+        return QuantizedArray(self.shuffled.plain())
+
+    def rows(self, indices: Array) -> QuantizedArray:
+        """The rows of a matrix at a host vector of positions, which are in range."""
+        lines = self.shuffled.lines_at(indices)
+        return self.array()[indices] if lines is None else QuantizedArray(lines)
+
+
+_held: weakref.WeakValueDictionary[Any, Packed] = weakref.WeakValueDictionary()
+_rebuilt: dict[Any, Packed] = {}  # for graphs that came from a file, while their tensors live
+
+
+def _key(stored: Sequence[torch.Tensor], format: str) -> tuple[Any, ...]:
+    return format, *map(torch.Tensor.data_ptr, stored)
+
+
+def find(stored: Sequence[torch.Tensor], format: str) -> Packed:
+    """The weights that a graph's arguments stand for."""
+    key = _key(stored, format)
+    packed = _held.get(key) or _rebuilt.get(key)
+    if packed is None:
+        packed = _rebuilt[key] = _rebuild(stored, format)
+        for tensor in stored:
+            weakref.finalize(tensor.untyped_storage(), _rebuilt.pop, key, None)
+    return packed
+
+
+def _rebuild(stored: Sequence[torch.Tensor], format: str) -> Packed:
+    """Have the back end arrange zeros, and then fill its arrays."""
+    layout, record = layout_of(format), json.loads(format)
+    backend = backends.for_device(str(stored[0].device))
+    with backend.active():
+        zeros = Parts.allocated(layout.lines(), backend.xp.zeros)
+        blank = QuantizedArray(zeros.from_lines(layout.ndim, layout.axis))
+        packed = Packed(blank, record["looked_up"])
+        if packed.arrangement != record["arrangement"]:
+            raise ValueError(
+                f"the graph's weights are arranged as {record['arrangement']}, but here they must "
+                f"be {packed.arrangement}; export the model again on this machine and device"
+            )
+        for array, tensor in zip(packed.shuffled.buffers(), stored, strict=True):
+            array[...] = real_array(tensor, "stored").view(array.dtype).reshape(array.shape)
+    return packed
+
+
+def _as_bytes(array: Array) -> torch.Tensor:
+    if isinstance(array, np.ndarray):
+        return torch.from_numpy(
+            np.require(array, requirements=("C", "W")).reshape(-1).view(np.uint8)
+        )
+    return torch.from_dlpack(array.ravel().view(np.uint8))
+
+
+@lru_cache(maxsize=256)
+def layout_of(format: str) -> Layout:
+    return layout_from(json.loads(format))
