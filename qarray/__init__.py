@@ -21,7 +21,7 @@ from ._scheme import Scheme, presets
 if _typing.TYPE_CHECKING:
     from . import plot as plot
     from . import testing as testing
-    from ._compare import compare
+    from ._compare import compare, sqnr
     from ._files import load, save
     from ._models.converting import convert
 
@@ -44,6 +44,7 @@ __all__ = [
     "preshuffle",
     "quantize",
     "save",
+    "sqnr",
 ]
 
 _migrations.install()
@@ -51,6 +52,7 @@ _migrations.install()
 _ON_FIRST_USE = {
     "convert": "._models.converting",
     "compare": "._compare",
+    "sqnr": "._compare",
     "load": "._files",
     "save": "._files",
     "plot": ".plot",
@@ -58,11 +60,15 @@ _ON_FIRST_USE = {
 }
 
 
-def __getattr__(name: str) -> object:
+def _on_first_use(name: str) -> object:
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = _import_module(_ON_FIRST_USE[name], __name__)
     return getattr(module, name) if name in __all__ else module
+
+
+if not _typing.TYPE_CHECKING:  # to which it would make any misspelled name right
+    __getattr__ = _on_first_use
 
 
 def __dir__() -> list[str]:

@@ -13,8 +13,10 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 Array: TypeAlias = Any  # a NumPy or CuPy array; CuPy ships no type stubs
+Floats: TypeAlias = NDArray[np.floating[Any]]  # what users get; CuPy's arrays pass for NumPy's
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 

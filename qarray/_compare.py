@@ -1,4 +1,4 @@
-"""`compare`: the size, error and speed of several formats on the same data."""
+"""`sqnr`, and `compare`: the size, error and speed of several formats on the same data."""
 
 from __future__ import annotations
 
@@ -8,21 +8,23 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from . import backends
-from ._array import QuantizedArray, quantize
+from ._array import PreshuffledMatrix, QuantizedArray, quantize
 from ._common import FLOAT32, Array, warn
 from ._display import brief_name, short_name
 from ._float_mode import keeps_subnormals
-from ._loss import Loss, measure
+from ._loss import Loss, decibels, measure, paired_tiles
 from ._migrations import upgrade_comparison
 from ._models.rules import with_rule
 from ._ops.inputs import host_array, real_array
-from ._ops.quantize import METHODS
+from ._ops.quantize import METHODS, Method
 from ._ops.supplied import checked_importance
+from ._progress import Progress
 from ._scheme import Scheme, as_scheme, scheme_name
 from ._text import html_table, text_table
 from .backends.protocol import Backend
@@ -30,7 +32,9 @@ from .backends.protocol import Backend
 # One of each family. Every scheme costs a compilation the first time it is used.
 DEFAULT_SCHEMES = ("q8_0", "fp8_row", "q4_0", "nf4", "nvfp4", "mxfp4")
 RULES = (*METHODS, "importance")
-Schemes: TypeAlias = Iterable[Scheme | str] | Mapping[str, Scheme | str] | Scheme | str
+Maker: TypeAlias = Callable[[Any], QuantizedArray]
+Contender: TypeAlias = Scheme | str | Maker | QuantizedArray
+Schemes: TypeAlias = Iterable[Contender] | Mapping[str, Contender | Mapping[str, Any]] | Contender
 _REPEATS, _ENOUGH_SECONDS = 5, 0.02
 
 
@@ -39,6 +43,7 @@ class Row:
     """One format's results. `clipped` and `flushed` are shares of all values, from 0 to 1.
 
     `weighted_sqnr_db` weighs each squared value and error by its importance, if any was given.
+    `quantize_seconds` is NaN for an array that came ready-made.
     """
 
     scheme: str
@@ -57,6 +62,13 @@ class Row:
 class _Format(NamedTuple):
     scheme: Scheme
     rule: str  # a method, "importance", or empty for `compare`'s own
+
+
+class _Own(NamedTuple):
+    """The user's function, array or arrays by name."""
+
+    source: Any
+    rule: str = ""
 
 
 class _Trial(NamedTuple):
@@ -152,7 +164,48 @@ class Comparison(Mapping[str, Row]):
 
 
 def _milliseconds(seconds: float) -> str:
+    if math.isnan(seconds):
+        return "-"
     return f"{1e3 * seconds:.{3 if seconds < 1e-3 else 2 if seconds < 0.1 else 0}f} ms"
+
+
+@keeps_subnormals
+def sqnr(x: Any, q: Any) -> float:
+    """The ratio of signal to quantization noise in decibels: ``10 log10(Σ x² / Σ (x − q)²)``.
+
+    Each bit of a code is worth about 6 dB, and an exact match is infinite. Sums are in float64,
+    over tiles, so that neither array is decoded or copied whole.
+
+    Parameters
+    ----------
+    x, q
+        The original and its approximation, of one shape. Each may be dense or quantized, on any
+        device. A quantized array counts as its float32 values.
+
+    Examples
+    --------
+    >>> import qarray as qa
+    >>> x = np.linspace(-1, 1, 4096)
+    >>> round(sqnr(x, qa.quantize(x, "int8_tensor")), 1)
+    48.1
+    """
+    x, q = _comparable(x, "x"), _comparable(q, "q")
+    if x.shape != q.shape:
+        raise ValueError(f"x has shape {x.shape} and q has {q.shape}; pass what q was made from")
+    if not x.size:
+        raise ValueError(f"x has shape {x.shape}, so it has no values to compare")
+    signal = noise = 0.0
+    with np.errstate(all="ignore"):
+        for want, got in paired_tiles(x, q):
+            signal += np.einsum("i,i", want, want)
+            noise += np.einsum("i,i", error := want - got, error)
+    return decibels(float(signal), float(noise))
+
+
+def _comparable(array: Any, argument: str) -> Any:
+    if isinstance(array, PreshuffledMatrix):
+        raise TypeError(f"{argument} is a PreshuffledMatrix; pass {argument}.unshuffle()")
+    return array._operand if isinstance(array, QuantizedArray) else real_array(array, argument)
 
 
 def compare(
@@ -160,7 +213,7 @@ def compare(
     schemes: Schemes = DEFAULT_SCHEMES,
     *,
     axis: int = -1,
-    method: str = "auto",
+    method: Method = "auto",
     importance: Any = None,
 ) -> Comparison:
     """Quantize `x` in each scheme, and report size, error and time.
@@ -173,7 +226,9 @@ def compare(
     schemes
         Presets' names or `Scheme` objects, or a mapping of your own labels to them. A name may
         end in its own rule for scales: ``:auto``, ``:peak``, ``:ceil``, ``:search`` or
-        ``:importance``.
+        ``:importance``. In place of a scheme may stand a function from `x` to a `QuantizedArray`,
+        which gets a copy and may be called several times, or such an array itself. If `x` is a
+        mapping, ready-made arrays come as a mapping too.
     axis, method
         As for `quantize`.
     importance
@@ -191,26 +246,54 @@ def compare(
     >>> table["q4_0"].bits_per_value, table["q8_0"].sqnr_db > table["q4_0"].sqnr_db
     (4.5, True)
     """
-    tensors = x.items() if isinstance(x, Mapping) else [("x", x)]
-    return compare_each(tensors, schemes, axis=axis, method=method, importance=importance)
+    tensors, formats = x if isinstance(x, Mapping) else {"x": x}, formats_of(schemes)
+    with Progress(len(tensors) * len(formats)) as progress:
+
+        def starting(step: str) -> None:
+            progress.start(step, 1)
+
+        options: dict[str, Any] = {"axis": axis, "method": method, "importance": importance}
+        return compare_each(tensors.items(), formats, starting, **options)
 
 
-def formats_of(schemes: Schemes) -> dict[str, _Format]:
-    """Each row's scheme and rule, by its label."""
-    listed = [schemes] if isinstance(schemes, str | Scheme) else schemes
+Formats: TypeAlias = dict[str, _Format | _Own]
+
+
+def formats_of(schemes: Schemes) -> Formats:
+    """Each row's scheme and rule, or what the user made, by its label."""
+    alone = isinstance(schemes, str | Scheme | QuantizedArray) or callable(schemes)
+    listed: Any = [schemes] if alone else schemes
     if not isinstance(listed, Mapping):
-        listed = {s if isinstance(s, str) else scheme_name(as_scheme(s)): s for s in listed}
+        items, listed = list(listed), {}
+        for item in items:
+            first = listed.setdefault(label := _label_of(item), item)
+            if first is not item and (_is_own(first) or _is_own(item)):
+                raise ValueError(
+                    f"two of schemes would be labelled {label!r}; pass a mapping from labels"
+                )
     if not listed:
         raise ValueError("schemes is empty; name at least one, such as 'q4_0'")
-    formats = {}
+    formats: Formats = {}
     for label, item in listed.items():
         if not isinstance(label, str):
             raise TypeError(f"each label in schemes must be a string, not {label!r}")
-        formats[label] = _Format(*with_rule(item, RULES))
+        formats[label] = _Own(item) if _is_own(item) else _Format(*with_rule(item, RULES))
     return formats
 
 
-def _settled(formats: dict[str, _Format], method: str, weighted: bool) -> dict[str, _Format]:
+def _is_own(item: Any) -> bool:
+    return callable(item) or isinstance(item, QuantizedArray | Mapping)
+
+
+def _label_of(item: Any) -> str:
+    if isinstance(item, QuantizedArray):
+        return f"given {short_name(item.scheme)}"
+    if _is_own(item):
+        return getattr(item, "__name__", type(item).__name__)
+    return item if isinstance(item, str) else scheme_name(as_scheme(item))
+
+
+def _settled(formats: Formats, method: str, weighted: bool) -> Formats:
     asking = [label for label, each in formats.items() if each.rule == "importance"]
     if asking and not weighted:
         raise ValueError(
@@ -224,15 +307,15 @@ def _settled(formats: dict[str, _Format], method: str, weighted: bool) -> dict[s
 @keeps_subnormals
 def compare_each(
     tensors: Iterable[tuple[str, Any]],
-    schemes: Schemes,
-    starting: Callable[[str], None] = lambda scheme: None,
+    formats: Formats,
+    starting: Callable[[str], None],
     *,
     axis: int = -1,
     method: str = "auto",
     importance: Any = None,
 ) -> Comparison:
-    """`compare` over named tensors. `starting` hears of each scheme before it is tried."""
-    formats = _settled(formats_of(schemes), method, importance is not None)
+    """`compare` over named tensors. `starting` hears of each step before it is taken."""
+    formats = _settled(formats, method, importance is not None)
     trials: dict[str, dict[str, _Trial]] = {}
     compiled: set[tuple[Any, ...]] = set()
     for name, tensor in tensors:
@@ -242,14 +325,17 @@ def compare_each(
         trials[name] = {}
         weights = importance.get(name) if isinstance(importance, Mapping) else importance
         for label, each in formats.items():
-            starting(label)
             # Which kernels a call needs depends on the geometry and the type as well.
-            kind = each, x.shape, x.strides, x.dtype, backends.for_array(x).device, weights is None
+            kind = label, x.shape, x.strides, x.dtype, backends.for_array(x).device, weights is None
+            unnamed = isinstance(each, _Format) and label == repr(each.scheme)
+            shown = short_name(each[0]) if unnamed else label
+            starting(f"{shown} on {name}" if kind in compiled else f"compiling {shown} for {name}")
             try:
-                trials[name][label] = _try(x, each, axis, weights, kind not in compiled)
-            except ValueError as error:
-                shown = short_name(each.scheme) if label == repr(each.scheme) else label
-                raise ValueError(f"tensor {name!r} in {shown}: {error}") from None
+                trials[name][label] = _try(x, name, each, axis, weights, kind not in compiled)
+            except (TypeError, ValueError) as error:
+                kind_of_error = TypeError if isinstance(error, TypeError) else ValueError
+                cause = error if isinstance(each, _Own) else None  # its author needs the traceback
+                raise kind_of_error(f"tensor {name!r} in {shown}: {error}") from cause
             compiled.add(kind)
     if not trials:
         raise ValueError("x has no values to compare; pass an array that is not empty")
@@ -260,17 +346,46 @@ def compare_each(
         if len(missing) == len(trials):
             raise ValueError(f"{problem}; give it the names that x has")
         warn(f"{problem}; their values count alike, and are left out of the weighted SQNR")
-    return Comparison(trials, {label: each.scheme for label, each in formats.items()})
+    schemes = {label: each.scheme for label, each in formats.items() if isinstance(each, _Format)}
+    return Comparison(trials, schemes)
 
 
-def _try(x: Array, format: _Format, axis: int, importance: Any, cold: bool) -> _Trial:
-    backend, options = backends.for_array(x), dict[str, Any](axis=axis, method=format.rule)
+def _made(x: Array, name: str, source: Any, cold: bool) -> tuple[QuantizedArray, float]:
+    """The user's array for `x`, and the time that it took."""
+    q, seconds = source, math.nan
+    if isinstance(source, Mapping):
+        if name not in source:
+            raise ValueError("it has no array of that name; give it the names that x has")
+        q = source[name]
+    elif callable(source):
+        backend = backends.for_array(x)
+        with backend.active():
+            q, seconds = _timed(backend, cold, source, lambda: (x.copy(order="K"),))
+    if not isinstance(q, QuantizedArray):
+        raise TypeError(
+            f"it gave a {type(q).__name__}, not a QuantizedArray; make one with quantize() or "
+            "from_codes(), or measure dense values with sqnr()"
+        )
+    if q.shape != x.shape:
+        raise ValueError(f"it gave shape {q.shape}, but x has shape {x.shape}; keep x's shape")
+    return q, seconds
+
+
+def _try(
+    x: Array, name: str, format: _Format | _Own, axis: int, importance: Any, cold: bool
+) -> _Trial:
     if importance is not None:
         importance = host_array(importance, "importance")
         checked_importance(importance, x.shape)
-    if format.rule == "importance":
-        options |= {"method": "search", "importance": importance}
-    q, quantizing = _timed(backend, cold, lambda: quantize(x, format.scheme, **options))
+    if isinstance(format, _Own):
+        q, quantizing = _made(x, name, format.source, cold)
+    else:
+        options: dict[str, Any] = {"axis": axis, "method": format.rule}
+        if format.rule == "importance":
+            options |= {"method": "search", "importance": importance}
+        make = partial(quantize, x, format.scheme, **options)
+        q, quantizing = _timed(backends.for_array(x), cold, make)
+    backend = q._backend
     lines = QuantizedArray(q._operand.lines())
     decoded = backend.empty(lines.shape, FLOAT32)
     _, decoding = _timed(backend, cold, lambda: lines.dequantize(out=decoded))
@@ -279,26 +394,28 @@ def _try(x: Array, format: _Format, axis: int, importance: Any, cold: bool) -> _
     vector = backend.from_host(vector)
     _, multiplying = _timed(backend, cold, lambda: vector @ weights)
     values = np.moveaxis(backend.to_host(decoded), -1, q.axis)
-    loss = measure(backend.to_host(x), values, q.to_device("cpu")._operand, importance)
+    loss = measure(host_array(x, "x"), values, q.to_device("cpu")._operand, importance)
     return _Trial(loss, q.nbytes, (quantizing, decoding, multiplying))
 
 
-def _timed(backend: Backend, cold: bool, call: Callable[[], Any]) -> tuple[Any, float]:
+def _timed(
+    backend: Backend, cold: bool, call: Callable[..., Any], arguments: Callable[[], Any] = tuple
+) -> tuple[Any, float]:
     """A call's result and its best time. If it may compile, it first runs off the clock."""
 
-    def finished() -> Any:
-        result = call()
+    def finished(given: Any) -> Any:
+        result = call(*given)
         if backend.device != "cpu":
             with backend.active():
                 backend.xp.cuda.get_current_stream().synchronize()
         return result
 
     if cold:
-        finished()
+        finished(arguments())
     best, spent = math.inf, 0.0
     for _ in range(_REPEATS):
-        start = time.perf_counter()
-        result = finished()
+        given, start = arguments(), time.perf_counter()
+        result = finished(given)
         seconds = time.perf_counter() - start
         best, spent = min(best, seconds), spent + seconds
         if spent > _ENOUGH_SECONDS:

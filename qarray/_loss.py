@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._common import Array
+from ._common import FLOAT32, Array
+from ._ops.dequantize import decode
+from ._ops.indexing import getitem
+from ._ops.operand import backend_of
 from ._parts import Parts, axis_last, per_inner_block
 from ._parts.spans import spans
 
@@ -41,19 +44,20 @@ class Loss(NamedTuple):
 
     @property
     def sqnr_db(self) -> float:
-        return _decibels(self.signal, self.noise)
+        return decibels(self.signal, self.noise)
 
     @property
     def weighted_sqnr_db(self) -> float | None:
         if not (self.weighted_signal or self.weighted_noise):
             return None
-        return _decibels(self.weighted_signal, self.weighted_noise)
+        return decibels(self.weighted_signal, self.weighted_noise)
 
 
-def _decibels(signal: float, noise: float) -> float:
+def decibels(signal: float, noise: float) -> float:
     if not noise:
         return math.inf
-    return 10 * math.log10(signal / noise) if signal else -math.inf
+    ratio = signal / noise
+    return 10 * math.log10(ratio) if ratio else -math.inf
 
 
 def tiles(parts: Parts, axis: int = 0) -> Iterator[tuple[tuple[slice, ...], Parts]]:
@@ -65,6 +69,35 @@ def tiles(parts: Parts, axis: int = 0) -> Iterator[tuple[tuple[slice, ...], Part
     for start, stop in spans(parts, axis, step):
         for index, tile in tiles(parts.window(axis, start, stop), axis + 1):
             yield (slice(start, stop), *index), tile
+
+
+def paired_tiles(x: Array | Parts, y: Array | Parts) -> Iterator[tuple[Array, Array]]:
+    """The same few values of two arrays at a time, flat, in float64 and on the host."""
+
+    def values(array: Array | Parts, index: tuple[slice, ...] = ()) -> Array:
+        backend = backend_of(array)
+        with backend.active():
+            if isinstance(array, Parts):
+                dense = decode(backend, getitem(array, index)[0] if index else array, FLOAT32)
+            else:
+                dense = array[(*index, ...)]
+            return backend.to_host(dense).astype(np.float64, order="C").ravel()
+
+    if isinstance(y, Parts):
+        yield from ((values(x, index), values(tile)) for index, tile in tiles(y))
+    elif isinstance(x, Parts):
+        yield from ((values(tile), values(y, index)) for index, tile in tiles(x))
+    else:
+        yield from ((values(x, index), values(y, index)) for index in _cuts(x.shape))
+
+
+def _cuts(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+    if (size := math.prod(shape)) <= TILE_VALUES:
+        yield ()
+        return
+    step = max(TILE_VALUES * shape[0] // size, 1)
+    for start in range(0, shape[0], step):
+        yield from ((slice(start, start + step), *rest) for rest in _cuts(shape[1:]))
 
 
 def repeated(grid: Array, parts: Parts) -> Array:

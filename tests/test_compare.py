@@ -1,9 +1,12 @@
 """`compare` and the command line."""
 
 import json
+import math
+import pickle
 import subprocess
 import sys
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -99,7 +102,7 @@ def test_a_vector_of_zeros_gives_valid_json(tmp_path, capsys):
 def test_progress_shows_on_a_terminal_with_names_made_harmless(model, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     err = run(capsys, model, "--schemes", "q4_0")[2]
-    assert r"80% q4_0 attn\x1b[2J" in err
+    assert r"80% compiling q4_0 for attn\x1b[2J" in err
     assert "\x1b" not in err
 
 
@@ -217,3 +220,55 @@ def test_formats_lists_every_preset_with_its_true_size(capsys):
     main(["formats", "--json"])
     listed = json.loads(capsys.readouterr().out)["q4_k"]
     assert listed["bits_per_value"] == qa.quantize(np.zeros(256), "q4_k").bits_per_value
+
+
+def test_sqnr_is_the_formula_for_any_pair_of_arrays():
+    x = normal(3, 300, 200)
+    q, other = qa.quantize(x, "nvfp4", axis=1), qa.quantize(x, "fp8_block")
+    for a, b in (x, q), (q, x), (other, q), (x, q.dequantize()), (x.T, q.T):
+        assert qa.sqnr(a, b) == pytest.approx(sqnr(a, b), abs=1e-9)
+    assert qa.sqnr(q, q) == math.inf and qa.sqnr(2.0, 1.0) == pytest.approx(6.0206, abs=1e-4)
+    assert qa.sqnr(np.zeros(3), np.ones(3)) == -math.inf
+    with pytest.raises(ValueError, match="pass what q was made from"):
+        qa.sqnr(x[0], q)
+
+
+def test_sqnr_decodes_nothing_whole():
+    x = normal(2, 1 << 22)
+    q = qa.quantize(x, "int8_tensor")
+    qa.sqnr(x, q)
+    tracemalloc.start()
+    qa.sqnr(x, q)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 8
+
+
+def test_functions_and_arrays_stand_beside_schemes():
+    def spoils_its_input(x):
+        q = qa.quantize(x, "q4_0")
+        x[...] = 0
+        return q
+
+    x, q = normal(8, 64), qa.quantize(normal(8, 64), "q4_0")
+    table = qa.compare(x, [spoils_its_input, q, "q4_0"])
+    assert list(table) == ["spoils_its_input", "given q4_0", "q4_0"]
+    assert [row.sqnr_db for row in table.values()] == [pytest.approx(qa.sqnr(x, q))] * 3
+    assert math.isnan(table["given q4_0"].quantize_seconds) and "nan" not in repr(table)
+    assert pickle.loads(pickle.dumps(table)).keys() == table.keys()
+    assert qa.compare({"a": x}, {"file": {"a": q}})["file"].nbytes == q.nbytes
+    for wrong, error in (
+        (np.abs, "not a QuantizedArray"),
+        (q[:2], "keep x's shape"),
+        ({}, "no array"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=f"in mine: .*{error}"):
+            qa.compare(x, {"mine": wrong})
+    with pytest.raises(ValueError, match="pass a mapping from labels"):
+        qa.compare(x, [lambda x: q, lambda x: q])
+
+
+def test_a_cold_compare_says_that_it_compiles(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    qa.compare(normal(8, 64), "q4_0")
+    assert "compiling q4_0" in capsys.readouterr().err

@@ -83,7 +83,7 @@ def test_the_public_names():
     assert sorted(qa.__all__) == [
         "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "Scheme", "compare", "convert",
         "dequantize", "from_codes", "from_words", "hadamard", "load", "matmul", "presets",
-        "preshuffle", "quantize", "save",
+        "preshuffle", "quantize", "save", "sqnr",
     ]  # fmt: skip
     public = {name for name in dir(qa) if not name.startswith("_")}
     assert public - {"backends", "interop"} == {*qa.__all__, "plot", "testing"}

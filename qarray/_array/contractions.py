@@ -301,7 +301,8 @@ def _with_vector(side: int, pair: tuple[Any, Any], out: Any, dtype: Any) -> Any:
     after = () if side else (slice(None),)
     arrays[side] = vector[(..., None, *after)]
     if out is None:
-        return matmul(*arrays, dtype=dtype)[(..., 0, *after)]
+        product: Any = matmul(*arrays, dtype=dtype)
+        return product[(..., 0, *after)]
     matmul(*arrays, dtype=dtype, out=out[(..., None, *after)])
     return out
 

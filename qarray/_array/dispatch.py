@@ -5,34 +5,59 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from .._common import Floats
 from .._ops.inputs import is_torch_tensor
 from .._ops.operand import Quantized, parts_of
 from . import contractions, structure
 from .decoding import ACCUMULATING, IMMUTABLE, accumulated, is_arithmetic, on_decoded
-from .products import matmul
+from .products import matmul, with_tensor
 from .reductions import IN_PIECES, in_pieces
-from .torch_tensors import as_tensor
+from .torch_tensors import Tensor, as_tensor
 
 
 class Dispatching(Quantized):
-    """`@`, which answers a torch tensor with a tensor, and NumPy's ufuncs."""
+    """Products as Python, torch and SciPy ask for them, and NumPy's ufuncs."""
 
     __slots__ = ()
     __array_priority__ = 1000.0  # above CuPy's, so that its operators defer to ours
 
+    @overload
+    def __matmul__(self, other: Tensor) -> Tensor: ...
+    @overload
+    def __matmul__(self, other: ArrayLike) -> Floats: ...
     def __matmul__(self, other: Any) -> Any:
-        result = matmul(self, other)
         if isinstance(other, Quantized) or not is_torch_tensor(other):
-            return result
-        return as_tensor(result, other)
+            return matmul(self, other)
+        return with_tensor(self, other)
 
+    @overload
+    def __rmatmul__(self, other: Tensor) -> Tensor: ...
+    @overload
+    def __rmatmul__(self, other: ArrayLike) -> Floats: ...
     def __rmatmul__(self, other: Any) -> Any:
-        result = matmul(other, self)
-        return as_tensor(result, other) if is_torch_tensor(other) else result
+        return with_tensor(other, self) if is_torch_tensor(other) else matmul(other, self)
+
+    def matvec(self, x: ArrayLike) -> Floats:
+        """``self @ x``. With `rmatvec`, it makes a matrix a linear operator to SciPy."""
+        return matmul(self, x)
+
+    def rmatvec(self, x: ArrayLike) -> Floats:
+        """``self.mT @ x``."""
+        return matmul(self.mT, x)  # type: ignore[attr-defined]
+
+    rmatmat = rmatvec
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        handler = _TORCH_PRODUCTS.get(getattr(function, "__name__", ""))
+        return _attempt(handler, args, kwargs or {}) if handler else NotImplemented
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if ufunc is np.matmul and method == "__call__" and not options:  # `ndarray @ q`
@@ -52,6 +77,21 @@ class Dispatching(Quantized):
             return accumulated(getattr(ufunc, method), inputs, options)
         computes = is_arithmetic(ufunc) and "signature" not in options
         return on_decoded(getattr(ufunc, method), inputs, options, options.get("dtype"), computes)
+
+
+def _torch_matmul(input: Any, other: Any) -> Any:
+    if isinstance(input, Quantized) and isinstance(other, Quantized):
+        return as_tensor(matmul(input, other))
+    return with_tensor(input, other)
+
+
+def _torch_linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    product = _torch_matmul(input, weight.mT if len(weight.shape) > 1 else weight)
+    return product if bias is None else product + bias
+
+
+_TORCH_PRODUCTS: dict[str, Any] = dict.fromkeys(["matmul", "mm", "mv", "bmm"], _torch_matmul)
+_TORCH_PRODUCTS["linear"] = _torch_linear
 
 
 def _result_type(*arrays_and_dtypes: Any) -> Any:

@@ -22,8 +22,15 @@ from .quantized import QuantizedArray
 
 LEAST_ROOM = 16  # positions
 WORTH_COPYING = 1 << 16  # values; a strided token takes longer to cut into matrices than to copy
-_KEYWORDS = ("axis", "method", "importance", *Supplied._fields, "check_finite", "overflow")
-_WHOLE_ONLY = {"rounding": "nearest", "seed": None, "hessian": None}  # with their defaults
+_KEYWORDS = (
+    "axis",
+    "method",
+    "importance",
+    *Supplied._fields,
+    "check_finite",
+    "overflow",
+    "rounding",
+)
 
 
 class GrowingArray:
@@ -80,10 +87,12 @@ class GrowingArray:
         self, scheme: Any, shape: Any, along: Any, dtype: Any, device: Any, options: dict[str, Any]
     ) -> Array:
         """Check and keep the arguments. Returns dense values of length 0."""
-        for name, default in _WHOLE_ONLY.items():
-            if (value := options.pop(name, default)) is not default and str(value) != default:
+        whole = {f"{name}=": options.pop(name, None) is not None for name in ("seed", "hessian")}
+        whole["rounding='stochastic'"] = str(options.get("rounding")) == "stochastic"
+        for name, asked in whole.items():
+            if asked:
                 raise ValueError(
-                    f"{name}= depends on the whole array, so appends cannot use it; quantize the "
+                    f"{name} depends on the whole array, so appends cannot use it; quantize the "
                     "pieces with it, and join them with np.concatenate"
                 )
         for name in options.keys() - _KEYWORDS:
@@ -97,7 +106,9 @@ class GrowingArray:
         longer = Layout.along(axis, as_scheme(scheme), _resized(shape, along, 2), dtype)
         _check_independent(longer, along, options)
         given = Supplied(*map(options.get, Supplied._fields))
-        rounding = rounding_of("nearest", options.get("overflow", "raise"), None)
+        rounding = rounding_of(
+            options.get("rounding", "nearest"), options.get("overflow", "raise"), None
+        )
         supplied: Any = (
             _Repeated(given, longer, along, rounding.saturates) if given.given() else None
         )

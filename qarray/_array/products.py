@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from .. import backends
-from .._common import Array
+from .._common import Array, Floats
 from .._float_mode import keeps_subnormals
 from .._ops import matmul as operation
 from .._ops.inputs import real_array
 from .._ops.operand import Quantized
 from .._parts import Parts
-from .torch_tensors import as_tensor, check_no_gradient
+from .torch_tensors import as_tensor, check_no_gradient, linear_map
 
 
 @keeps_subnormals
 def matmul(
     a: Any, b: Any, *, dtype: Any = None, out: Array | None = None, indices: Any = None
-) -> Any:
+) -> Floats:
     """The matrix product of `a` and `b`, either or both quantized. Also ``a @ b``.
 
     The result is the product of the operands dequantized to float32, under NumPy's rules for
@@ -73,3 +73,27 @@ def _of_cuda_tensors(a: Any, b: Any, dtype: Any, out: Any, indices: Any) -> Any:
         options = {"dtype": dtype, "out": array(out, "out"), "indices": array(indices, "indices")}
         result = matmul(array(a, "a"), array(b, "b"), **options)
         return as_tensor(result, tensors[0]) if out is None else out
+
+
+def with_tensor(a: Any, b: Any) -> Any:
+    """`a @ b` as a tensor, where one is a tensor. A gradient passes to that one."""
+    on_left = isinstance(b, Quantized)
+    tensor, other = (a, b) if on_left else (b, a)
+    shape, dtype = tensor.shape, tensor.dtype
+
+    def times(tensor: Any, weights: Any = other) -> Any:
+        return as_tensor(matmul(tensor, weights) if on_left else matmul(weights, tensor), tensor)
+
+    def transposed(grad: Any) -> Any:
+        # Vectors get back the axes that the product dropped.
+        weights = other
+        if len(b.shape) == 1:
+            grad, weights = grad[..., None], other[:, None] if on_left else other
+        if len(a.shape) == 1:
+            grad, weights = grad[..., None, :], weights if on_left else other[None]
+        found = times(grad, weights.mT)
+        if len(shape) == 1 and not on_left:
+            found = found[..., 0]
+        return found.sum_to_size(shape).to(dtype)
+
+    return linear_map(times, transposed, tensor)

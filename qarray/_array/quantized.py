@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import NDArray
 
 from .. import _display, backends
-from .._common import FLOAT32, Array, DType, Shape, as_integer
+from .._common import FLOAT32, Array, DType, Floats, Shape, as_integer
 from .._float_mode import keeps_subnormals
 from .._ops.dequantize import decode, decode_into
 from .._ops.indexing import getitem
@@ -36,6 +37,11 @@ def _numpy_method(function: Callable[..., Any]) -> Callable[..., Any]:
     method.__name__ = function.__name__
     method.__doc__ = f"The same as `numpy.{function.__name__}` of this array."
     return method
+
+
+def _refuse_writing(self: QuantizedArray, *args: Any, **options: Any) -> NoReturn:
+    """It would write in place, and so raises a TypeError."""
+    raise TypeError(IMMUTABLE)
 
 
 class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
@@ -104,27 +110,27 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
         return self._operand.block_shape
 
     @property
-    def words(self) -> Array:
+    def words(self) -> NDArray[np.uint32]:
         """The packed uint32 words: `shape`, with the packed axis counted in words."""
         return self._backend.protect(self._operand.words)
 
     @property
-    def scale_bits(self) -> Array:
+    def scale_bits(self) -> NDArray[np.unsignedinteger[Any]]:
         """The inner scales as the stored unsigned integers, one per block."""
         return self._backend.protect(self._operand.scale_bits)
 
     @property
-    def scales(self) -> Array:
+    def scales(self) -> NDArray[np.float32]:
         """The inner scales as float32, one per block."""
         return self._widened(self._operand.scale_bits)
 
     @property
-    def global_scale(self) -> Any:
+    def global_scale(self) -> NDArray[np.float32] | None:
         """Float32: one per global block, a scalar with no `global_block`, or None for one level."""
         return self._global_terms(self._operand.global_scale)
 
     @property
-    def global_offset(self) -> Any:
+    def global_offset(self) -> NDArray[np.float32] | None:
         """What integer `offsets` are multiplied by, laid out like `global_scale`, or None."""
         return self._global_terms(self._operand.global_offset)
 
@@ -136,14 +142,14 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
             return backend.protect(stored.astype(FLOAT32, copy=False))[()]
 
     @property
-    def zero_points(self) -> Array | None:
+    def zero_points(self) -> NDArray[np.integer[Any]] | None:
         """One int8 or uint8 per block, or None."""
         if self._operand.scheme.affine != "zero_point":
             return None
         return self._backend.protect(self._operand.affine)
 
     @property
-    def offsets(self) -> Array | None:
+    def offsets(self) -> NDArray[np.float32] | None:
         """One float32 per block, or None."""
         if self._operand.scheme.affine != "offset":
             return None
@@ -154,12 +160,12 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
         # Protected although it is a copy, so that assigning to it fails instead of doing nothing.
         return self._backend.protect(self._backend.widen(bits, self._operand))
 
-    def codes(self) -> Array:
+    def codes(self) -> NDArray[np.integer[Any]]:
         """One code per byte: int8 for signed integers, uint8 bit patterns otherwise."""
         return codes_of(self._operand)
 
     @keeps_subnormals
-    def dequantize(self, *, dtype: Any = None, out: Array | None = None) -> Array:
+    def dequantize(self, *, dtype: Any = None, out: Array | None = None) -> Floats:
         """The dense values. See `qarray.dequantize`."""
         parts, backend = self._operand, self._backend
         if out is None:
@@ -207,18 +213,18 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
         warn_if_grown(parts, self._operand)
         return QuantizedArray(parts)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> QuantizedArray:
+        """As NumPy indexes. One value comes as a NumPy scalar, which a checker cannot foresee."""
         parts = self._operand
         if isinstance(parts.words, np.ndarray) and (index := scalar_index(parts, key)):
             return value_at(parts, index)
         parts, scalar = getitem(parts, key)
         if scalar:
-            return QuantizedArray(parts).to_device("cpu").dequantize()[()]
+            return QuantizedArray(parts).to_device("cpu").dequantize()[()]  # type: ignore[return-value]
         warn_if_grown(parts, self._operand)
         return QuantizedArray(parts)
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise TypeError(IMMUTABLE)
+    __setitem__ = fill = partition = put = resize = sort = _refuse_writing
 
     def __len__(self) -> int:
         if not self.shape:
@@ -239,6 +245,9 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
 
     def __float__(self) -> float:
         return float(self._only_value("float"))
+
+    def __int__(self) -> int:
+        return int(self._only_value("integer"))
 
     def _only_value(self, what: str) -> Any:
         if self.size != 1:
@@ -261,7 +270,7 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
         """The values as nested lists of Python floats."""
         return self.to_device("cpu").dequantize().tolist()
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
+    def astype(self, dtype: Any, *, copy: bool = True) -> NDArray[Any]:
         """The values as a dense array of `dtype`. It is new, whatever `copy` says."""
         with self._backend.active():
             return self.dequantize(dtype=decoding_type(dtype, self.dtype)).astype(dtype, copy=False)
@@ -299,6 +308,36 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
     std, var, dot = _numpy_method(np.std), _numpy_method(np.var), _numpy_method(np.dot)
     min, argmin, any = _numpy_method(np.min), _numpy_method(np.argmin), _numpy_method(np.any)
     max, argmax, all = _numpy_method(np.max), _numpy_method(np.argmax), _numpy_method(np.all)
+    cumsum, cumprod = _numpy_method(np.cumsum), _numpy_method(np.cumprod)
+    argsort, argpartition = _numpy_method(np.argsort), _numpy_method(np.argpartition)
+    nonzero, searchsorted = _numpy_method(np.nonzero), _numpy_method(np.searchsorted)
+    diagonal, trace = _numpy_method(np.diagonal), _numpy_method(np.trace)
+    conj = conjugate = _numpy_method(np.conjugate)
+    round = _numpy_method(np.round)
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Floats:
+        """The same as `numpy.clip` of this array."""
+        return np.clip(self, min, max, out, **options)
+
+    def compress(self, condition: Any, axis: Any = None, out: Any = None) -> Floats:
+        """The same as `numpy.compress` of this array."""
+        return np.compress(condition, self, axis, out)
+
+    @property
+    def real(self) -> Floats:
+        """The dense values, read-only."""
+        return self._backend.protect(self.dequantize())
+
+    @property
+    def imag(self) -> Floats:
+        """Zeros, read-only."""
+        with (backend := self._backend).active():
+            return backend.xp.broadcast_to(backend.xp.zeros((), self.dtype), self.shape)
+
+    @property
+    def flat(self) -> np.flatiter[Floats]:
+        """A read-only iterator over the dense values."""
+        return self.real.flat
 
     @keeps_subnormals
     def explain(self, index: Any) -> _display.Explanation:
@@ -308,7 +347,7 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
     def _repr_html_(self) -> str:
         return _display.array_html(self._operand)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
         if self.device != "cpu":
             raise TypeError(f"this array is on {self.device}; call to_device('cpu') first")
         if copy is False:
@@ -339,7 +378,7 @@ def restore(record: dict[str, Any], stored: dict[str, Array], device: str) -> Qu
     return QuantizedArray(aligned.from_lines(layout.ndim, layout.axis)).to_device(device)
 
 
-def dequantize(q: QuantizedArray, *, dtype: Any = None, out: Array | None = None) -> Array:
+def dequantize(q: QuantizedArray, *, dtype: Any = None, out: Array | None = None) -> Floats:
     """Decode `q` in float32, and round once to the output type.
 
     Parameters

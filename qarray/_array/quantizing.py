@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Final
 
 from .._float_mode import keeps_subnormals
 from .._ops import feedback
@@ -10,9 +10,11 @@ from .._ops import quantize as operation
 from .._ops.inputs import real_array
 from .._ops.supplied import Supplied
 from .._scheme import Scheme
+from .._scheme.rules import Mode
 from .quantized import QuantizedArray
 
-_NEAREST, _RAISE = "nearest", "raise"
+_NEAREST: Final = "nearest"
+_RAISE: Final = "raise"
 
 
 @keeps_subnormals
@@ -21,7 +23,7 @@ def quantize(
     scheme: Scheme | str,
     *,
     axis: int = -1,
-    method: str = "auto",
+    method: operation.Method = "auto",
     importance: Any = None,
     scales: Any = None,
     global_scale: Any = None,
@@ -29,9 +31,9 @@ def quantize(
     zero_points: Any = None,
     offsets: Any = None,
     check_finite: bool = True,
-    rounding: str = _NEAREST,
+    rounding: Mode = _NEAREST,
     seed: int | None = None,
-    overflow: str = _RAISE,
+    overflow: operation.Overflow = _RAISE,
     hessian: Any = None,
 ) -> QuantizedArray:
     """Encode each value of `x` as the code nearest to it under its block's stored scale.
@@ -50,8 +52,8 @@ def quantize(
         ``"search"`` tries a list of scales and keeps the one of least squared error.
         ``"auto"`` is ``"search"`` with `importance` or `hessian`, and ``"ceil"`` with stochastic
         rounding. Otherwise it is ``"search"`` for `iq4_nl`, `cb4`, tapered codebooks, elements of
-        1 or 2 bits and integer scale types; ``"ceil"`` for integers of 6 bits or more under e4m3,
-        ue4m3 or bfloat16 scales; and ``"peak"`` for the rest.
+        1 or 2 bits and integer scale types; ``"ceil"`` for integers of 6 bits or more under
+        bfloat16 or small float scales other than e8m0; and ``"peak"`` for the rest.
     importance
         Weights for the search's squared errors, not negative and broadcastable to `x`: for a
         linear layer, the mean square of each input column's activations.
@@ -62,6 +64,9 @@ def quantize(
         If false, a block that would have raised an error decodes to NaN instead, nothing
         warns, and a GPU is not waited for.
     rounding, seed
+        How a value, over its scale and less any offset, becomes a code. ``"nearest"`` sends a
+        tie to the even code (in a codebook, to the lower value), and ``"away"`` away from zero.
+        ``"truncate"`` takes the neighbour of smaller magnitude. Neither changes the scales.
         ``"stochastic"`` takes one of a value's two neighbours in the table, the nearer the
         likelier, so that it is unbiased within its block's range. The noise depends only on
         `seed` and the value's index. With no seed, each call draws one.

@@ -106,10 +106,10 @@ def _compare(
 
     with Progress(sum(sizes.values()) * len(set(schemes))) as progress:
 
-        def starting(scheme: str) -> None:
-            progress.start(f"{scheme} {current}", sizes[current])
+        def starting(step: str) -> None:
+            progress.start(step, sizes[current])
 
-        table = compare_each(tensors(), schemes, starting, axis=axis)
+        table = compare_each(tensors(), formats_of(schemes), starting, axis=axis)
     return table, [name for name in matching if name not in sizes]
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from .._array import QuantizedArray, quantize
 from .._common import FLOAT32, Array, warn
 from .._ops.inputs import first_where, host_array
+from .._ops.quantize import Method
 from .._parts import Layout
 from .._scheme import Scheme, presets, scheme_name
 from .importance import importance_of
@@ -124,7 +125,7 @@ def _sharing_terms(jobs: list[Job]) -> list[Job]:
 
 
 def _terms_of(jobs: list[Job]) -> dict[str, Any]:
-    scheme, method = jobs[0].layout.scheme, jobs[0].method
+    scheme, method = jobs[0].layout.scheme, cast(Method, jobs[0].method)
     names = ["global_scale", "global_offset"]
     if scheme.block is None:
         values = np.concatenate([job.weights[0].read() for job in jobs])

@@ -48,8 +48,8 @@ def quantize(
 ) -> Parts:
     if importance is not None:
         raise ValueError("hessian's diagonal is the importance already; drop importance")
-    if rounding.stochastic:
-        raise ValueError("hessian chooses every code, so rounding='stochastic' cannot; drop one")
+    if (mode := rounding.mode) != "nearest":
+        raise ValueError(f"hessian chooses every code, so rounding={mode!r} cannot; drop one")
     backend, axis = backends.for_array(x), check_axis(axis, x.ndim)
     values = as_lines(x, axis)
     if not isinstance(hessian, Hessian | Hessians):

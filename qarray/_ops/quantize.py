@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -23,19 +23,21 @@ from .inputs import first_where
 from .plans import planned
 from .supplied import WIDER_SCALE, Supplied, checked_importance
 
-METHODS = ("auto", "peak", "ceil", "search")
+Method = Literal["auto", "peak", "ceil", "search"]
+Overflow = Literal["raise", "saturate"]
+METHODS: tuple[str, ...] = get_args(Method)
 
 
 def rounding_of(rounding: Any, overflow: Any, seed: Any) -> Rounding:
     for argument, value, known in (
-        ("rounding", rounding, ("nearest", "stochastic")),
-        ("overflow", overflow, ("raise", "saturate")),
+        ("rounding", rounding, get_args(rules.Mode)),
+        ("overflow", overflow, get_args(Overflow)),
     ):
         if not isinstance(value, str) or value not in known:
             raise unknown_name(argument, value, known)
     if seed is not None and rounding != "stochastic":
         raise ValueError(f"seed={seed!r} has no effect; drop it, or pass rounding='stochastic'")
-    return Rounding(rounding == "stochastic", overflow == "saturate")
+    return Rounding(rounding, overflow == "saturate")
 
 
 class _Call(NamedTuple):
@@ -91,7 +93,7 @@ def quantize(
     as_given = lines is layout
     if fill:
         values = x if as_given else as_lines(x, layout.axis)
-        if rule.stochastic:
+        if rule.rounding == "stochastic":
             flags = fill(values, parts, importance, Noise(keys_of(seed), layout.axis))
         else:
             flags = fill(values, parts, importance)
@@ -122,7 +124,7 @@ def _plan(
     if "scales" in given:
         method = "given"
     elif method == "auto":
-        method = auto_method(scheme, rounding.stochastic)
+        method = auto_method(scheme, rounding.mode == "stochastic")
     affine_given, block_size = (
         bool(given & {"zero_points", "offsets"}),
         math.prod(layout.block_shape),

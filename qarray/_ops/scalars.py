@@ -39,7 +39,7 @@ def scalar_index(parts: Parts, key: Any) -> list[int] | None:
 def value_at(parts: Parts, index: list[int]) -> Any:
     """Each step is taken in float64 and rounded by `c_float`, which gives float32's own bits."""
     scheme, _, axis, block, dtype, outer = parts.layout
-    element, stored = element_of(scheme), scale_type_of(scheme).dtype
+    element, stored = element_of(scheme), scale_type_of(scheme)
     cell = tuple(map(floordiv, index, block))
     outer_cell = () if outer is None else tuple(map(floordiv, index, outer))
 
@@ -51,14 +51,14 @@ def value_at(parts: Parts, index: list[int]) -> Any:
         field |= parts.words.item(*place) << (32 - shift)
     value = element.table.item(field & ((1 << bits) - 1))
 
-    scale, affine = parts.scale_bits.view(stored).item(cell), parts.affine
+    scale, affine = stored.item(parts.scale_bits, cell), parts.affine
     if parts.global_scale is not None:
         scale = c_float(scale * parts.global_scale.item(outer_cell)).value
     if affine is not None and scheme.affine == "zero_point":
         value -= affine.item(cell)
     value = c_float(value * scale).value
     if affine is not None and scheme.affine == "offset":
-        offset = affine.view(stored).item(cell)
+        offset = stored.item(affine, cell)
         if parts.global_offset is not None:
             offset = c_float(offset * parts.global_offset.item(outer_cell)).value
         value = c_float(value + offset).value

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from .._common import FLOAT32, Array, Shape
@@ -12,7 +11,7 @@ from .._parts import Layout, as_lines
 from .._scheme import Scheme, scale_type_of, scheme_name
 from .._scheme.candidates import LEAST_IMPORTANCE
 from .._scheme.rules import rounding_limit
-from .._scheme.scale_types import SCALE_TYPES, ScaleType
+from .._scheme.scale_types import SCALE_TYPES, ByteFloat, ScaleType
 from .._scheme.scheme import AFFINE_KINDS
 from .inputs import host_array
 
@@ -112,7 +111,7 @@ def _looks_like_bits(given: Array, stored: ScaleType) -> bool:
     if given.dtype.kind not in "iu" or given.itemsize != stored.storage.itemsize:
         return False
     # torch keeps them signed. Only a subnormal's bits are as small as an everyday integer.
-    normal = 1 << ml_dtypes.finfo(stored.dtype).nmant
+    normal = 1 << stored.mantissa_bits
     return given.dtype.kind == "u" or bool((np.abs(given.astype(np.int64)) >= normal).any())
 
 
@@ -129,15 +128,21 @@ def stored_bits(
         return _stored_integers(given, stored, argument, exact)
     if _looks_like_bits(given, stored):
         dtype = f"{stored.dtype.__module__}.{stored.dtype.__name__}".removeprefix("numpy.")
+        view = "" if isinstance(stored, ByteFloat) else f" view the bits as {dtype},"
         raise TypeError(
             f"{argument} is {given.dtype}, like the bit patterns of scale_bits, but is read as "
-            f"numbers; pass q.{argument}, view the bits as {dtype}, or cast numbers to float"
+            f"numbers; pass q.{argument},{view} or cast numbers to float"
         )
     values = _finite_float32(given, argument)
     if stored.exponent_only:
         refuse(values <= 0, values, argument, f"{stored.name} holds only positive powers of two")
     elif not stored.signed:
-        refuse(values < 0, values, argument, f"{stored.name} is never negative; use 'e4m3'")
+        refuse(
+            values < 0,
+            values,
+            argument,
+            f"{stored.name} is never negative; use a signed type, such as 'e4m3'",
+        )
         values = np.abs(values)  # -0.0 would set the sign bit
     too_large = np.abs(values) > (np.inf if clamps else rounding_limit(scheme))
     refuse(too_large, values, argument, f"{stored.name} ends at {stored.largest:g}; {WIDER_SCALE}")

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._common import Array
 from .._scheme.blocks import nests
-from .._scheme.scale_types import ScaleType
+from .._scheme.scale_types import ByteFloat, ScaleType
 from .layout import per_inner_block
 from .parts import Parts
 
@@ -34,6 +34,9 @@ def structural_flaw(parts: Parts) -> str | None:
 
 def _largest(bits: Array, stored: ScaleType) -> Array:
     """The greatest magnitude, or NaN. Floats order like their bits, so nothing is widened."""
+    if isinstance(stored, ByteFloat):  # whose sign need not be its byte's top bit
+        top = (bits & ~np.uint8(stored.sign_bit)).max(initial=0)
+        return stored.to_float(top)
     sign = 0 if stored.exponent_only else 1 << (8 * bits.itemsize - 1)
     top = int(bits.max(initial=0)) & ~sign
     if sign:

@@ -31,6 +31,7 @@ class Anchor(IntEnum):
     BEST = 1  # to the best range so far
     FIT = 2  # to the weighted least-squares fit of the best codes so far
     MEAN = 3  # with its width kept, to be centred on an affine block's weighted mean
+    ABSMEAN = 4  # to the scale that is the weighted mean magnitude, as in BitNet
 
 
 class Candidate(NamedTuple):
@@ -78,6 +79,9 @@ def candidates(scheme: Scheme, reach: float, flips: bool, block_size: int, weigh
             found = _symmetric(scheme, reach, signs, extra)
     if len(inner_landings(element_of(scheme), 1)):
         found = _with_inner_landings(found, scheme, reach, signs)
+    if element_of(scheme).name == "ternary" and not scheme.affine:
+        found.append(Candidate(anchor=Anchor.ABSMEAN))
+        found += [Candidate(nudge=1)] * scale_type_of(scheme).exponent_only  # which rounds down
     if scale_type_of(scheme).fine or scale_type_of(scheme).integers or scheme.affine:
         found.append(Candidate(anchor=Anchor.FIT))
     assert len(found) <= MOST_CANDIDATES

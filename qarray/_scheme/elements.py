@@ -34,6 +34,7 @@ TABLED_FLOATS = tuple(name for name in _FIELDS | ML_DTYPES if name not in SMALL_
 
 CODEBOOKS: dict[str, tuple[float, ...]] = {
     "binary": (-1, 1),
+    "ternary": (0, 1, 0, -1),  # in two's complement, and never -2
     # bitsandbytes' NormalFloat, from the QLoRA paper
     "nf4": (
         -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
@@ -101,15 +102,15 @@ class Element:
         """A codebook's `(thresholds, codes)`: a value above i thresholds encodes as `codes[i]`.
 
         Each threshold is the midpoint of two neighbours, rounded down to float32, so that
-        comparing in float32 is exact and a tie goes to the lower value. A float's tie goes to the
-        even code instead. There is a rung for each of `levels`, so zero has only one.
+        comparing in float32 is exact and a tie goes to the lower value. In a float or `ternary` it
+        goes to the even code instead. There is a rung for each of `levels`, so zero has only one.
         """
         values, codes = np.unique(self.table.astype(np.float64), return_index=True)
         values, codes = values[np.isfinite(values)], codes[np.isfinite(values)]
         midpoints = (values[:-1] + values[1:]) / 2
         rounded = midpoints.astype(np.float32)
         too_high = rounded > midpoints
-        if self.is_float:
+        if self.is_float or self.name == "ternary":
             too_high |= codes[1:] % 2 == 0
         below = np.nextafter(rounded, np.float32(-np.inf))
         return np.where(too_high, below, rounded), codes.astype(np.uint8)
@@ -123,15 +124,14 @@ def _element(name: str, kind: Kind, values: Array, symmetric: bool = False) -> E
     return Element(name, kind, table, -top if symmetric else float(finite.min()), top)
 
 
-def _finite_floats(exponent_bits: int, mantissa_bits: int) -> Array:
-    """A sign, an exponent and a mantissa, with subnormals and no infinity or NaN."""
+def finite_magnitudes(exponent_bits: int, mantissa_bits: int) -> Array:
+    """By their bits: an exponent and a mantissa, with subnormals and no infinity or NaN."""
     exponent, mantissa = np.divmod(
         np.arange(2 ** (exponent_bits + mantissa_bits)), 2**mantissa_bits
     )
     bias = 2 ** (exponent_bits - 1) - 1
     significands = (exponent > 0) + mantissa / 2**mantissa_bits
-    magnitudes = significands * 2.0 ** (np.maximum(exponent, 1) - bias)
-    return np.concatenate([magnitudes, -magnitudes])
+    return significands * 2.0 ** (np.maximum(exponent, 1) - bias)
 
 
 @lru_cache(maxsize=len(ALL_NAMES))
@@ -150,7 +150,9 @@ def named_element(name: str) -> Element:
         codes = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8)
         return _element(name, "float" if name in SMALL_FLOATS else "codebook", codes.view(dtype))
     if name in _FIELDS:
-        return _element(name, "codebook", _finite_floats(*_FIELDS[name]))
+        return _element(
+            name, "codebook", np.outer([1, -1], finite_magnitudes(*_FIELDS[name])).ravel()
+        )
     size = 2 ** int(name.strip("uints"))
     if name.startswith("u"):
         return _element(name, "uint", np.arange(size))

@@ -12,10 +12,12 @@ import numpy as np
 
 from .._common import Array, DType
 from .candidates import Candidate, candidates
+from .scale_types import SCALE_TYPES, ScaleType
 from .scheme import Scheme, element_of, scale_type_of
 from .tapering import best_landing, is_tapered
 
 Method = Literal["peak", "ceil", "search", "given"]
+Mode = Literal["nearest", "stochastic", "away", "truncate"]
 
 # What a back end saw while quantizing, as a bit set over all blocks.
 NON_FINITE = 1  # a block held NaN or infinity
@@ -44,7 +46,7 @@ class Rule:
     affine_given: bool  # the output already holds its zero points or offsets
     rounds_up: bool  # take the next stored scale where the nearest would clip
     covers: bool  # and round a zero point or an offset so that it clips nothing either
-    stochastic: bool  # a value takes either neighbour, by `noise`
+    rounding: Mode  # of the codes; scales are chosen as for "nearest"
     flips: bool  # a scale turns negative to put the peak on the table's longer end
     reach: float  # the table value that a block's peak, or an affine block's span, maps to
     exponent: int  # the exponent of `reach`, for the OCP floor rule
@@ -62,21 +64,20 @@ def auto_method(scheme: Scheme, stochastic: bool = False) -> Method:
     if stochastic:  # a clipped value's mean is not the value
         return "ceil"
     # These tables were fitted with a search in the loop, and integer scales are too coarse without.
-    if scheme.element in ("iq4_nl", "cb4") or scale_type_of(scheme).integers:
+    element, scale = element_of(scheme), scale_type_of(scheme)
+    if element.name in ("iq4_nl", "cb4") or scale.integers:
         return "search"
     # With so few levels the best scale is far below the peak's, whose error can exceed the signal.
-    element = element_of(scheme)
     if element.bits <= 2 or is_tapered(element):
         return "search"
     # With fine codes, the clipping from a coarse scale that was rounded down dominates the error.
     fine_codes = element.is_integer and element.bits >= 6
-    return "ceil" if fine_codes and scheme.scale in ("e4m3", "ue4m3", "bfloat16") else "peak"
+    coarse_scales = scale.mantissa_bits <= 7 and not scale.exponent_only
+    return "ceil" if fine_codes and coarse_scales else "peak"
 
 
-def _halfway_past_largest(dtype: DType) -> float:
-    info = ml_dtypes.finfo(dtype)
-    largest = float(info.max)
-    return largest + 2.0 ** (math.floor(math.log2(largest)) - info.nmant - 1)
+def _halfway_past_largest(type: ScaleType) -> float:
+    return type.largest + 2.0 ** (math.floor(math.log2(type.largest)) - type.mantissa_bits - 1)
 
 
 def rounding_limit(scheme: Scheme) -> float:
@@ -86,7 +87,7 @@ def rounding_limit(scheme: Scheme) -> float:
         return FLOAT32_MAX
     if scale.integers:
         return scale.farthest + 0.5
-    return float(np.nextafter(np.float32(_halfway_past_largest(scale.dtype)), np.float32(0)))
+    return float(np.nextafter(np.float32(_halfway_past_largest(scale)), np.float32(0)))
 
 
 def _offset_cap(scheme: Scheme, dtype: DType) -> float:
@@ -113,7 +114,7 @@ def _check_starts_at_zero(scheme: Scheme) -> None:
 class Rounding(NamedTuple):
     """`quantize`'s `rounding` and `overflow`."""
 
-    stochastic: bool = False
+    mode: Mode = "nearest"
     saturates: bool = False
 
 
@@ -161,16 +162,18 @@ def make_rule(
         affine_given=affine_given,
         rounds_up=rounds_up,
         covers=method == "ceil" and scheme.affine is not None,
-        stochastic=rounding.stochastic,
+        rounding=rounding.mode,
         flips=flips,
         reach=reach,
         exponent=math.frexp(reach)[1] - 1,
         global_top=global_top,
         global_flips=global_flips,
-        offset_step=0.0 if scale.integers else float(ml_dtypes.finfo(scale.dtype).eps),
+        offset_step=0.0 if scale.integers else 2.0**-scale.mantissa_bits,
         scale_limit=math.inf if rounding.saturates else float(np.float32(scale_limit)),
         offset_limit=math.inf if rounding.saturates else rounding_limit(scheme),
         offset_cap=_offset_cap(scheme, dtype),
-        value_limit=math.inf if dtype == np.float32 else _halfway_past_largest(dtype),
+        value_limit=math.inf
+        if dtype == np.float32
+        else _halfway_past_largest(SCALE_TYPES[dtype.name]),
         candidates=tried,
     )

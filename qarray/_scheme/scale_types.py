@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._common import Array, DType
+from .._common import Array, DType, unknown_name
+from .elements import ML_DTYPES, finite_magnitudes
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +52,14 @@ class ScaleType:
     def smallest_bits(self) -> int:
         return 0 if self.exponent_only else 1
 
+    @cached_property
+    def mantissa_bits(self) -> int:
+        return 0 if self.integers else ml_dtypes.finfo(self.dtype).nmant
+
     @property
     def fine(self) -> bool:
         """Whether its steps are small beside an element's."""
-        return self.storage.itemsize > 1
+        return self.mantissa_bits > 3
 
     @property
     def wide(self) -> bool:
@@ -73,8 +79,62 @@ class ScaleType:
     def to_float(self, bits: Array) -> Array:
         return np.asarray(bits).view(self.dtype).astype(np.float32)
 
+    def item(self, bits: Array, index: tuple[int, ...]) -> float:
+        return bits.view(self.dtype).item(index)
 
-SCALE_TYPES = {
+
+@dataclass(frozen=True, eq=False)
+class ByteFloat(ScaleType):
+    """Any other `eXmY` or `ueXmY`, in the low bits of a byte. Every byte it does not use is NaN."""
+
+    fields: tuple[int, int] = (0, 0)  # X and Y
+
+    @cached_property
+    def _magnitudes(self) -> Array:
+        """By their bits. `ueXmY` is the positive half of `eXmY`."""
+        magnitudes = finite_magnitudes(*self.fields)
+        if dtype := ML_DTYPES.get(self.name.removeprefix("u")):
+            return magnitudes[magnitudes <= float(ml_dtypes.finfo(dtype).max)]
+        return magnitudes[:-1] if sum(self.fields) + self.signed == 8 else magnitudes  # for NaN
+
+    @cached_property
+    def _values(self) -> Array:
+        values, count = np.full(256, np.nan, np.float32), len(self._magnitudes)
+        values[self.sign_bit :][:count] = -self._magnitudes
+        values[:count] = self._magnitudes
+        return values
+
+    @cached_property
+    def largest(self) -> float:
+        return float(self._magnitudes[-1])
+
+    @cached_property
+    def mantissa_bits(self) -> int:
+        return self.fields[1]
+
+    @property
+    def least_exponent(self) -> int:
+        """Of a normal value."""
+        return 2 - 2 ** (self.fields[0] - 1)
+
+    @property
+    def sign_bit(self) -> int:
+        return self.signed << sum(self.fields)
+
+    def to_bits(self, values: Array) -> Array:
+        sizes, midpoints = np.abs(values), (self._magnitudes[:-1] + self._magnitudes[1:]) / 2
+        down, up = (np.searchsorted(midpoints, sizes, side) for side in ("left", "right"))
+        bits = np.where(down % 2, up, down) + self.sign_bit * np.signbit(values)
+        return np.asarray(bits, self.storage)
+
+    def to_float(self, bits: Array) -> Array:
+        return np.asarray(self._values[bits])
+
+    def item(self, bits: Array, index: tuple[int, ...]) -> float:
+        return self._values.item(bits.item(index))
+
+
+NAMED_SCALES = {
     scale.name: scale
     for scale in (
         ScaleType("float32", np.float32, True, 0x7FC00000),
@@ -89,5 +149,24 @@ SCALE_TYPES = {
         ScaleType("int8", np.int8, True, 0, integers=range(-128, 128)),
     )
 }
-OFFSET_TYPES = tuple(name for name, scale in SCALE_TYPES.items() if scale.fine or scale.integers)
+SCALE_TYPES = {
+    name: ByteFloat(name, np.uint8, signed, 0xFF, fields=(x, y))
+    for signed in (True, False)
+    for x in range(1, 8)
+    for y in range(9 - signed - x)
+    for name in [f"{'' if signed else 'u'}e{x}m{y}"]
+} | NAMED_SCALES
+OFFSET_TYPES = tuple(name for name, scale in NAMED_SCALES.items() if scale.fine or scale.integers)
 GLOBAL_TYPES = ("float32", "float16")
+
+
+def check_scale(name: Any) -> str:
+    """A scale type's one name: OCP's e8m0 has no sign, and so some tools call it ue8m0."""
+    if isinstance(name, str) and name in (*SCALE_TYPES, "ue8m0"):
+        return "e8m0" if name == "ue8m0" else name
+    if re.fullmatch(r"u?e\d+m\d+", str(name)):
+        raise ValueError(
+            f"scale {name!r} is out of range: use X of 1 or more, and X + Y of 7 or less in eXmY, "
+            "which has a sign, or of 8 or less in ueXmY"
+        )
+    raise unknown_name("scale", name, [*NAMED_SCALES, "eXmY", "ueXmY"])

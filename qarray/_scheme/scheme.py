@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from types import MappingProxyType
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .._common import Array, unknown_name
+from .._common import unknown_name
 from .._float_mode import keeps_subnormals
+from .._text import html_table, text_table
 from .blocks import Block, check_block
 from .elements import ALL_NAMES, Element, codebook_element, custom_element, named_element
-from .scale_types import GLOBAL_TYPES, OFFSET_TYPES, SCALE_TYPES, ScaleType
+from .scale_types import GLOBAL_TYPES, OFFSET_TYPES, SCALE_TYPES, ScaleType, check_scale
 
 AFFINE_KINDS = ("zero_point", "offset")
 _DEFAULTS = {
@@ -37,14 +38,16 @@ class Scheme:
     element
         ``int2`` to ``int8`` (full range), ``int2s`` to ``int8s`` (symmetric), ``uint2`` to
         ``uint8``, a float ``eXmY`` of up to 8 bits, such as ``e2m1`` or ``e4m3``, ``e4m3fnuz``,
-        ``e5m2fnuz``, a named codebook (``binary``, ``nf4``, ``iq4_nl``, ``cb4``) or a tuple of
-        2^bits floats.
+        ``e5m2fnuz``, a named codebook (``binary``, ``ternary``, ``nf4``, ``iq4_nl``, ``cb4``) or
+        a sequence of 2^bits floats.
     block
         The values that share a scale. ``None`` is the whole tensor, an integer is that many
         along the packed axis, and a tuple is a right-aligned rectangle. ``-1`` is a whole axis.
     scale
-        How inner scales are stored: ``float32``, ``float16``, ``bfloat16``, ``e4m3``,
-        ``ue4m3`` or ``e8m0``; under a global scale also ``uint4``, ``uint6``, ``int6`` or ``int8``.
+        How inner scales are stored: ``float32``, ``float16``, ``bfloat16``, ``e8m0``, or a float
+        ``eXmY`` or unsigned ``ueXmY`` of up to 8 bits, which takes a byte. One that ml_dtypes lacks
+        has subnormals, a bias of 2^(X-1) - 1 and no infinity, and if it fills the byte its last
+        magnitude is NaN. Under a global scale also ``uint4``, ``uint6``, ``int6`` or ``int8``.
     two_level
         Whether a global scale stands above the inner scales.
     affine
@@ -61,7 +64,7 @@ class Scheme:
     True
     """
 
-    element: str | tuple[float, ...]
+    element: str | Sequence[float] | NDArray[Any]
     _: KW_ONLY
     block: Block
     scale: str = "float32"
@@ -80,8 +83,7 @@ class Scheme:
             element = custom_element(self.element)
             store("element", tuple(element.table.tolist()))
         store("block", check_block(self.block))
-        if not isinstance(self.scale, str) or self.scale not in SCALE_TYPES:
-            raise unknown_name("scale", self.scale, SCALE_TYPES)
+        store("scale", check_scale(self.scale))
         if not isinstance(self.two_level, bool | np.bool_):
             raise TypeError(f"two_level must be True or False, not {self.two_level!r}")
         store("two_level", bool(self.two_level))
@@ -98,7 +100,7 @@ class Scheme:
         return element_of(self).bits
 
     @property
-    def values(self) -> Array:
+    def values(self) -> NDArray[np.float32]:
         """The element's table: a read-only float32 for each code's bit pattern."""
         return element_of(self).table.view()
 
@@ -183,7 +185,40 @@ def _k_quant(element: str, block: int, scale: str, affine: Any = None) -> Scheme
     )  # fmt: skip
 
 
-presets: Mapping[str, Scheme] = MappingProxyType(
+class _Presets(Mapping[str, Scheme]):
+    """The schemes that have names. It is read-only, and prints as a table."""
+
+    def __init__(self, schemes: dict[str, Scheme]) -> None:
+        self._schemes = schemes
+
+    def __getitem__(self, name: str) -> Scheme:
+        return self._schemes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._schemes)
+
+    def __len__(self) -> int:
+        return len(self._schemes)
+
+    def __or__(self, more: Mapping[str, Scheme]) -> dict[str, Scheme]:
+        return {**self, **more}
+
+    def _cells(self) -> list[list[str]]:
+        rows = [["preset", "element", "block", "scale", "global scale", "affine"]]
+        for name, each in self.items():
+            outer = f"{each.global_type} per {block_text(each.global_block)}" * each.two_level
+            inner = str(each.element), block_text(each.block), each.scale
+            rows.append([name, *inner, outer or "-", each.affine or "-"])
+        return rows
+
+    def __repr__(self) -> str:
+        return text_table(self._cells())
+
+    def _repr_html_(self) -> str:
+        return html_table(self._cells(), header=True)
+
+
+presets: Mapping[str, Scheme] = _Presets(
     {
         "int8_tensor": Scheme("int8s", block=None),
         "int8_row": Scheme("int8s", block=-1),

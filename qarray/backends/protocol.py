@@ -163,7 +163,7 @@ class Trials(NamedTuple):
     limit: float
 
 
-# (x, out, importance), and a `Noise` if the rule is stochastic, to `rules`' flags
+# (x, out, importance), and a `Noise` if the rounding is stochastic, to `rules`' flags
 Quantize: TypeAlias = Callable[..., int]
 Dequantize: TypeAlias = Callable[[Parts, Array], None]  # (source, out)
 Matmul: TypeAlias = Callable[..., Any]  # (a, b, out), and then any indices

@@ -11,6 +11,7 @@ import numpy as np
 from .._array import QuantizedArray, quantizing
 from .._common import FLOAT32, Array, Shape, ceil_div
 from .._ops.inputs import host_array
+from .._ops.quantize import Method
 from .._ops.supplied import Supplied
 from .._parts import Layout
 from .._scheme import Scheme, as_scheme
@@ -26,7 +27,7 @@ def quantize(
     scheme: Scheme | str,
     *,
     axis: int = -1,
-    method: str = "auto",
+    method: Method = "auto",
     global_scale: Any = None,
     global_offset: Any = None,
 ) -> Any:
@@ -94,7 +95,7 @@ def _extremes(chunk: Array) -> Array:
     return ends.reshape(2, *[1] * chunk.ndim)
 
 
-def _shared_terms(x: Any, scheme: Scheme, method: str, given: dict[str, Any]) -> dict[str, Any]:
+def _shared_terms(x: Any, scheme: Scheme, method: Method, given: dict[str, Any]) -> dict[str, Any]:
     """What every chunk must be told. It depends only on the least and greatest value."""
     chunks = ((2,), *[(1,) * count for count in x.numblocks])
     meta = np.empty((0,) * len(chunks), np.float32)

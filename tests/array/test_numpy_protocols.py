@@ -184,9 +184,71 @@ def test_a_tensor_times_a_quantized_array_is_a_tensor(torch, dtype):
 def test_a_gradient_is_never_dropped_silently(torch, q):
     x = torch.ones(64, requires_grad=True)
     with pytest.raises(ValueError, match="no_grad"):
-        x @ q.T
+        x + q
     with torch.no_grad():
-        assert (x @ q.T).shape == (6,)
+        assert (x + q).shape == (6, 64)
+
+
+@pytest.mark.parametrize("tensor_first", [True, False])
+@pytest.mark.parametrize("a", [(32,), (3, 32), (2, 1, 3, 32)], ids=str)
+@pytest.mark.parametrize("b", [(32,), (32, 5), (4, 32, 5)], ids=str)
+def test_torch_matmul_takes_an_array_and_passes_gradients(torch, a, b, tensor_first):
+    t = torch.from_numpy(normal(*(a if tensor_first else b))).requires_grad_()
+    q = qa.quantize(normal(*(b if tensor_first else a), seed=1), "q4_0")
+    results = []
+    for other in q, torch.from_numpy(q.dequantize()):
+        y = torch.matmul(t, other) if tensor_first else torch.matmul(other, t)
+        results.append((y, *torch.autograd.grad(y.sin().sum(), t)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_linear_takes_an_array_without_decoding_it(torch, q, monkeypatch):
+    x, bias = torch.ones(2, 3, 64, requires_grad=True), torch.arange(6.0, requires_grad=True)
+    dense = torch.from_numpy(q.dequantize())
+    monkeypatch.setattr(qa.QuantizedArray, "dequantize", None)
+    for weight in q, qa.preshuffle(q):
+        y = torch.nn.functional.linear(x, weight, bias=bias)
+        torch.testing.assert_close(y, x @ dense.T + bias)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0][0, 0], dense.sum(0))
+    torch.testing.assert_close(torch.matmul(q, q.T), dense @ dense.T)
+
+
+def test_scipy_solves_on_the_packed_words(monkeypatch):
+    linalg = pytest.importorskip("scipy.sparse.linalg")
+    q, b = qa.quantize(normal(96, 32), "q4_0"), normal(96, seed=1)
+    dense = q.dequantize(dtype="float64")
+    monkeypatch.setattr(qa.QuantizedArray, "dequantize", None)
+    for matrix in q, qa.preshuffle(q):
+        values = np.sort(linalg.svds(matrix, 3, random_state=0)[1])[::-1]
+        np.testing.assert_allclose(values, np.linalg.svd(dense)[1][:3], rtol=1e-5)
+        solution = linalg.lsqr(matrix, b, atol=1e-7, btol=1e-7)[0]
+        np.testing.assert_allclose(solution, np.linalg.lstsq(dense, b)[0], atol=1e-5)
+
+
+READING = {
+    "round": (1,), "clip": (-0.5,), "cumsum": (1,), "cumprod": (0,), "argsort": (), "nonzero": (),
+    "argpartition": (3,), "conj": (), "conjugate": (), "diagonal": (1,), "trace": (),
+    "compress": ([True, False, True], 0),
+}  # fmt: skip
+
+
+def test_reading_members_give_what_the_decoded_array_gives(q):
+    dense = q.dequantize()
+    for name, args in READING.items():
+        np.testing.assert_allclose(getattr(q, name)(*args), getattr(dense, name)(*args), 1e-5, 1e-5)
+    for name in "real", "imag", "flat":
+        np.testing.assert_array_equal(getattr(q, name), getattr(dense, name))
+        with pytest.raises(ValueError, match="read-only"):
+            getattr(q, name)[0] = 1
+    assert int(q[:1, 3:4]) == int(dense[0, 3])
+    assert q[0].searchsorted(0.1) == dense[0].searchsorted(0.1)
+    with pytest.raises(TypeError, match="immutable"):
+        q.sort()
+
+
+def test_xarray_sorts_an_array(q):
+    xarray = pytest.importorskip("xarray")
+    np.testing.assert_array_equal(xarray.DataArray(q).argsort(), q.dequantize().argsort())
 
 
 @settings(max_examples=20 * settings.default.max_examples)

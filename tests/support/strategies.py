@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import qarray as qa
 from qarray._scheme.elements import NAMES
-from qarray._scheme.scale_types import GLOBAL_TYPES, OFFSET_TYPES, SCALE_TYPES
+from qarray._scheme.scale_types import GLOBAL_TYPES, NAMED_SCALES, OFFSET_TYPES, SCALE_TYPES
 
 from .helpers import varied
 
@@ -35,7 +35,7 @@ def _global_blocks(block):
 @st.composite
 def schemes(draw):
     element = draw(st.sampled_from([*NAMES, *CODEBOOKS]))
-    scale = draw(st.sampled_from(list(SCALE_TYPES)))
+    scale = draw(st.sampled_from(list(NAMED_SCALES)) | st.sampled_from(list(SCALE_TYPES)))
     block = draw(EDGES | st.none() | st.lists(EDGES, min_size=2, max_size=3).map(tuple))
     affines, outer = [None], {}
     if "int" in element:
@@ -43,7 +43,7 @@ def schemes(draw):
     # Integer offsets are chosen only for a table that starts at zero.
     if scale in OFFSET_TYPES and ("uint" in element or not SCALE_TYPES[scale].integers):
         affines.append("offset")
-    if SCALE_TYPES[scale].integers or draw(st.booleans()):
+    if SCALE_TYPES[scale].integers or scale not in NAMED_SCALES or draw(st.booleans()):
         outer = {
             "two_level": True,
             "global_block": draw(st.none() | _global_blocks(block)),

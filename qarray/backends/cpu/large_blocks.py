@@ -21,7 +21,7 @@ from .jit.isa import Isa
 from .jit.threads import Launch
 from .kernels.quantize import Tiling, block_sums
 from .scales.choose import Choice
-from .scales.scoring import MOMENTS
+from .scales.scoring import SUMS
 from .sheets import Sheet, in_place, tiles
 from .staging import readable, staged
 
@@ -42,18 +42,20 @@ class StackScorer(NamedTuple):
     constants: Array
 
     def errors(self, parts: Parts) -> Array:
-        return self._sums(parts, 1)[0] / _normalizer(parts) ** 2
+        return self._sums(parts, "errors")[0] / _normalizer(parts) ** 2
 
-    def moments(self, parts: Parts) -> Moments:
-        sums, unit = Moments(*self._sums(parts, MOMENTS)), _normalizer(parts)
+    def moments(self, parts: Parts, signs: bool) -> Moments:
+        sums = Moments(*self._sums(parts, "signs" if signs else "moments"))
+        unit = _normalizer(parts)
         return sums._replace(products=sums.products / unit, targets=sums.targets / unit)
 
-    def _sums(self, parts: Parts, terms: int) -> Array:
+    def _sums(self, parts: Parts, summed: str) -> Array:
         """Each unit's float32 sums, added in float64 and in an order that threads do not change."""
         isa, (height, width) = self.isa, map(min, parts.block_shape, parts.shape)
         kernel = compiled(
-            block_sums, isa, format=format_of(parts.layout), choice=self.choice, fits=terms > 1
+            block_sums, isa, format=format_of(parts.layout), choice=self.choice, summed=summed
         )
+        terms, _ = SUMS[summed]
         stored, (grid_rows, across) = stored_argument(parts.layout)(parts), parts.scale_bits.shape
         touched = min(ceil_div(SEGMENT, width) + 1, across)  # the most blocks that a unit meets
         total = np.zeros((terms, grid_rows, across + touched))

@@ -18,7 +18,7 @@ from ..._scheme.rules import SPOILED, Rule
 from ..protocol import Quantize, QuantizeProblem
 from ..reference.search import search_scales
 from .codec.formats import SEGMENT, STEP, format_of
-from .codec.stochastic import Draws
+from .codec.neighbours import Draws
 from .codec.stored import ABSENT, stored_argument
 from .jit.compiler import compiled
 from .jit.emitter import CACHE_LINE
@@ -65,7 +65,8 @@ def plan_quantize(isa: Isa, problem: QuantizeProblem) -> Quantize:
     dtype, weighted = kernel_dtype(x), importance is not None
     in_lines = all(min(pair) == 1 for pair in zip(out.levels[0][:-1], out.shape, strict=False))
     quantizer = cache(lambda matrix: _Quantizer(isa, matrix, rule, dtype, weighted, in_lines))
-    matrix = _as_one_matrix(problem) if in_place(x) and not (weighted or rule.stochastic) else None
+    plain = in_place(x) and not weighted and rule.rounding != "stochastic"
+    matrix = _as_one_matrix(problem) if plain else None
     if matrix and quantizer(matrix).unit:
         return quantizer(matrix).plan_whole(reshapes=out.ndim != 2)
     finds_global = out.scheme.two_level and not rule.global_given
@@ -270,7 +271,7 @@ class _Quantizer:
             scorer = StackScorer(
                 self._isa,
                 stack,
-                self._choice._replace(flat=False, stochastic=False),
+                self._choice._replace(flat=False, rounding="nearest"),
                 self._constants,
             )
             with np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
 from ..._parts import Layout, Parts
 from ..protocol import Dense
 from .codec.formats import GRAINS, SEGMENT
-from .codec.stochastic import Draws
+from .codec.neighbours import Draws
 
 STAGED_VALUES = 1 << 19  # the most that is converted or gathered at once; it stays in cache
 DTYPE_NAMES: dict[DType, str] = {dtype: dtype.name for dtype in (FLOAT32, FLOAT16, BFLOAT16)}

@@ -14,7 +14,7 @@ from ..._parts import Layout
 from ..._scheme import Scheme, element_of, scale_type_of
 from ..._scheme.candidates import MOST_CANDIDATES
 from ..._scheme.elements import SMALL_FLOATS
-from ..._scheme.scale_types import GLOBAL_TYPES, ScaleType
+from ..._scheme.scale_types import GLOBAL_TYPES, ByteFloat, ScaleType
 from .compiler import Traits
 
 TYPES = (
@@ -44,6 +44,10 @@ FLAG_WORDS = 64 * 8
 def type_of(scale: ScaleType) -> int:
     if scale.integers:
         return TYPES.index("signed_byte" if scale.signed else "byte")
+    if isinstance(scale, ByteFloat):
+        return (
+            scale.largest_bits << 16 | scale.sign_bit << 8 | scale.fields[0] << 4 | scale.fields[1]
+        )
     return TYPES.index(scale.name)
 
 
@@ -141,8 +145,10 @@ class Quantize(Structure):
     )
 
 
-class Stochastic(Structure):
-    _fields_ = fields((Quantize, "quantize"), (Divisor, "length inner"), (c_void_p, "keys"))
+class EncodeAgain(Structure):
+    _fields_ = fields(
+        (Quantize, "quantize"), (Divisor, "length inner"), (c_void_p, "keys"), (c_int, "away")
+    )
 
 
 class Feedback(Structure):

@@ -163,8 +163,12 @@ def quantize(
         _quantize_in_one_pass(gpu, job, x, out, where, teams)
     else:
         _quantize_in_passes(gpu, job, x, out, where, rule, importance)
-    if keys is not None:
-        _encode_stochastically(gpu, job, x, out, where, keys, axis)
+    if rule.rounding != "nearest":
+        inner, away = math.prod(x.shape[axis:-1]), rule.rounding == "away"
+        traits, launch = _over_runs(gpu, job, x, out, where)
+        sizes = divisor(x.shape[-1]), divisor(inner)
+        again = arguments.EncodeAgain(job, *sizes, gpu.address(keys), away)
+        gpu.launch(Kernel("encode_again", traits), again, *launch)
     if spoiled is not None:
         _over_global_blocks(gpu, "spoil_globals", job, out)
 
@@ -249,12 +253,3 @@ def _over_runs(
     vector, shared_bytes, runs = _reading(gpu, job, where, x.dtype)
     traits = traits_for(out.layout, x.dtype, vector, RUN if where.edges_divide_by(RUN) else 1)
     return traits, (ceil_div(runs, QUANTIZE_THREADS), QUANTIZE_THREADS, shared_bytes)
-
-
-def _encode_stochastically(
-    gpu: Gpu, job: arguments.Quantize, x: Array, out: Parts, where: Geometry, keys: Array, axis: int
-) -> None:
-    traits, launch = _over_runs(gpu, job, x, out, where)
-    inner = math.prod(x.shape[axis:-1])
-    noisy = arguments.Stochastic(job, divisor(x.shape[-1]), divisor(inner), gpu.address(keys))
-    gpu.launch(Kernel("round_stochastic", traits), noisy, *launch)

@@ -34,7 +34,7 @@ from .codec import (
     ZERO,
     decode,
     encode,
-    encode_stochastically,
+    encode_by_neighbours,
     per_block,
     per_global_block,
     per_value,
@@ -51,11 +51,13 @@ def _finite_ranges(x: Array, out: Parts) -> tuple[Array, Array]:
 
 
 def _encode(rule: Rule, x: Array, out: Parts, noise: Noise | None) -> Array:
-    if noise is None:
+    if rule.rounding == "nearest":
         return encode(x, out.element, per_value(out))
-    draws = uniform(noise.keys, x.size).reshape(np.moveaxis(x, -1, noise.axis).shape)
-    draws = as_lines(draws, noise.axis)
-    return encode_stochastically(x, out.element, per_value(out), draws, rule.value_limit)
+    draws = None
+    if noise is not None:
+        draws = uniform(noise.keys, x.size).reshape(np.moveaxis(x, -1, noise.axis).shape)
+        draws = as_lines(draws, noise.axis)
+    return encode_by_neighbours(x, out.element, per_value(out), rule, draws)
 
 
 def _quantize(

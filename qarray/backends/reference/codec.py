@@ -12,6 +12,7 @@ from ..._scheme import Scheme, scale_type_of
 from ..._scheme.blocks import spread
 from ..._scheme.elements import SMALL_FLOATS, Element
 from ..._scheme.noise import NOISE_BITS
+from ..._scheme.rules import Rule
 
 F32 = np.float32
 ZERO, ONE, HALF = F32(0), F32(1), F32(0.5)
@@ -70,28 +71,52 @@ def encode(x: Array, element: Element, scaling: Scaling) -> Array:
     return _nearest(_quotient(x, scaling), element, scaling)
 
 
-def encode_stochastically(
-    x: Array, element: Element, scaling: Scaling, noise: Array, limit: float
+def encode_by_neighbours(
+    x: Array, element: Element, scaling: Scaling, rule: Rule, noise: Array | None
 ) -> Array:
-    """Either neighbour, the nearer the likelier. The nearest if that one decodes beyond `limit`."""
+    """The level below or above, as the rule says. The nearest if that one decodes to infinity."""
     point = ZERO if scaling.zero_point is None else scaling.zero_point
     wanted = np.clip(_quotient(x, scaling), F32(element.bottom) - point, F32(element.top) - point)
-    if element.is_integer:
-        level = ((_fixed_point(wanted) + noise) >> NOISE_BITS).astype(F32)
+    if noise is None:
+        level = _directed(wanted, element, away=rule.rounding == "away")
     else:
-        size = np.abs(wanted) if element.kind == "float" else wanted
-        levels = element.levels.astype(F32)
-        rank = np.searchsorted(levels, size, side="right") - 1
-        below, above = levels[rank], levels[np.minimum(rank + 1, len(levels) - 1)]
-        if element.kind == "float":  # whose gaps are powers of two
-            rises = (_fixed_point(divided(size - below, above - below)) + noise) >> NOISE_BITS > 0
-            level = np.copysign(np.where(rises, above, below), wanted)
-        else:
-            rises = noise.astype(F32) * ((above - below) * F32(2**-NOISE_BITS)) < size - below
-            level = np.where(rises, above, below)
+        level = _drawn(wanted, element, noise)
     fields = _nearest(level, element, scaling)
-    finite = np.abs(decode(fields, element, scaling)) < limit
+    finite = np.abs(decode(fields, element, scaling)) < rule.value_limit
     return np.where(finite, fields, encode(x, element, scaling))
+
+
+def _neighbours(wanted: Array, element: Element) -> tuple[Array, Array]:
+    """The level that is at most `wanted`, and the next one if there is one."""
+    if element.is_integer:
+        return np.floor(wanted), np.floor(wanted) + ONE
+    levels = element.levels.astype(F32)
+    rank = np.searchsorted(levels, wanted, side="right") - 1
+    return levels[rank], levels[np.minimum(rank + 1, len(levels) - 1)]
+
+
+def _directed(wanted: Array, element: Element, away: bool) -> Array:
+    below, above = _neighbours(wanted, element)
+    middle = (below.astype(np.float64) + above) / 2  # positive if `above` is farther from zero
+    if away:
+        rises = (wanted > middle) | ((wanted == middle) & (middle > 0))
+    else:
+        rises = (middle < 0) | ((middle == 0) & (wanted > 0))
+    level = np.where(rises & (wanted > below), above, below)
+    return np.copysign(level, wanted) if element.kind == "float" else level
+
+
+def _drawn(wanted: Array, element: Element, noise: Array) -> Array:
+    """Either neighbour, the nearer the likelier."""
+    if element.is_integer:
+        return ((_fixed_point(wanted) + noise) >> NOISE_BITS).astype(F32)
+    size = np.abs(wanted) if element.kind == "float" else wanted
+    below, above = _neighbours(size, element)
+    if element.kind == "float":  # whose gaps are powers of two
+        rises = (_fixed_point(divided(size - below, above - below)) + noise) >> NOISE_BITS > 0
+        return np.copysign(np.where(rises, above, below), wanted)
+    rises = noise.astype(F32) * ((above - below) * F32(2**-NOISE_BITS)) < size - below
+    return np.where(rises, above, below)
 
 
 def _fixed_point(steps: Array) -> Array:

@@ -55,7 +55,8 @@ class Scorer(Protocol):
     def errors(self, parts: Parts) -> Array:
         """The weighted squared error."""
 
-    def moments(self, parts: Parts) -> Moments: ...
+    def moments(self, parts: Parts, signs: bool) -> Moments:
+        """With `signs`, each value counts as the sign of `x`, whatever its code."""
 
 
 class ExactScorer(NamedTuple):
@@ -73,8 +74,9 @@ class ExactScorer(NamedTuple):
     def errors(self, parts: Parts) -> Array:
         return per_block(np.add, self.importance * self._values_and_errors(parts)[1] ** 2, parts)
 
-    def moments(self, parts: Parts) -> Moments:
+    def moments(self, parts: Parts, signs: bool) -> Moments:
         values, errors = self._values_and_errors(parts)
+        values = np.where(self.x < 0, -1.0, 1.0) if signs else values
         targets = errors if parts.scheme.affine else self.x.astype(np.float64)
         terms = targets * values, values**2, targets, values, np.ones(self.x.shape)
         return Moments(*(per_block(np.add, self.importance * term, parts) for term in terms))
@@ -95,13 +97,13 @@ def _moved(anchor: Range, to: Anchor, best: Parts, scorer: Scorer, rule: Rule) -
     scale, point, offset = per_block_scaling(best)
     point, offset = ZERO if point is None else point, ZERO if offset is None else offset
     if to != Anchor.BEST:
-        sums = scorer.moments(best)
+        sums = scorer.moments(best, signs=to == Anchor.ABSMEAN)
         mean_value, mean_target = sums.values / sums.weights, sums.targets / sums.weights
     if to == Anchor.MEAN:
         mean = (mean_target + mean_value * scale + offset).astype(F32)
         half = anchor.high * F32(0.5) - anchor.low * F32(0.5)
         return anchor._replace(low=mean - half, high=mean + half)
-    if to == Anchor.FIT:
+    if to in (Anchor.FIT, Anchor.ABSMEAN):
         slope = sums.products / sums.squares
         if scheme.affine == "offset":
             variance = sums.squares - sums.values * mean_value

@@ -1,5 +1,8 @@
 """Stochastic rounding, saturation and the Hadamard transform."""
 
+import warnings
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -39,6 +42,37 @@ def test_stochastic_bits_are_the_same_everywhere(target, scheme):
     as_reference(target, varied(4, 64, 3, 2), scheme, axis=1, **STOCHASTIC)
     as_reference(target, varied(9, 64), scheme, **STOCHASTIC)
     as_reference(target, awkward_rows(160), scheme, check_finite=False, **STOCHASTIC)
+
+
+@pytest.mark.parametrize("rounding", ["away", "truncate"])
+@pytest.mark.parametrize("scheme", KINDS[:4], ids=str)
+def test_directed_bits_are_the_same_everywhere(target, scheme, rounding):
+    x = varied(3, 5, 300)
+    q = as_reference(target, x, scheme, rounding=rounding)
+    assert_same_bits(q.scale_bits, REFERENCE.quantize(x, scheme, method="peak").scale_bits)
+    as_reference(target, varied(300, 128), scheme, axis=0, rounding=rounding)
+    as_reference(target, awkward_rows(160), scheme, check_finite=False, rounding=rounding)
+
+
+@pytest.mark.parametrize("element", ["int4", "int8s", "e2m1", "e4m3", "e1m2", "ternary", "iq4_nl"])
+def test_away_and_truncate_at_and_beside_every_level_and_tie(target, element):
+    scheme = qa.Scheme(element, block=None)
+    levels = element_of(scheme).levels
+    marks = np.float32([*levels, *(levels[:-1] + levels[1:]) / 2, 2 * levels[0], 2 * levels[-1]])
+    x = np.concatenate([marks, *(np.nextafter(marks, np.float32(end)) for end in (-1e9, 1e9))])
+    x = x[(x == 0) | (np.abs(x) > 1e-30)]
+    away = [min(levels, key=lambda level: (abs(level - value), -abs(level))) for value in x]
+    below, above = (
+        [pick(levels[side(levels, value)], default=end) for value in x]
+        for pick, side, end in [
+            (max, np.less_equal, levels[0]),
+            (min, np.greater_equal, levels[-1]),
+        ]
+    )
+    truncated = [min(pair, key=abs) for pair in zip(below, above, strict=True)]
+    for rounding, want in ("away", away), ("truncate", truncated):
+        got = target.roundtrip(x, scheme, scales=1, rounding=rounding)
+        np.testing.assert_array_equal(got, want)
 
 
 def test_noise_follows_the_index_whatever_the_packed_axis(target):
@@ -190,6 +224,26 @@ def test_hadamard_is_sylvesters_matrix_on_each_block(target, shape, block, axis,
         )
 
 
+def test_hadamard_takes_given_signs():
+    x, signs = normal(3, 32).astype(np.float64), [1, 1, -1, 1, -1, -1, -1, 1]
+    y = qa.hadamard(x, 8, signs=signs)
+    np.testing.assert_allclose(y, (x.reshape(-1, 8) * signs @ sylvester(8)).reshape(3, 32))
+    np.testing.assert_allclose(qa.hadamard(y, 8, signs=signs, inverse=True), x)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # torch's own use of it
+def test_hadamard_passes_gradients():
+    torch = pytest.importorskip("torch")
+    t = torch.from_numpy(normal(16, 3)).double().requires_grad_()
+    rotate = partial(qa.hadamard, block=8, axis=0, seed=1)
+    assert torch.autograd.gradcheck(rotate, t, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(rotate, t)
+    loss = torch.compile(lambda t: rotate(t * 2).square().sum(), backend="aot_eager")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The .grad attribute")  # which any graph break reads
+        torch.testing.assert_close(torch.autograd.grad(loss(t), t)[0], 8 * t)
+
+
 def test_rotating_both_operands_keeps_their_product_and_the_inverse_undoes_it():
     a, b = normal(5, 64).astype(np.float64), normal(7, 64, seed=1).astype(np.float64).T
     left, right = qa.hadamard(a, 16, seed=2), qa.hadamard(b, 16, axis=0, seed=2)
@@ -204,6 +258,9 @@ def test_rotating_both_operands_keeps_their_product_and_the_inverse_undoes_it():
     [
         (lambda x: qa.hadamard(x, 24), "block is 24, but must be a power of two"),
         (lambda x: qa.hadamard(x, 32), "does not divide the 48 values.*use block=16"),
+        (lambda x: qa.hadamard(x, 2, signs=[1, 0]), r"signs\[1\] is 0.0, but expected 1 or -1"),
+        (lambda x: qa.hadamard(x, 4, signs=[1, 1]), r"needs \(4,\)"),
+        (lambda x: qa.hadamard(x, 2, signs=[1, 1], seed=1), "drop one"),
         (lambda x: qa.quantize(x, "q4_0", rounding="random"), "unknown rounding 'random'"),
         (lambda x: qa.quantize(x, "q4_0", overflow="clip"), "unknown overflow 'clip'"),
         (lambda x: qa.quantize(x, "q4_0", seed=1), "seed=1 has no effect"),
@@ -216,8 +273,8 @@ def test_bad_arguments(call, message):
         call(normal(2, 48))
 
 
-def test_a_growing_array_saturates():
-    options = {"global_scale": 2.0**-12, "overflow": "saturate"}
+def test_a_growing_array_saturates_and_truncates():
+    options = {"global_scale": 2.0**-12, "overflow": "saturate", "rounding": "truncate"}
     cache, x = qa.GrowingArray("nvfp4", (0, 32), **options), normal(3, 32)
     cache.append(x)
     assert_same_array(cache.array, qa.quantize(x, "nvfp4", **options))

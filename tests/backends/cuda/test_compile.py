@@ -57,7 +57,7 @@ def other_paths():
         yield Kernel("search_scales", traits_of(qa.presets[name], BFLOAT16))
     yield Kernel("hadamard")
     yield Kernel("feedback", traits_of(AFFINE, FLOAT32))
-    yield Kernel("round_stochastic", traits_of(qa.presets["q4_0"], BFLOAT16, True))
+    yield Kernel("encode_again", traits_of(qa.presets["q4_0"], BFLOAT16, True))
     yield Kernel("matvec", traits_of(AFFINE, FLOAT32), 2)
     for name, tile in ("q8_0", 2), ("q4_k", 8):
         yield Kernel("stack_matmul", traits_of(qa.presets[name], BFLOAT16), tile)

@@ -32,7 +32,7 @@ class Scaling(NamedTuple):
 
 def widen_scale(g: Emitter, bits: Value, format: Format, outer: Sequence[Value]) -> Value:
     """`outer` holds the float32 global scale and global offset, as far as the format has them."""
-    scale = floats.widen(g.isa, bits, format.scale)
+    scale = floats.widen_stored(g.isa, bits, format.scale_type)
     return scale * outer[0] if outer else scale
 
 

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from ...._common import Array
 from ...._scheme.elements import SMALL_FLOATS
-from ...._scheme.scale_types import SCALE_TYPES
+from ...._scheme.scale_types import SCALE_TYPES, ByteFloat, ScaleType
 from ..jit.isa import Isa
 from ..jit.vectors import F32, I8, I16, I32, Type, Value, constant
 
@@ -35,13 +35,25 @@ class FloatFields(NamedTuple):
         return cls(info.bits, info.nmant, info.minexp, float(info.max))
 
 
-def _decode(fields: Value, name: str) -> Value:
-    """From the low bits of int32 lanes, without a subnormal float32, which would be slow."""
-    bits, mantissa, least_exponent, largest = FloatFields.of(name)
-    shifted = (fields & (2 ** (bits - 1) - 1)) << (23 - mantissa)
+def _decode_magnitude(shifted: Value, least_exponent: int) -> Value:
+    """From fields in float32's places, without a subnormal float32, which would be slow."""
     as_normal = (shifted + ((126 + least_exponent) << 23)).view(F32)
     # Read as normal, a subnormal gains a leading one and loses a factor of two.
-    magnitude = as_normal.min(as_normal + as_normal - 2.0**least_exponent)
+    return as_normal.min(as_normal + as_normal - 2.0**least_exponent)
+
+
+def _decode_byte_float(byte: Value, stored: ByteFloat) -> Value:
+    bits = byte & ~stored.sign_bit
+    magnitude = _decode_magnitude(bits << 23 - stored.mantissa_bits, stored.least_exponent)
+    sign = (byte & stored.sign_bit) << 31 - sum(stored.fields)
+    return (bits > stored.largest_bits).select(math.nan, (magnitude.view(I32) | sign).view(F32))
+
+
+def _decode(fields: Value, name: str) -> Value:
+    """From the low bits of int32 lanes."""
+    bits, mantissa, least_exponent, largest = FloatFields.of(name)
+    shifted = (fields & (2 ** (bits - 1) - 1)) << (23 - mantissa)
+    magnitude = _decode_magnitude(shifted, least_exponent)
     if name in ("float16", "e5m2"):
         magnitude = (magnitude > largest).select((shifted | EXPONENT_MASK).view(F32), magnitude)
     elif bits == 8:
@@ -49,12 +61,11 @@ def _decode(fields: Value, name: str) -> Value:
     return (magnitude.view(I32) | (fields >> (bits - 1) << 31)).view(F32)
 
 
-def _encode_magnitude(magnitude: Value, name: str) -> Value:
+def _encode_magnitude(magnitude: Value, mantissa: int, least_exponent: int) -> Value:
     """Round to nearest even, by adding a number so large that the excess bits fall off.
 
     That number's low bits hold the code's exponent field, so the sum's hold the whole code.
     """
-    _, mantissa, least_exponent, _ = FloatFields.of(name)
     floor = (127 + least_exponent) << 23
     exponent = (magnitude.view(I32) & EXPONENT_MASK).max(floor)
     excess = 23 - mantissa
@@ -68,12 +79,14 @@ def sign_of(values: Value, bits: int) -> Value:
 
 def encode_saturating(values: Value, name: str) -> Value:
     """The codes of a small float, in the low 16 bits of int32 lanes."""
-    fields = FloatFields.of(name)
-    return _encode_magnitude(abs(values).min(fields.largest), name) | sign_of(values, fields.bits)
+    bits, mantissa, least_exponent, largest = FloatFields.of(name)
+    return _encode_magnitude(abs(values).min(largest), mantissa, least_exponent) | sign_of(
+        values, bits
+    )
 
 
 def widen(isa: Isa, bits: Value, name: str) -> Value:
-    """Float32 from the bit patterns of a dense type, a scale type or a small float."""
+    """Float32 from the bit patterns of a dense type, a named scale type or a small float."""
     if name == "float32":
         return bits.view(F32)
     if name in SCALE_TYPES and SCALE_TYPES[name].integers:
@@ -97,6 +110,20 @@ def widen(isa: Isa, bits: Value, name: str) -> Value:
     return isa.from_half(half ^ ((half + 0x80) & 0x4000)) * 256.0
 
 
+def widen_stored(isa: Isa, bits: Value, stored: ScaleType) -> Value:
+    """Float32 from the bit patterns of a scale type."""
+    if isinstance(stored, ByteFloat):
+        return _decode_byte_float(bits.to(I8).to(I32), stored)
+    return widen(isa, bits, stored.name)
+
+
+def narrow_scale(isa: Isa, magnitudes: Value, stored: ScaleType) -> Value:
+    """The nearest bit patterns of a float scale type other than e8m0, within its range."""
+    if isinstance(stored, ByteFloat):
+        return _encode_magnitude(magnitudes, stored.mantissa_bits, stored.least_exponent).to(I8)
+    return narrow(isa, magnitudes, stored.name)
+
+
 def e4m3_as_bfloat16(isa: Isa, codes: Value) -> tuple[Value, Value]:
     """The low and the high byte of each code's bfloat16, with no conversion instruction.
 
@@ -116,7 +143,7 @@ def e4m3_as_bfloat16(isa: Isa, codes: Value) -> tuple[Value, Value]:
 
 
 def narrow(isa: Isa, values: Value, name: str) -> Value:
-    """The nearest bit patterns of a dense type or a scale type other than e8m0."""
+    """The nearest bit patterns of a dense type or a named scale type other than e8m0."""
     bits = values.view(I32)
     if name == "float32":
         return bits
@@ -127,7 +154,7 @@ def narrow(isa: Isa, values: Value, name: str) -> Value:
         return values.equals(values).select(rounded, 0x7FC0).to(I16)
     if isa.converts_half:
         return isa.to_half(values)
-    rounded = _encode_magnitude(abs(values).min(65536.0), name)  # 65536 has infinity's code
+    rounded = _encode_magnitude(abs(values).min(65536.0), 10, -14)  # 65536 has infinity's code
     return values.equals(values).select(rounded | sign_of(values, 16), 0x7E00).to(I16)
 
 

@@ -15,14 +15,14 @@ from ..codec.decode import LineScales, Scaling
 from ..codec.encode import pack_step
 from ..codec.floats import EXPONENT_MASK, STORAGE, order_key
 from ..codec.formats import SEGMENT, STEP, Format
-from ..codec.stochastic import StochasticEncoder
+from ..codec.neighbours import Directed, Stochastic, kept_finite
 from ..codec.stored import Stored
 from ..jit.emitter import Bundle, Emitter, Matrix, PaddedSink, PaddedSource, data_of
 from ..jit.vectors import F32, I32, Integer, Pointer, Value, Variable, width_of
 from ..scales.choose import Choice, Chooser
 from ..scales.outer import RECORD, OuterTerms
 from ..scales.ranges import EMPTY_RANGE, EXTREMES, Ranges, merge_shared
-from ..scales.scoring import MOMENTS, Patch, SumsByRow, moments, squared_error
+from ..scales.scoring import SUMS, Patch, SumsByRow
 from ..scales.search import Search
 
 MEASURE, CHOOSE, ENCODE, FIND_GLOBAL, MEASURE_GLOBAL = 1, 2, 4, 8, 16
@@ -163,15 +163,20 @@ Fields = Callable[[Value, Scaling, Value, Value], Value]  # (values, scaling, ro
 
 
 def _fields_of(g: Emitter, format: Format, chooser: Chooser, source: Source) -> Fields:
-    nearest, limit = chooser.encoder, chooser.rule.value_limit
-    if not chooser.choice.stochastic:
+    nearest, mode = chooser.encoder, chooser.choice.rounding
+    if mode == "nearest":
         return lambda values, scaling, *_: nearest.fields(values, scaling)
-    encoder = StochasticEncoder(
-        g, format, nearest, Matrix(source.items[2]), data_of(source.items[3])
-    )
-    return lambda values, scaling, *at: encoder.fields(
-        values, scaling, encoder.noise(*at), chooser.elements, limit
-    )
+    rounder: Directed | Stochastic
+    if mode == "stochastic":
+        rounder = Stochastic(g, format, nearest, Matrix(source.items[2]), data_of(source.items[3]))
+    else:
+        rounder = Directed(format, nearest, chooser.elements, away=mode == "away")
+
+    def fields(values: Value, scaling: Scaling, *at: Value) -> Value:
+        taken, limit = rounder.fields(values, scaling, *at), chooser.rule.value_limit
+        return kept_finite(g, format, nearest, chooser.elements, taken, values, scaling, limit)
+
+    return fields
 
 
 def _encode(
@@ -214,11 +219,11 @@ def block_sums(
     *,
     format: Format,
     choice: Choice,
-    fits: bool,
+    summed: str,
 ) -> None:
     """A unit's share of its blocks' errors, or moments, as its row of `sums`: `[term][block]`."""
     chooser = Chooser(g, format, choice, constants, out.table)
-    count, terms = (MOMENTS, moments) if fits else (1, squared_error)
+    count, terms = SUMS[summed]
     with g.units() as unit:
         patch = _patch(unit, source, out, tiling, format, choice)
         for term, found in enumerate(SumsByRow(g, format, chooser, out, patch).of(count, terms)):

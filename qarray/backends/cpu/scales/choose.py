@@ -69,7 +69,7 @@ class Choice(NamedTuple):
     dtype: str
     rounds_up: bool
     covers: bool
-    stochastic: bool
+    rounding: str
     scales_given: bool
     affine_given: bool
     searches: bool
@@ -88,7 +88,7 @@ def choice_of(lines: Layout, rule: Rule, dtype: str, weighted: bool) -> Choice:
     flat = searches and height == 1 and format.grain > 1 and format.block == "grain"
     joint = siblings(lines.scheme) * searches * (not rule.global_given)
     return Choice(
-        dtype, rule.rounds_up, rule.covers, rule.stochastic, given, rule.affine_given,
+        dtype, rule.rounds_up, rule.covers, rule.rounding, given, rule.affine_given,
         searches, weighted, flat, joint, peak_only,
     )  # fmt: skip
 
@@ -208,7 +208,7 @@ class Chooser:
         if stored.integers:
             bits = _nearest(wanted).to(I32).max((wanted > rules.LEAST_INTEGER_SCALE).to(I32))
         elif not stored.exponent_only:
-            bits = floats.narrow(self._g.isa, wanted, stored.name).to(I32)
+            bits = floats.narrow_scale(self._g.isa, wanted, stored).to(I32)
         elif rounds_up:
             bits = wanted.view(I32) >> 23
         else:

@@ -65,6 +65,18 @@ def moments(format: Format, x: Value, value: Value, scaling: Scaling) -> list[Va
     return [target * value, value * value, target, value, value.like(1)]
 
 
+def sign_moments(format: Format, x: Value, value: Value, scaling: Scaling) -> list[Value]:
+    return moments(format, x, (x < 0).select(x.like(-1), 1), scaling)
+
+
+# How many terms each kind of sum has, and what they are.
+SUMS: dict[str, tuple[int, Terms]] = {
+    "errors": (1, squared_error),
+    "moments": (MOMENTS, moments),
+    "signs": (MOMENTS, sign_moments),
+}
+
+
 class SumsByRow:
     """For any block: walk the patch's rows, and fold each vector into its block."""
 

@@ -21,7 +21,16 @@ from .choose import Chooser
 from .outer import OuterTerms
 from .ranges import Ranges
 from .reduction import UNIT_BLOCKS, Combine
-from .scoring import MOMENTS, Patch, SumsByLane, SumsByRow, moments, normalizer, squared_error
+from .scoring import (
+    MOMENTS,
+    Patch,
+    SumsByLane,
+    SumsByRow,
+    moments,
+    normalizer,
+    sign_moments,
+    squared_error,
+)
 
 
 def _beats(error: Value, best: Value) -> Value:
@@ -107,8 +116,14 @@ class Search:
             with g.when(to > Anchor.BEST):
                 self._restore_best()
                 sums = self._sum(MOMENTS if affine else 2, moments)
+        magnitudes: list[Pointer] = []
+        if self._format.kind == "codebook" and self._format.bits == 2 and not affine:
+            with g.when(to.equals(Anchor.ABSMEAN)):
+                self._restore_best()
+                magnitudes = self._sum(2, sign_moments)
         with g.loop(0, self._blocks, g.lanes) as at:
             scale, term = self._scaling([self._at(best, at) for best in self._best], at)
+            absmean = magnitudes and self._fit([self._at(m, at) for m in magnitudes], scale, scale)
             point = term if term is not None and affine == "zero_point" else g.vector(0)
             offset = term if term is not None and affine == "offset" else g.vector(0)
             if sums:  # stale unless the move needs them
@@ -118,6 +133,9 @@ class Search:
                 fitted = (abs(fitted) <= FLOAT32_MAX).select(fitted, 0)
                 scale = to.equals(Anchor.FIT).select(fitted, scale)
                 offset = to.equals(Anchor.FIT).select(offset + shift, offset)
+            if absmean:
+                finite = (absmean[0] <= FLOAT32_MAX).select(absmean[0], 0)
+                scale = to.equals(Anchor.ABSMEAN).select(finite, scale)
             low, span = (rule.bottom - point) * scale + offset, abs(scale)
             moved = [span, g.vector(1), (scale < 0) & (not affine), low, low + span * rule.reach]
             if affine:

@@ -9,6 +9,16 @@
 // UNIT is a scale of 1 that is not stored. The bytes are small integers.
 enum Type { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, E4M3, UE4M3, E8M0, UNIT, BYTE, SIGNED_BYTE };
 
+// Any greater type is a `ByteFloat`, whose fields it spells.
+struct ByteFloat {
+  int mantissa, exponent, sign_bit, largest_bits;
+
+  DEVICE ByteFloat(int type)
+      : mantissa(type & 15), exponent(type >> 4 & 15), sign_bit(type >> 8 & 255),
+        largest_bits(type >> 16) {}
+  DEVICE float bias_factor() const { return __uint_as_float((255 - (1 << (exponent - 1))) << 23); }
+};
+
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr u32 INFINITY_BITS = 0x7f800000u, NAN_BITS = 0x7fc00000u;
 constexpr float FLOAT32_MAX = 3.4028234663852886e38f;
@@ -55,23 +65,33 @@ DEVICE u32 to_small_float(float magnitude, int bits, int mantissa) {
   return __float_as_uint(magnitude + __uint_as_float(anchor)) & ((1 << (bits - 1)) - 1);
 }
 
+DEVICE float from_byte_float(u32 bits, ByteFloat type) {
+  const int magnitude = bits & ~type.sign_bit;
+  if (magnitude > type.largest_bits) return __uint_as_float(NAN_BITS);
+  const float size = __uint_as_float(magnitude << (23 - type.mantissa)) * type.bias_factor();
+  return bits & type.sign_bit ? -size : size;
+}
+
 DEVICE float from_bits(u32 bits, int type) {
   if (type == FLOAT32) return __uint_as_float(bits);
   if (type == FLOAT16) return from_float16(bits);
   if (type == BFLOAT16) return __uint_as_float(bits << 16);
   if (type == UNIT) return 1.0f;
+  if (type > SIGNED_BYTE) return from_byte_float(bits, type);
   if (is_integer(type)) return type == BYTE ? (int)bits : (signed char)bits;
   if (type != E8M0) return from_small_float(bits, 8, 3);
   return __uint_as_float(bits == 0xff ? NAN_BITS : bits == 0 ? 0x00400000u : bits << 23);
 }
 
-// For every type but E8M0, whose rounding depends on the rule. E4M3 takes only magnitudes.
+// For every type but E8M0, whose rounding depends on the rule. Floats in a byte take only magnitudes.
 DEVICE u32 to_bits(float value, int type) {
   if (type == FLOAT32) return __float_as_uint(value);
   if (type == FLOAT16) return to_float16(value);
   if (type == BFLOAT16) return to_bfloat16(value);
   if (is_integer(type)) return (int)rintf(value) & 0xff;
-  return to_small_float(value, 8, 3);
+  if (type < SIGNED_BYTE) return to_small_float(value, 8, 3);
+  const ByteFloat fields(type);
+  return to_small_float(value, 1 + fields.exponent + fields.mantissa, fields.mantissa);
 }
 
 DEVICE u32 load_bits(const void* array, i64 index, int type) {

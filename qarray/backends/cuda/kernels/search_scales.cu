@@ -10,7 +10,7 @@
 constexpr int THREADS = 256, MAX_CANDIDATES = 128;
 
 // `candidates.Anchor` and `candidates.Candidate`.
-enum Move { STAYS, BEST, FIT, MEAN };
+enum Move { STAYS, BEST, FIT, MEAN, ABSMEAN };
 struct Candidate {
   float factor, inset, headroom;
   signed char nudge, negate, anchor, slide;
@@ -100,7 +100,9 @@ struct Score {
 
 DEVICE int sums_needed() { return AFFINE == NOT_AFFINE ? TARGETS : SUMS; }
 
-DEVICE Score score_of(const Search& job, const Codec& codec, i64 cell, Choice choice, float unit) {
+// With `signs`, the moments count each value as the sign of x.
+DEVICE Score score_of(const Search& job, const Codec& codec, i64 cell, Choice choice, float unit,
+                      bool signs = false) {
   const Scaling scaling = codec.scaling(choice.scale, choice.affine);
   const SearchAxis& line = job.axes[0];
   Score total = {};
@@ -115,6 +117,7 @@ DEVICE Score score_of(const Search& job, const Codec& codec, i64 cell, Choice ch
       const float error = (x - codec.decode(value, scaling)) * unit;
       const float target = AFFINE == NOT_AFFINE ? x * unit : error;
       if (AFFINE == ZERO_POINT) value -= scaling.shift;
+      if (signs) value = x < 0 ? -1.0f : 1.0f;
       const Score terms = {{error * error, target * value, value * value, target, value, 1.0f}};
 #pragma unroll
       for (int sum = 0; sum < sums_needed(); sum++) part.of[sum] += terms.of[sum] * weight;
@@ -144,7 +147,7 @@ DEVICE Anchor moved(Anchor anchor, int to, Scaling best, const Score& score, flo
     const float half = anchor.bounds.most * 0.5f - anchor.bounds.least * 0.5f;
     return {anchor.demand, {mean - half, mean + half}};
   }
-  if (to == FIT) {
+  if (to == FIT || to == ABSMEAN) {
     float slope = sums[PRODUCTS] / sums[SQUARES];
     if (AFFINE == OFFSET) {
       const float variance = sums[SQUARES] - sums[VALUES] * mean_value;
@@ -229,7 +232,9 @@ KERNEL(THREADS, 1) search_scales(ARGUMENT Search job) {
     if (turn >= 0) {
       if (const int to = candidate.anchor; to != STAYS) {
         const Scaling scaling = kept.scaling(best.scale, best.affine);
-        anchor = moved(anchor, to, scaling, best_score, unit, kept, job);
+        const bool signs = KIND == CODEBOOK && BITS == 2 && to == ABSMEAN;
+        const Score sums = signs ? score_of(job, kept, cell, best, unit, true) : best_score;
+        anchor = moved(anchor, to, scaling, sums, unit, kept, job);
       }
       if (regrids) globals = regridded(anchor, candidate.headroom, codec, job);
       trial = propose(candidate, anchor, searches, codec.under(globals), job.rule);

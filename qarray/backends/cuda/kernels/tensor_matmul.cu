@@ -50,7 +50,7 @@ struct Lookups {
   float scales[256];  // what each byte stands for, where that is slow to work out
 };
 
-DEVICE bool looks_up_scales() { return SCALE == E4M3 || SCALE == UE4M3 || SCALE == E8M0; }
+DEVICE bool looks_up_scales() { return size_of(SCALE) == 1 && !is_integer(SCALE) && SCALE != UNIT; }
 
 // The bits that this lane's lines have in one row of a staged grid.
 DEVICE void load_grid(u32 (&bits)[LINES], const u8* grid, int group, int type) {
