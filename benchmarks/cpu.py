@@ -23,7 +23,7 @@ import numpy as np
 
 import qarray as qa
 
-from . import peers
+from . import limits, peers
 from .harness import Row, available, check, describe_machine, measured, normal, print_table
 from .timing import Array, Call, cold_copies, race, rotate, split
 
@@ -144,6 +144,36 @@ def k_quant_matmul(options: Options) -> Iterator[Row]:
             seconds = race(ours | bound(rivals, x), options.rounds)
             row = versus(seconds, rivals) | {"time over q4_0": seconds["ours"] / seconds["q4_0"]}
             yield {"weights": name, "M": rows, **row}
+
+
+def against_limits(options: Options) -> Iterator[Row]:
+    """Integer products over the bandwidth (M=1, from memory) and the dot-product peak (M=512)."""
+    w = normal(*options.shapes[0])
+    (read, read_bytes), (dots, products) = limits.bandwidth(), limits.dot_peak()
+    one, many = normal(1, w.shape[1], seed=1), normal(512, w.shape[1], seed=1)
+    for name in options.chosen(["q4_0", *K_QUANTS, "q8_0"]):
+        q, scheme = qa.quantize(w, name), "int8_b256" if name in K_QUANTS else "int8_b32"
+        copies = [qa.preshuffle(q) for _ in range(cold_copies(q.nbytes))]
+        p, rivals = copies[0], _integer_rivals(w, name)
+        check(name, _with_int8(many, p, scheme), qa.quantize(many, scheme) @ q.dequantize().T, 1e-5)
+        calls = {
+            "one": rotate([partial(_with_int8, one, copy, scheme) for copy in copies]),
+            "ours": partial(_with_int8, many, p, scheme),
+            "read": read,
+            "dots": dots,
+        }
+        seconds = race(calls | bound(rivals, many), options.rounds)
+        speed, peak = read_bytes / seconds["read"], products / seconds["dots"]
+        shares = {rival: len(many) * w.size / seconds[rival] / peak for rival in ("ours", *rivals)}
+        yield {
+            "weights": name,
+            "bits": 8 * p.nbytes / w.size,
+            "GB/s of the machine": speed / 1e9,
+            "share at M=1": p.nbytes / seconds["one"] / speed,
+            "TOP/s of the machine": 2 * peak / 1e12,
+            "share at M=512": shares.pop("ours"),
+            "the best peer's": max(shares.values(), default="-"),
+        }
 
 
 def plain_widths(options: Options) -> Iterator[Row]:
@@ -369,6 +399,7 @@ SECTIONS = {
     "float": float_matmul,
     "integer": integer_matmul,
     "kquants": k_quant_matmul,
+    "limits": against_limits,
     "widths": plain_widths,
     "layouts": layouts,
     "pairs": quantized_pairs,

@@ -81,9 +81,9 @@ def test_no_function_has_more_than_ten_parameters_but_for_public_keywords():
 
 def test_the_public_names():
     assert sorted(qa.__all__) == [
-        "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "Scheme", "compare", "convert",
-        "dequantize", "from_codes", "from_words", "hadamard", "load", "matmul", "presets",
-        "preshuffle", "quantize", "save", "sqnr",
+        "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "Scheme", "attention", "compare",
+        "convert", "dequantize", "from_codes", "from_words", "hadamard", "load", "matmul",
+        "presets", "preshuffle", "quantize", "save", "sqnr",
     ]  # fmt: skip
     public = {name for name in dir(qa) if not name.startswith("_")}
     assert public - {"backends", "interop"} == {*qa.__all__, "plot", "testing"}

@@ -1,5 +1,6 @@
 """The public classes and functions, and NumPy's dispatch to them."""
 
+from .attending import attention
 from .constructors import from_codes, from_words
 from .growing import GrowingArray
 from .preshuffled import PreshuffledMatrix, preshuffle
@@ -9,6 +10,6 @@ from .quantizing import quantize
 from .rotating import hadamard
 
 __all__ = [
-    "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "dequantize", "from_codes",
-    "from_words", "hadamard", "matmul", "preshuffle", "quantize",
+    "GrowingArray", "PreshuffledMatrix", "QuantizedArray", "attention", "dequantize",
+    "from_codes", "from_words", "hadamard", "matmul", "preshuffle", "quantize",
 ]  # fmt: skip

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from operator import itemgetter
+from typing import Any, Self
 
 import numpy as np
 
 from .. import _display, backends
 from .._common import FLOAT32, KERNEL_DTYPES, Array, DType, Shape, as_integer
 from .._float_mode import keeps_subnormals
+from .._ops.indexing import in_bounds, index_array
 from .._ops.inputs import check_same_device, host_array, output_dtype, real_array
 from .._ops.quantize import quantize, rounding_of
 from .._ops.supplied import Supplied
@@ -65,8 +68,8 @@ class GrowingArray:
     """
 
     __slots__ = (
-        "_along", "_backend", "_fixed", "_length", "_options", "_quantize", "_room", "_view",
-        "_writing",
+        "_along", "_backend", "_fixed", "_leases", "_length", "_memory", "_options", "_quantize",
+        "_room", "_shown", "_view", "_writing",
     )  # fmt: skip
 
     @keeps_subnormals
@@ -81,7 +84,7 @@ class GrowingArray:
         **options: Any,
     ) -> None:
         nothing = self._configure(scheme, shape, along, dtype, device, options)
-        self._room: Parts = self._quantize(nothing)
+        self._start(self._quantize(nothing))
 
     def _configure(
         self, scheme: Any, shape: Any, along: Any, dtype: Any, device: Any, options: dict[str, Any]
@@ -125,22 +128,38 @@ class GrowingArray:
             checked=options.get("check_finite", True),
             rounding=rounding,
         )
-        self._length = 0
-        self._view: QuantizedArray | None = None
-        self._writing = threading.Lock()
         return self._backend.empty(shape, dtype)
+
+    def _start(self, nothing: Parts) -> None:
+        self._length, self._writing = 0, threading.Lock()
+        self._move_into(nothing)
+
+    def _move_into(self, memory: Parts) -> None:
+        """Take room that no view shows. Each view will hold a lease, which tells if it lives."""
+        self._leases: list[weakref.ref[Any]] = []
+
+        def leased(array: Array) -> Array:
+            if not array.ndim:  # a global term for the whole array, which is never written
+                return array
+            lease = self._backend.xp.lib.stride_tricks.as_strided(array, array.shape, array.strides)
+            self._leases.append(weakref.ref(lease))
+            return lease[...]  # reading `array.words` locks a lease, but not its earlier views
+
+        self._memory, self._room, self._shown = memory, memory.converted(leased), 0
+        self._view: QuantizedArray | None = None
 
     @property
     def shape(self) -> Shape:
-        return _resized(self._room.shape, self._along, self._length)
+        return _resized(self._memory.shape, self._along, self._length)
 
     @property
     def array(self) -> QuantizedArray:
-        """A view of all that was appended, which later appends never change."""
-        length, view = self._length, self._view
-        if view is None or view.shape[self._along] != length:
-            view = self._view = QuantizedArray(self._room.window(self._along, 0, length))
-        return view
+        """A view of all that was appended, which nothing that is done later changes."""
+        with self._writing:
+            if self._view is None:
+                self._view = QuantizedArray(self._room.window(self._along, 0, self._length))
+                self._shown = max(self._shown, self._length)
+            return self._view
 
     @keeps_subnormals
     def append(self, x: Any) -> None:
@@ -155,7 +174,7 @@ class GrowingArray:
         if len(shape) <= along or (shape[:along], shape[along + 1 :]) != self._fixed:
             wanted = ", ".join(map(str, (*self._fixed[0], "n", *self._fixed[1])))
             raise ValueError(f"x has shape {shape}, but must have shape ({wanted}) for any n")
-        if x.dtype != (dtype := self._room.layout.dtype):
+        if x.dtype != (dtype := self._memory.layout.dtype):
             x = self._cast(x, dtype)
         if not x.flags.c_contiguous and x.size <= WORTH_COPYING and type(x) is np.ndarray:
             x = x.copy()
@@ -168,43 +187,112 @@ class GrowingArray:
             return x.astype(dtype)
 
     def _extend(self, new: Parts) -> None:
-        """Write beyond every view, and only then count what was written."""
+        """Write where no view can see, and only then count what was written."""
         with self._writing, self._backend.active():
-            start, along = self._length, self._along
-            stop = start + new.layout.shape[along]
-            if stop > self._room.layout.shape[along]:
-                room = self._allocated(max(stop, 2 * start, LEAST_ROOM))
-                _write(room, along, 0, start, self._room.window(along, 0, start))
-                self._room, self._view = room, None
+            start, along, fixed = self._length, self._along, self._fixed
+            shape = new.layout.shape
+            if (shape[:along], shape[along + 1 :]) != fixed:
+                raise ValueError(f"another thread's take() changed the shape to {self.shape}")
+            stop, self._view = start + shape[along], None
+            if stop > self._memory.layout.shape[along] or (start < self._shown and self._is_seen()):
+                shape = _resized(shape, along, max(stop, 2 * start, LEAST_ROOM))
+                self._move_into(self._room_for(self._memory.window(along, 0, start), shape))
             if stop > start:
-                _write(self._room, along, start, stop, new)
+                _write(self._memory, along, start, stop, new)
             self._length = stop
 
-    def _allocated(self, length: int) -> Parts:
-        old = self._room
-        lines = old.layout._replace(shape=_resized(old.shape, self._along, length)).lines()
-        # Reading `array.words` locks the memory's owner. Views made before that stay writable.
-        room = Parts.allocated(lines, lambda *piece: self._backend.empty(*piece)[...])
+    def _is_seen(self) -> bool:
+        """Whether a view of the room still lives, other than our own."""
+        leases, shown = self._leases, self._shown
+        self._move_into(self._memory)
+        if seen := [lease for lease in leases if lease() is not None]:
+            self._leases, self._shown = self._leases + seen, shown
+        return bool(seen)
+
+    def _room_for(self, held: Parts, shape: Shape) -> Parts:
+        """New memory of `shape`, which starts with `held`."""
+        lines = held.layout._replace(shape=shape).lines()
+        room = Parts.allocated(lines, self._backend.empty)
         if lines.global_shape is None:
-            room.global_scale, room.global_offset = old.global_scale, old.global_offset
-        return room.from_lines(old.ndim, old.axis)
+            room.global_scale, room.global_offset = held.global_scale, held.global_offset
+        room = room.from_lines(held.ndim, held.axis)
+        _write(room, self._along, 0, held.shape[self._along], held)
+        return room
+
+    def crop(self, length: int) -> Self:
+        """Keep the first `length` positions, as when a guess is rejected. Returns this array.
+
+        It takes constant time. The next append copies what was kept only if an earlier view lives.
+        """
+        length = as_integer(length, "length")
+        with self._writing:
+            if not 0 <= length <= self._length:
+                raise ValueError(
+                    f"length is {length}, but must be from 0 to the {self._length} positions that "
+                    "there are; to drop the last n, pass len(cache) - n"
+                )
+            self._length, self._view = length, None
+        return self
+
+    @keeps_subnormals
+    def take(self, indices: Any, axis: int) -> Self:
+        """Become ``np.take(self.array, indices, axis)``, as when beams are reordered.
+
+        Codes are moved, and nothing is rounded again. `indices` is a list, which may repeat
+        positions or leave some out. `axis` may be the one that grows, but no block may span it,
+        and it cannot be the packed one. Returns this array.
+        """
+        with self._writing, self._backend.active():
+            along, held = self._along, self._memory.window(self._along, 0, self._length)
+            axis, chosen = check_axis(axis, held.ndim), index_array(indices)
+            if chosen.ndim != 1 or chosen.dtype.kind not in "iu":
+                raise ValueError(
+                    f"indices must be a list of integers, not {chosen.dtype} {chosen.shape}"
+                )
+            if axis == held.axis or any(block[axis] > 1 for block in held.layout.levels):
+                raise ValueError(
+                    f"axis={axis} is packed, or blocks span it, so later appends would not fit "
+                    "what is taken; use np.take on the array, or take along another axis"
+                )
+            chosen = in_bounds(chosen, axis, held.shape[axis])
+            index = (*[slice(None)] * axis, self._backend.from_host(chosen))
+            extent = held.shape[axis]
+            held = held.rearranged(
+                _resized(held.shape, axis, len(chosen)),
+                held.axis,
+                held.words[index],
+                lambda edges: (edges, itemgetter(index)),
+            )
+            length = held.shape[along]
+            capacity = max(length, min(self._memory.shape[along], 2 * length), LEAST_ROOM)
+            room = self._room_for(held, _resized(held.shape, along, capacity))
+            if axis != along:
+                options = {
+                    name: _taken(option, chosen, axis - held.ndim, extent)
+                    for name, option in self._options.items()
+                }
+                nothing, device = _resized(held.shape, along, 0), self._backend.device
+                self._configure(held.scheme, nothing, along, held.dtype, device, options)
+            self._move_into(room)
+            self._length = length
+        return self
 
     def __len__(self) -> int:
         return self._length
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._room.scheme, self._along, self._options, self.array
+        return self._memory.scheme, self._along, self._options, self.array
 
     @keeps_subnormals
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         scheme, along, options, array = state
         shape = _resized(array.shape, along, 0)
         self._configure(scheme, shape, along, array.dtype, array.device, dict(options))
-        self._room = array._operand.window(along, 0, 0)
+        self._start(array._operand.window(along, 0, 0))
         self._extend(array._operand)
 
     def __repr__(self) -> str:
-        room = self._room
+        room = self._memory
         return (
             f"GrowingArray(shape={self.shape}, scheme={_display.short_name(room.scheme)}, "
             f"along={self._along}, dtype={room.dtype}, device={self._backend.device})"
@@ -232,6 +320,16 @@ class _Repeated:
 
 def _resized(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _taken(option: Any, chosen: Array, axis: int, extent: int) -> Any:
+    """An array may have an entry for each of the `extent` places on `axis`, which is negative."""
+    if not isinstance(option, np.ndarray):
+        return option
+    if option.size == 1:
+        return option.reshape(())
+    varies = option.ndim >= -axis and option.shape[axis] == extent
+    return option.take(chosen, axis) if varies else option
 
 
 def _write(room: Parts, along: int, start: int, stop: int, new: Parts) -> None:

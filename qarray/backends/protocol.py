@@ -1,4 +1,4 @@
-"""What a back end provides: its arrays, a plan for each of three problems, and two plain kernels.
+"""What a back end provides: its arrays, a plan for each kind of problem, and a few plain kernels.
 
 A problem is a hashable description of a call, and a plan is a function that makes any call of that
 description. The front end validates, allocates and keeps the plans. A problem is never empty, and
@@ -144,6 +144,25 @@ class MatmulProblem(NamedTuple):
     indexed: bool = False
 
 
+class AttentionProblem(NamedTuple):
+    """`out[*batch, heads, M, width] = softmax(scale · query @ keys.mT + mask) @ values`.
+
+    The shapes are those of `qarray.attention`, but a plan serves every length of at least 1: here
+    the length, and any block that spans it, is `ANY_LENGTH`. Of a dense array's strides only the
+    last is fixed. The mask has the rank of `out`, which is C-contiguous, and broadcasts.
+    """
+
+    batch: Shape
+    query: Dense
+    keys: Dense | Layout
+    values: Dense | Layout
+    mask: DType | None  # bool, float16, bfloat16, float32 or float64
+    causal: bool
+
+
+ANY_LENGTH = 2**31
+
+
 class Trials(NamedTuple):
     """Some columns of weights, to round with error feedback under each of several scalings.
 
@@ -167,6 +186,7 @@ class Trials(NamedTuple):
 Quantize: TypeAlias = Callable[..., int]
 Dequantize: TypeAlias = Callable[[Parts, Array], None]  # (source, out)
 Matmul: TypeAlias = Callable[..., Any]  # (a, b, out), and then any indices
+Attention: TypeAlias = Callable[..., None]  # (query, keys, values, mask, scale, out)
 
 
 def length_class(lines: int) -> int:
@@ -222,6 +242,9 @@ class Backend(Protocol):
 
     def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
         """A product of two matrices that is summed in float64, if there is a kernel for it."""
+
+    def plan_attention(self, problem: AttentionProblem) -> Attention | None:
+        """A fused kernel. Without one, attention is made of this back end's products."""
 
     def round_with_feedback(
         self, scheme: Scheme, trials: Trials, rounded: Array, picks: Array

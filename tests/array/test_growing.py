@@ -178,3 +178,64 @@ def test_appends_from_threads_are_all_kept_whole():
     appends = cache.array.dequantize().reshape(400, -1) / 127
     assert (appends == appends[:, :1]).all()
     assert np.bincount(appends[:, 0].astype(int)).tolist() == [0, 100, 100, 100, 100]
+
+
+@pytest.mark.parametrize("scheme", ["q4_k", "q8_0"])
+def test_crop_and_take_move_codes_and_no_earlier_view_changes(target, scheme):
+    x, views = varied(3, 2, 40, 64), []
+    with target.serving():
+        device = target.put(qa.quantize(x[0], "q8_0")).device
+        cache = qa.GrowingArray(scheme, (3, 2, 0, 64), device=device, method="peak")
+
+        def check(want):
+            views.append((cache.array[:, 1:], qa.quantize(want, scheme, method="peak")[:, 1:]))
+            for view, earlier in views:
+                assert_same_array(target.get(view), earlier)
+
+        cache.append(target.put(x[:, :, :9]))
+        check(x[:, :, :9])
+        assert len(cache.crop(5)) == 5
+        cache.append(target.put(x[:, :, 20:23]))
+        check(want := x[:, :, [0, 1, 2, 3, 4, 20, 21, 22]])
+        cache.take([2, 2, 0, -2], 0).take([0, 7, 5], axis=-2)
+        want = want[[2, 2, 0, 1]][:, :, [0, 7, 5]]
+        cache.append(target.put(want))
+        check(np.concatenate([want, want], 2))
+
+
+def test_an_append_after_a_crop_copies_only_if_a_view_lives():
+    cache, x = qa.GrowingArray("q8_0", (0, 32)), varied(8, 32)
+    cache.append(x)
+    address = cache.array.words.ctypes.data
+    cache.crop(4).append(x[:4])
+    assert cache.array.words.ctypes.data == address
+    scales = cache.array.scale_bits[4:]
+    before = scales.copy()
+    cache.crop(4).append(x[4:])
+    assert (scales == before).all()
+    assert_same_array(cache.array, qa.quantize(x, "q8_0"))
+
+
+def test_options_for_each_head_follow_a_take():
+    scales, x = np.float32([1, 2]).reshape(2, 1, 1), varied(3, 4, 32)
+    cache = qa.GrowingArray("int8_row", (2, 0, 32), scales=scales).take([1, 0, 1], 0)
+    cache.append(x)
+    assert cache.array.scales[:, 0, 0].tolist() == [2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda cache: cache.crop(4), "from 0 to the 3 positions"),
+        (lambda cache: cache.crop(-1), r"pass len\(cache\) - n"),
+        (lambda cache: cache.take([0], 2), "axis=2 is packed"),
+        (lambda cache: cache.take([[0]], 0), "list of integers"),
+        (lambda cache: cache.take([2], 0), "out of bounds"),
+    ],
+)
+def test_a_refused_crop_or_take_changes_nothing(call, message):
+    cache, x = qa.GrowingArray("q8_0", (2, 0, 32)), varied(2, 3, 32)
+    cache.append(x)
+    with pytest.raises((ValueError, IndexError), match=message):
+        call(cache)
+    assert_same_array(cache.array, qa.quantize(x, "q8_0"))

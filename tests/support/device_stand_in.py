@@ -64,8 +64,11 @@ class DeviceArray(NDArrayOperatorsMixin):
 
 class _Module:
     def __getattr__(self, name):
-        computes = name not in ("moveaxis", "broadcast_to")
-        return lambda *a, **k: _call(getattr(np, name), *a, computes=computes, **k)
+        if name in ("lib", "stride_tricks"):
+            return self
+        computes = name not in ("moveaxis", "broadcast_to", "as_strided")
+        function = getattr(np.lib.stride_tricks if name == "as_strided" else np, name)
+        return lambda *a, **k: _call(function, *a, computes=computes, **k)
 
 
 class StandInBackend:

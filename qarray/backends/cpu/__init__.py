@@ -10,6 +10,8 @@ from ..._scheme import Scheme
 from ..batches import each_matrix
 from ..host_arrays import HostArrays
 from ..protocol import (
+    Attention,
+    AttentionProblem,
     Dequantize,
     DequantizeProblem,
     Matmul,
@@ -19,7 +21,7 @@ from ..protocol import (
     Shuffled,
     Trials,
 )
-from . import dequantize, matmul, memory, quantize, rounding
+from . import attention, dequantize, matmul, memory, quantize, rounding
 from .batch_plan import plan_batch, plan_for_any_length
 from .jit import threads
 from .jit.isa import Isa, supported
@@ -51,6 +53,9 @@ class CpuBackend(HostArrays):
 
     def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul | None:
         return matmul.plan_float64(self.isa, problem)
+
+    def plan_attention(self, problem: AttentionProblem) -> Attention | None:
+        return attention.plan_attention(self.isa, problem)
 
     def round_with_feedback(
         self, scheme: Scheme, trials: Trials, rounded: Array, picks: Array

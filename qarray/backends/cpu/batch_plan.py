@@ -11,7 +11,6 @@ import numpy as np
 
 from ..._common import Array, ceil_div, round_up
 from ..._parts import Layout
-from ..._parts.parts import FIELDS
 from ..batches import matrices_of
 from ..protocol import Dense, Matmul, MatmulProblem, Shuffling, length_class
 from .codec.stored import ABSENT, stored_argument
@@ -23,10 +22,10 @@ from .kernels.batches import (
     LAUNCH_SLOTS,
     MOST_ROWS,
     PACKED_BYTES,
-    ROW_AXIS,
     Numbering,
     multiply_batch,
 )
+from .kernels.places import ROW_AXIS, varying_items
 from .matmul import SLAB_VALUES
 from .matmul_plan import LINES_OF, Launches, plan_launches, product_of
 from .sheets import in_place
@@ -81,11 +80,6 @@ def _plan(isa: Isa, problem: MatmulProblem) -> Matmul | None:
     return _Batch(isa, problem, most_rows).run if most_rows > 0 else None
 
 
-def _varying(layout: Layout) -> tuple[int, ...]:
-    stored = layout.stored()
-    return tuple(i for i, name in enumerate(FIELDS) if name in stored and stored[name][0])
-
-
 class _Batch:
     def __init__(self, isa: Isa, problem: MatmulProblem, most_rows: int) -> None:
         a, b, self._problem = problem.a, problem.b, problem
@@ -94,8 +88,8 @@ class _Batch:
         self._lines_of = LINES_OF.get(self._product.arrangement)
         self._kernel = compiled(
             multiply_batch, isa,
-            x_varying=_varying(a) if isinstance(a, Layout) else None,
-            w_varying=_varying(stack), indexed=problem.indexed,
+            x_varying=varying_items(a) if isinstance(a, Layout) else None,
+            w_varying=varying_items(stack), indexed=problem.indexed,
         )  # fmt: skip
         rows = a.shape[-2]
         batch = list(enumerate(reversed(problem.batch), ROW_AXIS + 1))

@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..._common import UINT32, Array, Shape, ceil_div
+from ..._common import UINT32, Array, Shape, ceil_div, round_up
 from ..._parts import Layout, Parts
 from ..._parts.packing import pack, unpack, word_count
 from ..._parts.stacks import matrix_at, matrix_layout
 from ..protocol import Backend, Shuffled
+from .codec import tight
 from .codec.formats import STEP, panel_format_of
 from .jit.compiler import compiled
 from .jit.isa import Isa
@@ -72,6 +73,11 @@ def is_shuffled(block: Shape) -> bool:
     return block[-2] == 1
 
 
+def _tight_bits(lines: Layout, block: Shape) -> int:
+    """For the grids of one level."""
+    return tight.tight_bits(lines) if block == lines.block_shape else 0
+
+
 class Panels(Shuffled):
     """`parts` describes the weights packed along K, but its arrays are the panels."""
 
@@ -86,6 +92,11 @@ class Panels(Shuffled):
         _regroup(isa, plain.layout, words, inverse=False)
 
         def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+            if bits := _tight_bits(plain.layout, block):
+                columns = round_up(plain.layout.grid[-1], tight.BLOCKS)
+                return block, lambda grid: tight.tightened(
+                    _to_panels(isa, grid, columns), bits, isa.panel_width
+                )
             if is_shuffled(block):
                 return block, lambda grid: _to_panels(isa, grid, grid.shape[-1])
             return block, lambda grid: grid.copy(order="C")
@@ -113,6 +124,8 @@ class Panels(Shuffled):
 
         def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
             items = self.isa.panel_width if is_shuffled(block) else 1
+            if bits := _tight_bits(parts.layout, block):
+                return block, lambda grid: cut(grid, tight.BLOCKS * block[-1], bits * items)
             return block, lambda grid: cut(grid, block[-1], items)
 
         words = cut(parts.words, STEP, parts.element.bits * self.isa.panel_width)
@@ -123,11 +136,18 @@ class Panels(Shuffled):
         """Some rows of a matrix, plain and packed along K. No other row is read."""
         isa, parts, (panel, lane) = self.isa, self.parts, np.divmod(rows, self.isa.panel_width)
 
+        blocks = parts.layout.grid[-1]
+
         def gathered(panels: Array) -> Array:
             lines = panels.reshape(len(panels), -1, isa.panel_width)[panel, :, lane]
             return np.ascontiguousarray(lines)
 
         def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
+            if bits := _tight_bits(parts.layout, block):
+                # Only one line's scales share a byte, so a line is a panel of width 1.
+                return block, lambda grid: np.ascontiguousarray(
+                    tight.loosened(gathered(grid), bits, 1, parts.scale_type)[:, :blocks]
+                )
             if is_shuffled(block):
                 return block, gathered
             return (1, block[1]), lambda grid: np.ascontiguousarray(grid[rows // block[0]])
@@ -147,11 +167,12 @@ class Panels(Shuffled):
         words = _from_panels(isa, words, rows, parts.layout.word_shape[-1])
 
         def regrid(block: Shape) -> tuple[Shape, Callable[[Array], Array]]:
-            if is_shuffled(block):
-                return block, lambda grid: _from_panels(
-                    isa, grid, rows, ceil_div(length, block[-1])
-                )
-            return block, np.asarray
+            def plain_grid(grid: Array) -> Array:
+                if bits := _tight_bits(parts.layout, block):
+                    grid = tight.loosened(grid, bits, isa.panel_width, parts.scale_type)
+                return _from_panels(isa, grid, rows, ceil_div(length, block[-1]))
+
+            return block, plain_grid if is_shuffled(block) else np.asarray
 
         return _packed_along(
             parts.rearranged(self.shape, parts.axis, words, regrid), self.layout.axis

@@ -109,6 +109,9 @@ class CudaBackend:
     def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul:
         return replaying(self.gpu, partial(matmul.prepare_float64, self.gpu))
 
+    def plan_attention(self, problem: Any) -> None:
+        return None
+
     def round_with_feedback(
         self, scheme: Scheme, trials: Trials, rounded: Array, picks: Array
     ) -> None:

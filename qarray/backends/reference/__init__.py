@@ -18,6 +18,8 @@ from ..._scheme.rules import SPOILED, Rule
 from ..batches import each_matrix
 from ..host_arrays import HostArrays
 from ..protocol import (
+    Attention,
+    AttentionProblem,
     Dequantize,
     DequantizeProblem,
     Matmul,
@@ -90,13 +92,31 @@ def _dense(operand: Any) -> Array:
     if not isinstance(operand, Parts):
         return operand.astype(np.float64)
     dense = np.empty(operand.shape, np.float64)
-    _dequantize(operand.lines(), dense.transpose(axis_last(2, operand.axis)))
+    _dequantize(operand.lines(), dense.transpose(axis_last(operand.ndim, operand.axis)))
     return dense
 
 
 def _matmul(a: Any, b: Any, out: Array) -> None:
     with np.errstate(all="ignore"):
         out[...] = _dense(a) @ _dense(b).T
+
+
+@np.errstate(all="ignore")
+def _attention(
+    causal: bool, query: Array, keys: Any, values: Any, mask: Array, scale: float, out: Array
+) -> None:
+    keys, values = (_dense(x).repeat(out.shape[-3] // x.shape[-3], -3) for x in (keys, values))
+    scores = scale * (_dense(query) @ keys.mT)
+    queries, length = scores.shape[-2:]
+    seen = np.tri(queries, length, length - causal * queries, dtype=bool)
+    if mask is not None and mask.dtype == bool:
+        seen = seen & mask
+    elif mask is not None:
+        seen, scores = seen & (_dense(mask) != -np.inf), scores + _dense(mask)
+    scores = np.where(seen, scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    mixed = weights @ values / weights.sum(-1, keepdims=True)
+    out[...] = np.where(seen.any(-1, keepdims=True), mixed, 0)
 
 
 class ReferenceBackend(HostArrays):
@@ -114,6 +134,9 @@ class ReferenceBackend(HostArrays):
 
     def plan_matmul(self, problem: MatmulProblem) -> Matmul:
         return each_matrix(self, problem, lambda matrices: _matmul)
+
+    def plan_attention(self, problem: AttentionProblem) -> Attention:
+        return partial(_attention, problem.causal)
 
     def preshuffle(self, parts: Parts) -> Shuffled:
         return Unshuffled(self, parts)

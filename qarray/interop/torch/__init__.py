@@ -17,6 +17,7 @@ from ._surgery import quantize_model  # noqa: E402
 
 if _find_spec("transformers"):
     from . import _transformers
+    from ._cache import QuantizedCache as QuantizedCache
 
     _transformers.register()
 
@@ -31,3 +32,5 @@ __all__ = [
     "save_model",
     "to_torch",
 ]
+if _find_spec("transformers"):
+    __all__ += ["QuantizedCache"]

@@ -10,7 +10,7 @@ import qarray as qa
 from qarray import backends
 from qarray.backends.cpu import CpuBackend, matmul, matmul_plan, preshuffle, quantize, sheets
 
-from ...support.helpers import assert_same_bits, normal, varied
+from ...support.helpers import assert_same_array, assert_same_bits, normal, varied
 from ...support.memory import MIB, extra_bytes, fenced, fenced_copy, needs_mprotect
 from ...support.targets import REFERENCE, Target, assert_obeys_law
 from ..conformance.test_search import check_search
@@ -124,3 +124,26 @@ def test_more_than_two_to_the_31_values(scheme, shape):
     assert np.count_nonzero(y.view(np.uint16)) == 1
     if len(shape) == 2:
         assert (np.ones(shape[1], np.float16) @ q.T)[-1] == -1.5
+
+
+@pytest.mark.parametrize(
+    ("preset", "block_bytes"),
+    [("q2_k", 84), ("q3_k", 110), ("q4_k", 144), ("q5_k", 176), ("iq4_xs", 136)],
+)
+def test_preshuffled_k_quants_take_the_bytes_of_gguf(preset, block_bytes):
+    q = qa.quantize(normal(64, 768), preset, method="peak")
+    assert qa.preshuffle(q).nbytes == 64 * 3 * block_bytes
+    ragged, rows = q[:45, :600], np.array([44, 0, 33])
+    p = qa.preshuffle(ragged)
+    assert_same_array(p.unshuffle(), ragged)
+    assert_same_array(qa.QuantizedArray(p._operand.weights.lines_at(rows)), ragged[rows])
+    assert_same_array(
+        qa.QuantizedArray(p._operand.weights.columns(256, 600).plain()), ragged[:, 256:]
+    )
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_attention_stores_no_whole_scores(axis):
+    cache, query = qa.quantize(normal(2, 1 << 15, 32), "q8_0", axis=axis), normal(4, 256, 32)
+    attend = partial(qa.attention, query, cache, cache, causal=True)
+    assert extra_bytes(attend) < 32 * MIB  # the scores take 128 MiB

@@ -14,6 +14,7 @@ from ...._scheme.elements import Element
 from ...._scheme.scale_types import SCALE_TYPES, ScaleType
 from ..jit.vectors import I8, Type
 from .floats import STORAGE
+from .tight import tight_bits
 
 STEP = 32  # values per step along a line: at any width they fill whole words, `bits` of them
 SEGMENT = 2048  # values of a line whose scales are widened at once
@@ -54,6 +55,7 @@ class Format(NamedTuple):
     grain: int  # aligned runs of this many values share a scale, so a vector needs only one
     block: Literal["grain", "line", "other"]  # how long a block is
     regrouped: bool = False  # whether the words are as `quads` describes
+    tight: int = 0  # see `tight_bits`
 
     @property
     def scale_type(self) -> ScaleType:
@@ -89,7 +91,7 @@ def panel_format_of(lines: Layout) -> Format:
     """Of preshuffled weights. Those that may have an integer form are regrouped for it."""
     element = lines.element
     regroups = element.bits < 4 or (element.is_integer and element.bits not in (4, 8))
-    return format_of(lines)._replace(regrouped=regroups)
+    return format_of(lines)._replace(regrouped=regroups, tight=tight_bits(lines))
 
 
 def _outer_of(lines: Layout) -> Outer | None:

@@ -235,6 +235,12 @@ class Launch:
         slots = [n for each in map(_slots, kernel.kinds[supplied:], fixed) for n in each]
         self._fixed, self._pack = _packer(len(slots))(*slots), _packer(supplied)
 
+    def resized(self, units: int, work: int) -> Launch:
+        other = object.__new__(Launch)
+        other._kernel, other._fixed, other._pack = self._kernel, self._fixed, self._pack
+        other._units, other._work, other._kept = units, work, self._kept
+        return other
+
     def described(self) -> list[int]:
         """For a kernel that makes this launch itself: its address, units and fixed arguments."""
         return [self._kernel.address, self._units, *memoryview(self._fixed).cast("q")]

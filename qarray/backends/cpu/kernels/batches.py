@@ -12,11 +12,10 @@ from typing import Generic, NamedTuple
 from ..codec.stored import Stored
 from ..jit.emitter import Bundle, Emitter, Matrix, Tensor, array_at, bundle_of, data_of
 from ..jit.vectors import I8, I64, Integer, Pointer, Value, Variable
+from .places import MOST_AXES, ROW_AXIS, item_edges, start_of, stored_at, unravel
 
 PACKED_BYTES, MOST_ROWS = 2 << 20, 256  # of a task
-MOST_AXES = 64  # NumPy's limit
 LAUNCH_SLOTS = 16  # for each of a task's two launches, as `Launch.described` gives them
-ROW_AXIS = 2  # axes count from the last, which is 1
 
 
 class Numbering(NamedTuple, Generic[Integer]):
@@ -43,42 +42,6 @@ class Tables(Bundle):
         self.order, self.launches = (data_of(self.items[i]).view(I64) for i in (3, 4))
 
 
-def _unravel(
-    g: Emitter, flat: Value, axes: Matrix, first: Value, count: Value, out: Pointer
-) -> None:
-    left = Variable(flat)
-    with g.loop(first, first + count) as i:
-        axis, extent = axes.row(i, I64)[0], axes.row(i, I64)[1]
-        (out + axis).store(left.value % extent)
-        left.value = left.value // extent
-
-
-def _start(g: Emitter, array: Tensor, place: Pointer, first: int, edges: Pointer | None) -> Pointer:
-    """An array's address at `place` along the axes from `first` on. One of length 1 broadcasts."""
-    offset = Variable(g.index(0))
-    with g.loop(first, array.rank + 1) as axis, g.when(array.extent(axis) > 1):
-        position = place[axis] if edges is None else place[axis] // edges[axis]
-        offset.value += position * array.stride(axis)
-    return array.data + offset.value
-
-
-def _levels(tables: Tables, operand: int) -> list[Pointer | None]:
-    """The edges for each of a `Stored`'s arrays, of the activations (0) or the weights (1)."""
-    inner, outer = (tables.edges.row(2 * operand + level, I64) for level in (0, 1))
-    return [None, inner, inner, outer, outer]
-
-
-def _weights_at(
-    g: Emitter, stack: Stored, place: Pointer, tables: Tables, varying: tuple[int, ...]
-) -> Value:
-    arrays = [stack.items[i] for i in range(Stored.ITEMS)]
-    for i in varying:
-        array = Tensor(arrays[i])
-        start = _start(g, array, place, ROW_AXIS + 1, _levels(tables, 1)[i])
-        arrays[i] = array_at(g, start, *map(array.extent, (2, 1)), *map(array.stride, (2, 1)))
-    return bundle_of(g, arrays)
-
-
 def _rows_at(
     g: Emitter, handle: Value, place: Pointer, edges: Pointer | None, row: Value, rows: Value
 ) -> Value:
@@ -88,7 +51,7 @@ def _rows_at(
     stride = (
         array.stride(2) if edges is None else edges[ROW_AXIS].equals(1).select(array.stride(2), 0)
     )
-    start = _start(g, array, place, ROW_AXIS, edges) + (0 - stride * row)
+    start = start_of(g, array, place, ROW_AXIS, edges) + (0 - stride * row)
     return array_at(g, start, rows, array.extent(1), stride, array.stride(1))
 
 
@@ -137,9 +100,9 @@ def multiply_batch(
                     tables.order[number // numbering.rows] * numbering.rows
                     + number % numbering.rows
                 )
-            _unravel(g, number, tables.axes, g.index(0), numbering.row_axes, place)
+            unravel(g, number, tables.axes, g.index(0), numbering.row_axes, place)
             count = (numbering.rows - place[ROW_AXIS]).min(rows - at).min(numbering.run)
-            start = _start(g, out, place, ROW_AXIS, None).address - out.data.address
+            start = start_of(g, out, place, ROW_AXIS, None).address - out.data.address
             with g.loop(0, count) as i:
                 (offsets + at + i).store(start + i * out.stride(ROW_AXIS))
             row.value = at + count
@@ -148,7 +111,7 @@ def multiply_batch(
             else:
                 arrays = [x.items[i] for i in range(Stored.ITEMS)]
                 for item in x_varying:
-                    edges = _levels(tables, 0)[item]
+                    edges = item_edges(tables.edges, 0)[item]
                     arrays[item] = _rows_at(g, arrays[item], place, edges, at, row.value)
                 source = bundle_of(g, arrays)
             # The last run also packs the padding.
@@ -161,13 +124,13 @@ def multiply_batch(
                 scratch,
             )
 
-        _unravel(g, matrix, tables.axes, numbering.row_axes, numbering.matrix_axes, matrix_place)
+        unravel(g, matrix, tables.axes, numbering.row_axes, numbering.matrix_axes, matrix_place)
         zero, multiply = g.index(0), pack + LAUNCH_SLOTS
         result = array_at(g, out.data, rows, out.extent(1), zero, out.stride(1))
         arguments = [
             bundle_of(g, [result, array_at(g, offsets, rows, rows, zero, zero)]),
             packed,
-            _weights_at(g, weights, matrix_place, tables, w_varying),
+            stored_at(g, weights.handle, matrix_place, item_edges(tables.edges, 1), w_varying),
         ]
         ends = (g.first - task * shares).max(0), (g.last - task * shares).min(shares)
         units = [multiply[1] * end // shares for end in ends]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Generic, NamedTuple
 
-from ..codec import floats
+from ..codec import floats, tight
 from ..codec.decode import Scaling, first_globals, widen_affine, widen_scale
 from ..codec.floats import STORAGE
 from ..codec.formats import SEGMENT, STEP, Format
@@ -99,13 +99,19 @@ class Panel:
             (stored.scales, format.scale_item, blocking.fill_scales),
             (stored.affine, format.affine_item, blocking.fill_affine),
         ]
-        self._terms = [
-            self._span(
-                grid, item, fill, stored.block_rows,
-                self._first_block, blocks, SEGMENT // format.grain + 1,
-            )
-            for grid, item, fill in terms[: 2 if format.affine else 1]
-        ]  # fmt: skip
+        terms = terms[: 2 if format.affine else 1]
+        if format.tight:
+            skipped = self._first_block // tight.BLOCKS * (format.tight * g.isa.panel_width)
+            self._streams = [grid.row(index, I8) + skipped for grid, *_ in terms]
+            self._terms = [self._loosened(stream, blocks) for stream in self._streams]
+        else:
+            self._streams = self._terms = [
+                self._span(
+                    grid, item, fill, stored.block_rows,
+                    self._first_block, blocks, SEGMENT // format.grain + 1,
+                )
+                for grid, item, fill in terms
+            ]  # fmt: skip
         self._uniform = [] if format.has_global_grid else first_globals(g, format, stored, start)
         self._globals: list[Pointer] = []
         if format.outer and format.has_global_grid:
@@ -121,7 +127,18 @@ class Panel:
         # What is read after this span: the same span of the next panel, or this panel's next.
         hops = (blocking.unit_panels > 1) & blocking.fill_words.equals(0)
         self._ahead = hops.select(words.row_stride, STREAM_AHEAD)
-        self._scales_ahead = hops.select(stored.scales.row_stride, STREAM_AHEAD // 4)
+        # Tight scales are read a whole span at a time.
+        span_bytes = SEGMENT // format.grain * format.tight * g.isa.panel_width // 8
+        self._scales_ahead = hops.select(stored.scales.row_stride, span_bytes or STREAM_AHEAD // 4)
+
+    def _loosened(self, source: Pointer, blocks: Value) -> Pointer:
+        g, format, size = self._g, self._format, 2 * self._g.isa.panel_width
+        buffer, count = g.buffer(I8, SEGMENT // format.grain * g.isa.panel_width), format.tight // 2
+        with g.loop(0, blocks.ceil_div(tight.BLOCKS)) as group:
+            folded = [(source + (group * count + i) * size).load(size) for i in range(count)]
+            for i, quarter in enumerate(tight.quarters(folded, format.scale_type)):
+                (buffer + (group * 4 + i) * size).store(quarter)
+        return buffer
 
     def _block_of(self, position: Value) -> Value:
         if self._format.block == "line":
@@ -164,9 +181,10 @@ class Panel:
         for at in range(0, values * self._format.bits * width // 8, CACHE_LINE):
             (words + self._ahead + at).prefetch(level=2)
         if self._format.block == "grain":
-            for term in self._terms:
-                terms = (term + offset // self._format.grain * width).view(I8)
-                for at in range(0, width * width_of(term.item) // 8, CACHE_LINE):
+            for stream in self._streams:
+                size = width * (self._format.tight or width_of(stream.item)) // 8
+                terms = stream.view(I8) + offset // self._format.grain * size
+                for at in range(0, size, CACHE_LINE):
                     (terms + self._scales_ahead + at).prefetch(level=2)
 
     def term_bits(self, offset: Value, vector: int, padding: bool = False) -> list[Value]:

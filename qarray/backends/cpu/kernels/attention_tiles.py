@@ -1,0 +1,214 @@
+"""Attention's arithmetic, for a tile of queries and a chunk of decoded keys and values.
+
+A tile's scores lie as `[position][row]`, so the softmax needs no sum across a row's lanes, and a
+weight is one broadcast. Terms that belong to a row lie as one position's scores do, and repeat if
+the tile is narrower than a vector.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...._common import round_up
+from ..codec.formats import ROUNDER, STEP
+from ..jit.emitter import Emitter
+from ..jit.isa import Isa
+from ..jit.vectors import F32, I32, Pointer, Value, Variable, interleave
+
+LEAST_POWER = -64  # a weight below this share of the greatest is dropped, and so is never subnormal
+# 2^x from -1/2 to 1/2, to 3e-9.
+_POWER_SERIES = np.polynomial.Chebyshev.interpolate(np.exp2, 6, [-0.5, 0.5]).convert(
+    kind=np.polynomial.Polynomial, domain=[-1, 1]
+).coef  # fmt: skip
+
+
+class Sizes(NamedTuple):
+    """Of a tile."""
+
+    rows: int
+    depth: int  # the width of queries and keys
+    width: int  # of values
+    lanes: int
+    registers: int
+
+    @classmethod
+    def of(cls, isa: Isa, rows: int, depth: int, width: int) -> Sizes:
+        """For so many queries that share their keys."""
+        tile = 2 * isa.lanes if rows > isa.lanes else min(1 << (rows - 1).bit_length(), 4)
+        return cls(tile, depth, width, isa.lanes, isa.registers)
+
+    @property
+    def tall(self) -> bool:
+        """Whether lanes run along the rows of queries, which are then packed transposed."""
+        return self.rows > self.lanes
+
+    @property
+    def positions(self) -> int:
+        """The keys whose scores are summed at once."""
+        return self.registers * 3 // 8 if self.tall else self.lanes // self.rows
+
+    @property
+    def chunk(self) -> int:
+        return 96 if self.tall else 32
+
+    @property
+    def period(self) -> int:
+        """The floats that a term of each row takes."""
+        return max(self.rows, self.lanes)
+
+    @property
+    def key_stride(self) -> int:
+        return round_up(self.depth, STEP)
+
+    @property
+    def value_stride(self) -> int:
+        return round_up(self.width, STEP)
+
+    @property
+    def record(self) -> int:
+        """The floats of a row's state: its weighted values, then its peak score and its total."""
+        return self.value_stride + 16
+
+
+def power_of_two(x: Value, bias: Value | int = 0) -> Value:
+    """2^(x - bias), for `x` up to zero. NaN stays NaN."""
+    shifted = x + ROUNDER
+    fraction, result = x - (shifted - ROUNDER), x.like(_POWER_SERIES[-1])
+    for coefficient in _POWER_SERIES[-2::-1]:
+        result = result.multiply_add(fraction, coefficient)
+    exponent = (shifted.view(I32) + (127 - bias)) << 23
+    return (x < LEAST_POWER).select(0, result * exponent.view(F32))
+
+
+def _sums_of_each(vectors: list[Value]) -> Value:
+    """Lane i is the sum of vector i's lanes."""
+    for run in 1, 2:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [interleave(a, b, 0, run) + interleave(a, b, 1, run) for a, b in pairs]
+    picks = [[8 * (i // 4) + 4 * odd + i % 4 for i in range(vectors[0].lanes)] for odd in (0, 1)]
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.shuffle(picks[0], b) + a.shuffle(picks[1], b) for a, b in pairs]
+    return vectors[0]
+
+
+def _accumulate(g: Emitter, total: Variable, a: Value, b: Value) -> None:
+    total.value = g.isa.pin(a.multiply_add(b, total.value))
+
+
+def score(
+    g: Emitter, sizes: Sizes, queries: Pointer, keys: Pointer, count: Value, scores: Pointer
+) -> None:
+    """Of `count` keys, and of whatever lies after them up to a multiple of `sizes.positions`."""
+    lanes, stride, positions = g.lanes, sizes.key_stride, range(sizes.positions)
+    across = range(sizes.rows // lanes if sizes.tall else sizes.rows)
+    with g.loop(0, count, sizes.positions) as first:
+        sums = {cell: Variable(g.vector(0)) for cell in itertools.product(positions, across)}
+        lines, out = keys + first * stride, scores + first * sizes.rows
+        if sizes.tall:
+            with g.loop(0, sizes.depth, 2) as at:
+                for column in at, at + 1:
+                    asked = [
+                        (queries + column * sizes.rows + v * lanes).load(lanes) for v in across
+                    ]
+                    for position in positions:
+                        key = (lines + column)[position * stride].splat(lanes)
+                        for v in across:
+                            _accumulate(g, sums[position, v], key, asked[v])
+            for i, total in enumerate(sums.values()):
+                (out + i * lanes).store(total.value)
+            return
+        with g.loop(0, stride, STEP) as at:
+            for column in (at + i for i in range(0, STEP, lanes)):
+                asked = [(queries + column + row * stride).load(lanes) for row in across]
+                for position in positions:
+                    key = (lines + column + position * stride).load(lanes)
+                    for row in across:
+                        _accumulate(g, sums[position, row], key, asked[row])
+        out.store(_sums_of_each([total.value for total in sums.values()]))
+
+
+def of_row(sizes: Sizes, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Join the lanes that belong to one row, in each of them."""
+    for level in range(sizes.rows.bit_length() - 1, sizes.lanes.bit_length() - 1):
+        vector = combine(vector, vector.shuffle(i ^ 1 << level for i in range(sizes.lanes)))
+    return vector
+
+
+class Terms(NamedTuple):
+    """A tile's terms for each row."""
+
+    stretch: Pointer  # from a difference of scores to a power of two
+    limit: Pointer  # int32: how many positions it sees
+    peak: Pointer
+    total: Pointer
+
+
+def hide_past_limits(
+    g: Emitter, sizes: Sizes, terms: Terms, start: Value, count: Value, scores: Pointer
+) -> None:
+    with g.loop(0, count * sizes.rows, sizes.period) as at:
+        for v in range(0, sizes.period, g.lanes):
+            ahead = g.vector([lane // sizes.rows for lane in range(g.lanes)], I32)
+            seen = ahead + (start + at // sizes.rows).to(I32) < (terms.limit + v).load(g.lanes)
+            (scores + at + v).store(seen.select((scores + at + v).load(g.lanes), -math.inf))
+
+
+def soften(
+    g: Emitter,
+    sizes: Sizes,
+    terms: Terms,
+    count: Value,
+    bias: Value,
+    scores: Pointer,
+    fade: Pointer,
+) -> None:
+    """Turn scores into weights under each row's new peak. `fade` brings old sums under it."""
+    lanes, size = g.lanes, count * sizes.rows
+    for v in range(0, sizes.period, lanes):
+        old, stretch = (terms.peak + v).load(lanes), (terms.stretch + v).load(lanes)
+        peak, total = Variable(old), Variable(g.vector(0))
+        with g.loop(v, size, sizes.period) as at:
+            peak.value = (scores + at).load(lanes).max(peak.value)
+        new = of_row(sizes, peak.value, Value.max)
+        with g.loop(v, size, sizes.period) as at:
+            weights = power_of_two(((scores + at).load(lanes) - new) * stretch, bias)
+            (scores + at).store(weights)
+            total.value += weights
+        faded = old.equals(new).select(1, power_of_two((old - new) * stretch))
+        (fade + v).store(faded)
+        (terms.peak + v).store(new)
+        (terms.total + v).store((terms.total + v).load(lanes).multiply_add(faded, total.value))
+
+
+def row_totals(g: Emitter, sizes: Sizes, terms: Terms) -> None:
+    """Each lane has summed only its own positions."""
+    terms.total.store(of_row(sizes, terms.total.load(g.lanes), operator.add))
+
+
+def weigh(
+    g: Emitter, sizes: Sizes, weights: Pointer, fade: Pointer, values: Pointer, count: Value,
+    records: Pointer,
+) -> None:  # fmt: skip
+    """Fade each row's sums, and add `count` weighted values to them."""
+    lanes, rows, vectors = g.lanes, min(sizes.rows, 4), sizes.value_stride // g.lanes
+    most = (sizes.registers - 1) // (rows + 1)
+    across = max(n for n in range(1, most + 1) if vectors % n == 0)
+    with g.loop(0, sizes.value_stride, across * lanes) as left, g.loop(0, sizes.rows, rows) as top:
+        sums = {cell: Variable(g.vector(0)) for cell in np.ndindex(rows, across)}
+        with g.loop(0, count) as position:
+            line = values + position * sizes.value_stride + left
+            loaded = [(line + v * lanes).load(lanes) for v in range(across)]
+            for row in range(rows):
+                weight = (weights + position * sizes.rows + top)[row].splat(lanes)
+                for v in range(across):
+                    _accumulate(g, sums[row, v], weight, loaded[v])
+        for (row, v), total in sums.items():
+            old = records + (top + row) * sizes.record + left + v * lanes
+            old.store(old.load(lanes).multiply_add((fade + top)[row], total.value))
