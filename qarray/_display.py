@@ -168,6 +168,7 @@ class Explanation:
     # Older pickles lack these, and find the defaults on the class.
     global_index: Shape | None = None
     global_offset: float | None = None
+    taps: tuple[int, ...] = ()
 
     def _steps(self) -> list[list[str]]:
         def number(value: float) -> str:
@@ -187,6 +188,9 @@ class Explanation:
             ["code", f"{self.code}, which stands for {term}"],
             ["scale", f"scales{list(self.block_index)} = {scale}"],
         ]
+        if self.taps:
+            fields = " + ".join(f"{tap} * field[t - {lag}]" for lag, tap in enumerate(self.taps))
+            steps.insert(3, ["trellis", f"({fields.replace(' - 0', '')}) % 64 = {self.code}"])
         if self.global_scale is not None:
             steps.append(global_term("scale", self.global_scale))
             scale = f"({scale} * {number(self.global_scale)})"
@@ -220,16 +224,16 @@ def explain(parts: Parts, index: Any) -> Explanation:
     element, affine = parts.element, parts.scheme.affine
     word, shift = divmod((index or (0,))[parts.axis] * element.bits, 32)
     found = [_word_at(parts, index, word + i) for i in range(1 + (shift + element.bits > 32))]
-    field = int(one.words[0])
-    widened, outer = parts.scale_type.to_float, parts.layout.global_shape
+    field = sum(word << 32 * i for i, (_, word) in enumerate(found)) >> shift & 2**element.bits - 1
+    code, widened, outer = int(codes_of(one)), one.scale_type.to_float, parts.layout.global_shape
     return Explanation(
         index=index,
         word_index=found[0][0],
         words=tuple(value for _, value in found),
         first_bit=shift,
         field=f"{field:0{element.bits}b}",
-        code=int(codes_of(one)),
-        element_value=float(element.table[field]),
+        code=code,
+        element_value=float(element.table[code]),
         block_index=tuple(map(floordiv, index, parts.block_shape)),
         scale=widened(one.scale_bits).item(),
         global_scale=None if one.global_scale is None else one.global_scale.item(),
@@ -238,4 +242,5 @@ def explain(parts: Parts, index: Any) -> Explanation:
         result=result[()],
         global_index=None if outer is None else tuple(map(floordiv, index, outer)),
         global_offset=None if one.global_offset is None else one.global_offset.item(),
+        taps=element.trellis.taps if element.trellis else (),
     )

@@ -113,7 +113,7 @@ def code_usage(q: QuantizedArray, *, ax: Axes | None = None) -> Axes:
     order = np.lexsort((~np.signbit(table), table))
     shares = counts[order] / q.size
     entropy = abs(sum(share * math.log2(share) for share in shares if share))
-    title = f"{short_name(q.scheme)}: codes carry {entropy:.2f} of {element_of(q.scheme).bits} bits"
+    title = f"{short_name(q.scheme)}: codes carry {entropy:.2f} of {math.log2(len(table)):.0f} bits"
     ax = _axes(ax, title, "the code's value", "% of values")
     ax.bar(range(len(table)), 100 * shares, width=0.8 if len(table) <= 64 else 1)
     ticks = range(0, len(table), max(len(table) // 16, 1))

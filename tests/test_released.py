@@ -1,5 +1,6 @@
 """What a release pickled keeps opening. Commits 56e0ccd and 61aaf8f wrote the older files."""
 
+import hashlib
 import pickle
 import subprocess
 import sys
@@ -81,3 +82,11 @@ def test_a_torch_model_and_its_state_dict():
     for model in saved["model"], fresh:
         got = model(torch.linspace(-1, 1, 64).reshape(2, 32))
         np.testing.assert_allclose(got, saved["output"], rtol=1e-5)
+
+
+def test_trellises_and_small_scales_keep_their_values():
+    with qa.load(DATA / "version2_trellises.safetensors") as file:
+        values = b"".join(
+            file[name].dequantize().tobytes() for name in ("tq2", "tq3", "tq4", "ue5m3")
+        )
+    assert hashlib.sha256(values).hexdigest()[:16] == "0bd695e394d2a310"

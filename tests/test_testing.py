@@ -224,7 +224,8 @@ def test_the_documented_operands_work_for_either_axis(preset, axis):
 def test_a_preset_takes_all_its_hard_inputs(preset, dtype):
     for name, x in hard_inputs((3, 300), preset, dtype=dtype).items():
         assert (x.dtype, x.shape) == (dtype, (3, 300)), name
-        assert np.isfinite(qa.quantize(x, preset, method="peak").dequantize()).all(), name
+        method = "auto" if preset.startswith("tq") else "peak"
+        assert np.isfinite(qa.quantize(x, preset, method=method).dequantize()).all(), name
 
 
 @pytest.mark.parametrize("preset", ["nvfp4", "mxfp8", "q4_0", "q4_1", "q6_k", "fp8_block"])

@@ -14,9 +14,11 @@ from .._ops.inputs import host_array, output_dtype, real_array
 from .._ops.supplied import Supplied, integers_within, refuse
 from .._parts import Layout, Parts, per_inner_block
 from .._parts.packing import clear_padding, pack
+from .._parts.trellis import stream_of
 from .._scheme import Scheme, as_scheme, element_of, scheme_name
 from .._scheme.blocks import check_axis
 from .._scheme.elements import ML_DTYPES
+from .._scheme.trellises import START_BITS
 from .quantized import QuantizedArray
 
 
@@ -69,7 +71,12 @@ def from_codes(
     lines = np.moveaxis(np.atleast_1d(values), axis, -1).astype(element.code_dtype, copy=False)
     layout = _layout(scheme, values.shape, axis, dtype)
     supplied = Supplied(scales, global_scale, zero_points, offsets, global_offset)
-    q = _assemble(layout, pack(lines, element.bits), supplied)
+    starts = None
+    if element.trellis:
+        lines, starts = stream_of(element.trellis, lines)
+        advice = f"its codes are no path through {element.name}; take them from codes()"
+        refuse(starts < 0, np.full(starts.shape, "wrong"), "block", advice)
+    q = _assemble(layout, pack(lines, element.bits), supplied, starts)
     return q.to_device(backends.for_array(given).device)
 
 
@@ -91,7 +98,7 @@ def from_words(
 
     `words` is uint32 (or int32 with the same bits) and has `shape` with the packed axis counted
     in words, or is that array flattened. Bits after the end of a line are cleared. The other
-    parameters are those of `from_codes`.
+    parameters are those of `from_codes`, but that a trellis format takes `scale_bits` as `scales`.
 
     Examples
     --------
@@ -115,7 +122,17 @@ def from_words(
     lines = np.moveaxis(values.reshape(expected), axis, -1).astype(UINT32, order="C")
     clear_padding(lines, bits, layout.lines().shape[-1])
     supplied = Supplied(scales, global_scale, zero_points, offsets, global_offset)
-    q = _assemble(layout, lines, supplied)
+    starts = None
+    if layout.element.trellis:
+        headers = host_array(scales, "scales")
+        if (headers.dtype, headers.shape) != (np.uint8, layout.grid):
+            raise TypeError(
+                f"scales is {headers.dtype} of shape {headers.shape}, but {layout.element.name}'s "
+                f"words need its headers, uint8 of shape {layout.grid}; pass q.scale_bits"
+            )
+        scales, starts = np.divmod(headers, 2**START_BITS)
+        supplied, starts = supplied._replace(scales=scales), np.moveaxis(starts, axis, -1)
+    q = _assemble(layout, lines, supplied, starts)
     return q.to_device(backends.for_array(given).device)
 
 
@@ -135,12 +152,16 @@ def _layout(scheme: Scheme, shape: Shape, axis: int, dtype: Any) -> Layout:
     return Layout.along(axis, scheme, shape, dtype)
 
 
-def _assemble(layout: Layout, word_lines: Array, supplied: Supplied) -> QuantizedArray:
-    """Check the terms, and join them with words that are ours and have the packed axis last."""
+def _assemble(
+    layout: Layout, word_lines: Array, supplied: Supplied, starts: Array | None
+) -> QuantizedArray:
+    """Check the terms, and join them with words, and a trellis's starts, packed along the last."""
     scheme = layout.scheme
     if supplied.scales is None:
         raise TypeError("scales is None; pass one scale per block, or a scalar")
     terms = supplied.stored(layout, exact=True)
+    if starts is not None:
+        terms["scale_bits"] |= starts.astype(np.uint8)
     if scheme.affine and "affine" not in terms:
         raise ValueError(f"{scheme_name(scheme)} is affine, so pass {scheme.affine}s too")
     parts = Parts(layout.lines(), word_lines, **terms).from_lines(layout.ndim, layout.axis)

@@ -161,7 +161,10 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
         return self._backend.protect(self._backend.widen(bits, self._operand))
 
     def codes(self) -> NDArray[np.integer[Any]]:
-        """One code per byte: int8 for signed integers, uint8 bit patterns otherwise."""
+        """One code per byte: int8 for signed integers, uint8 bit patterns otherwise.
+
+        A trellis format gives each value's place in its 64 levels, which `scheme.values` lists.
+        """
         return codes_of(self._operand)
 
     @keeps_subnormals

@@ -18,12 +18,14 @@ import numpy as np
 from .. import backends
 from .._common import FLOAT32, Array, Shape, ceil_div
 from .._parts import Layout, Parts, as_lines
+from .._parts.packing import pack
 from .._scheme import Scheme
 from .._scheme.blocks import check_axis
 from .._scheme.candidates import trials
 from .._scheme.rules import Rounding, Rule, make_rule
-from ..backends.protocol import Backend, Dense, QuantizeProblem, Trials
+from ..backends.protocol import Backend, Dense, QuantizeProblem, Trials, Wanted
 from . import quantize as ordinary
+from . import trellis
 from .hessian import Factors, Hessian, Hessians
 from .plans import planned
 from .supplied import Supplied
@@ -79,34 +81,35 @@ def _improve(
     given = make_rule(out.scheme, "given", out.dtype, True, out.affine is not None)
     count = ceil_div(rows, ceil_div(rows, int(np.clip(SLAB_VALUES // length, *SLAB_ROWS))))
     for start, hessian in zip(range(0, len(x), rows), hessians, strict=True):
-        factors = hessian.factors(width if tries else None, GROUP)
+        factors = hessian.factors(width if tries else None, GROUP, sorts=not out.element.trellis)
         for top in range(start, start + rows, count):
             stop = min(top + count, start + rows)
-            terms = (_Tried if tries else _Terms)(backend, out, range(top, stop))
-            _round_slab(backend, x[top:stop], rounded[top:stop], factors, terms, given.value_limit)
-    _fill(backend, rounded.reshape(out.shape), out, given)
+            kind = _Paths if out.element.trellis else _Tried if tries else _Terms
+            terms = kind(backend, out, range(top, stop), given.value_limit)
+            _round_slab(backend, x[top:stop], rounded[top:stop], factors, terms)
+    if not out.element.trellis:
+        _fill(backend, rounded.reshape(out.shape), out, given)
 
 
 def _round_slab(
-    backend: Backend, x: Array, rounded: Array, factors: Factors, terms: _Terms, limit: float
+    backend: Backend, x: Array, rounded: Array, factors: Factors, terms: _Terms
 ) -> None:
     order, inverse = map(backend.from_host, (factors.order, np.argsort(factors.order)))
     columns = backend.empty(x.shape[::-1], FLOAT32)
     bands = [slice(at, at + BAND) for at in range(0, len(x), BAND)]
     for band in bands:
         columns[:, band] = x[band].take(order, axis=1).T
-    _round_in_turn(backend, columns, factors, terms, limit)
+    terms.prepare(columns)
+    _round_in_turn(backend, columns, factors, terms)
     terms.keep()
     for band in bands:
         rounded[band] = columns[:, band].take(inverse, axis=0).T
 
 
-def _round_in_turn(
-    backend: Backend, columns: Array, factors: Factors, terms: _Terms, limit: float
-) -> None:
+def _round_in_turn(backend: Backend, columns: Array, factors: Factors, terms: _Terms) -> None:
     """Replace `columns`, which is `[K, rows]` in the factors' order, with their rounded values."""
     xp, (order, edges, weights, pivots) = backend.xp, factors
-    errors, picks = xp.empty_like(columns), backend.empty(columns.shape[1:], np.dtype(np.int32))
+    errors = xp.empty_like(columns)
     first = last = 0
     for start, stop in pairwise(edges):
         if stop > last:
@@ -120,15 +123,7 @@ def _round_in_turn(
         here, wanted = slice(start, stop), panel[start - first : stop - first]
         if start > first:
             wanted += weights[here, first:start] @ errors[first:start]
-        low, high = wanted.min(axis=0), wanted.max(axis=0)
-        units = 1 / xp.maximum(xp.maximum(high, -low), 2.0**-126)
-        tried = terms.tried(order[here], low, high)
-        block = Trials(
-            columns[here], wanted, weights[here, here], pivots[here], units, *tried, limit
-        )
-        rounded = xp.empty_like(wanted)
-        backend.round_with_feedback(terms.scheme, block, rounded, picks)
-        terms.pick(picks)
+        rounded = terms.round(order[here], columns[here], wanted, weights[here, here], pivots[here])
         xp.subtract(columns[here], rounded, out=errors[here])
         columns[here] = rounded
 
@@ -150,8 +145,9 @@ def _cells(rows: range, shape: Shape, block: Shape) -> Array:
 class _Terms:
     """The stored terms of some lines, as grids with those lines last. They stay as they are."""
 
-    def __init__(self, backend: Backend, parts: Parts, rows: range) -> None:
+    def __init__(self, backend: Backend, parts: Parts, rows: range, limit: float) -> None:
         self._backend, self._parts, self._rows, self.scheme = backend, parts, rows, parts.scheme
+        self._limit, self._picks = limit, backend.empty((len(rows),), np.dtype(np.int32))
         outer = parts.layout.global_shape or parts.shape
         self._width, self._global_width = parts.block_shape[-1], outer[-1]
         self._inner = self._transposed(parts.block_shape, parts.scale_bits, parts.affine)
@@ -174,6 +170,21 @@ class _Terms:
             term *= factor.astype(FLOAT32, copy=False)
         return terms[0], terms[-1]
 
+    def prepare(self, columns: Array) -> None:
+        """Put `[K, rows]` values in the units that `round` works in."""
+
+    def round(
+        self, columns: Array, original: Array, wanted: Array, shares: Array, pivots: Array
+    ) -> Array:
+        """The decoded values of a group, whose host indices are `columns`."""
+        xp, low, high = self._backend.xp, wanted.min(axis=0), wanted.max(axis=0)
+        units = 1 / xp.maximum(xp.maximum(high, -low), 2.0**-126)
+        tried, rounded = self.tried(columns, low, high), xp.empty_like(wanted)
+        block = Trials(original, wanted, shares, pivots, units, *tried, self._limit)
+        self._backend.round_with_feedback(self.scheme, block, rounded, self._picks)
+        self.pick(self._picks)
+        return rounded
+
     def tried(self, columns: Array, low: Array, high: Array) -> tuple[Array, Array]:
         """`Trials`' scales and shifts, for columns whose best float values have this range."""
         inner, outer = (
@@ -192,8 +203,8 @@ class _Terms:
 class _Tried(_Terms):
     """Terms that may change. The first trial is the stored one; the peak rule makes the others."""
 
-    def __init__(self, backend: Backend, parts: Parts, rows: range) -> None:
-        super().__init__(backend, parts, rows)
+    def __init__(self, backend: Backend, parts: Parts, rows: range, limit: float) -> None:
+        super().__init__(backend, parts, rows, limit)
         scheme, saturating = parts.scheme, Rounding(saturates=True)
         self._rule = rule = make_rule(scheme, "peak", parts.dtype, True, False, rounding=saturating)
         changes = trials(scheme, rule.reach, rule.flips, min(self._width, parts.shape[-1]))
@@ -238,3 +249,36 @@ class _Tried(_Terms):
         arrays = self._parts.arrays()
         for name, grid in zip(("scale_bits", "affine"), self._inner, strict=False):
             arrays[name].reshape(-1, len(grid))[rows] = grid.T
+
+
+class _Paths(_Terms):
+    """A trellis's codes and headers, which the host finds a block at a time."""
+
+    def __init__(self, backend: Backend, parts: Parts, rows: range, limit: float) -> None:
+        super().__init__(backend, parts, rows, limit)
+        self._scales, self._peaks = backend.to_host(self._outer[0][0]), np.zeros(len(rows), FLOAT32)
+        self._codes = np.empty((parts.shape[-1], len(rows)), np.uint8)
+        self._headers = np.empty(self._inner[0].shape, np.uint8)
+
+    def prepare(self, columns: Array) -> None:
+        columns /= self._outer[0]
+
+    def round(
+        self, columns: Array, original: Array, wanted: Array, shares: Array, pivots: Array
+    ) -> Array:
+        backend, element = self._backend, self._parts.element
+        assert element.trellis
+        wanted, shares, pivots = (backend.to_host(each.copy()) for each in (wanted, shares, pivots))
+        values = np.nan_to_num(wanted)  # a line that is not finite still needs some path
+        block = Wanted(values, np.sqrt(pivots)[:, None], shares)
+        codes, rounded, headers = trellis.best_paths(element.trellis, block)
+        self._codes[columns], self._headers[columns[0] // self._width] = codes, headers
+        np.maximum(self._peaks, np.abs(rounded).max(0), out=self._peaks)
+        return backend.from_host(rounded)
+
+    def keep(self) -> None:
+        parts, rows = self._parts, slice(self._rows.start, self._rows.stop)
+        scales = trellis.finite_scales(self._scales, self._peaks, self._limit)[:, None]
+        found = pack(self._codes.T, parts.element.bits), self._headers.T.copy(), scales
+        for target, array in zip(parts.arrays().values(), found, strict=True):
+            target.reshape(-1, array.shape[1])[rows] = self._backend.from_host(array)

@@ -53,20 +53,20 @@ class Hessian:
             self.importance, units = _damped(home.to_host(given.diagonal().copy()).astype(FLOAT64))
             scaled = _scaled(given, units, home)
         self._scaled = scaled if home.device == backend.device else backend.from_host(scaled)
-        self._factors: dict[int, Factors] = {}
+        self._factors: dict[tuple[int, bool], Factors] = {}
 
-    def factors(self, block: int | None, group: int) -> Factors:
-        """With whole blocks by decreasing energy, and likewise the columns within each.
+    def factors(self, block: int | None, group: int, sorts: bool = True) -> Factors:
+        """With whole blocks by decreasing energy, and if it `sorts`, the columns within each.
 
         If `block` is None, all columns are sorted, and cut into groups of `group`.
         """
-        if (key := block or -group) not in self._factors:
+        if (key := (block or -group, sorts)) not in self._factors:
             self._factors.clear()
             length = len(self.importance)
             pieces = np.split(np.arange(length), range(block or length, length, block or length))
             pieces.sort(key=lambda piece: -self.importance[piece].sum())
             order = np.concatenate(
-                [p[np.argsort(-self.importance[p], stable=True)] for p in pieces]
+                [p[np.argsort(-self.importance[p], stable=True)] if sorts else p for p in pieces]
             )
             edges = [*range(0, length, group), length]
             if block:

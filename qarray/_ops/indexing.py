@@ -11,11 +11,12 @@ import numpy as np
 
 from .. import backends
 from .._common import UINT32, Array, Shape
-from .._parts import Parts
+from .._parts import Parts, trellis
 from .._parts.packing import fields_at, pack, word_count
+from .._scheme.trellises import BLOCK
 from .inputs import is_torch_tensor
 from .operand import Quantized, backend_of
-from .repacking import along, gathered, pieces_of, rebuilt
+from .repacking import along, gathered, pieces_of, rebuilt, refined
 from .reshaping import reshape
 
 Positions: TypeAlias = range | Array  # in bounds and not negative; an array is 1-D, on the host
@@ -31,6 +32,8 @@ def pick(parts: Parts, axis: int, positions: Positions) -> Parts:
             start = positions[0] if positions else 0
             positions = range(start, start + len(positions))
     packed = axis == parts.axis
+    in_trellis = packed and parts.element.trellis is not None
+    expands = in_trellis and not trellis.keeps_blocks(positions)
 
     def select(array: Array, chosen: Positions, divisor: int = 1) -> Array:
         if isinstance(chosen, range) and divisor == 1 and (chosen.step == 1 or not packed):
@@ -39,18 +42,20 @@ def pick(parts: Parts, axis: int, positions: Positions) -> Parts:
         return gathered(array, axis, len(chosen), lambda piece: _as_array(chosen[piece]) // divisor)
 
     def regrid(edges: Shape) -> tuple[Shape, Callable[[Array], Array]]:
-        edge, blocks = _blocks_at(positions, edges[axis], extent)
+        grows = not (in_trellis and edges[axis] == BLOCK)  # if it is the whole axis
+        edge, blocks = _blocks_at(positions, edges[axis], extent if grows or expands else 2**63)
         return (*edges[:axis], edge, *edges[axis + 1 :]), lambda grid: select(grid, *blocks)
 
     with backend.active():
         if not packed:
             words = select(parts.words, positions)
-        elif (span := _whole_words(parts, positions)) is not None:
+        elif not expands and (span := _whole_words(parts, positions)) is not None:
             words = select(parts.words, span)
         else:
-            words = backend.xp.moveaxis(_repacked(parts.lines(), positions), -1, axis)
-    shape = (*parts.shape[:axis], len(positions), *parts.shape[axis + 1 :])
-    return rebuilt(parts, shape, parts.axis, words, regrid)
+            words = backend.xp.moveaxis(_repacked(parts.lines(), positions, expands), -1, axis)
+        shape = (*parts.shape[:axis], len(positions), *parts.shape[axis + 1 :])
+        picked = rebuilt(parts, shape, parts.axis, words, regrid)
+        return trellis.as_ordinary(picked) if expands else picked
 
 
 def _as_array(positions: Positions) -> Array:
@@ -59,12 +64,25 @@ def _as_array(positions: Positions) -> Array:
     return positions
 
 
-def _repacked(lines: Parts, positions: Positions) -> Array:
-    """Words that hold the codes at `positions` of each line."""
-    backend, bits, lead = backend_of(lines), lines.element.bits, lines.shape[:-1]
+def _repacked(lines: Parts, positions: Positions, expands: bool) -> Array:
+    """Words that hold the codes at `positions` of each line, or the places that they mean."""
+    backend, lead, element = backend_of(lines), lines.shape[:-1], lines.element
+    bits = trellis.PLACE_BITS if expands else element.bits
     words = backend.empty((*lead, word_count(len(positions), bits)), UINT32)
+
+    def codes_at(chosen: Array) -> Array:
+        return fields_at(lines.words, element.bits, chosen, backend.from_host)
+
     for piece in pieces_of(len(positions), math.prod(lead) // 64):
-        fields = fields_at(lines.words, bits, _as_array(positions[piece]), backend.from_host)
+        chosen = _as_array(positions[piece])
+        if element.trellis and expands:
+            headers = lines.scale_bits[..., backend.from_host(chosen // BLOCK)]
+            headers = refined(lead, lines.block_shape, (1,) * len(lead), headers)
+            fields = trellis.places_at(
+                element.trellis, chosen, codes_at, headers, backend.from_host
+            )
+        else:
+            fields = codes_at(chosen)
         span = slice(word_count(piece.start, bits), word_count(piece.stop, bits))
         words[..., span] = pack(fields, bits, backend.xp)
     return words
@@ -113,12 +131,29 @@ def values_at(parts: Parts, index: Sequence[Array]) -> Parts:
         if parts.axis >= used:
             axis = parts.axis - used + 1
             words = parts.words[tuple(backend.from_host(place.copy()) for place in index)]
-        else:
-            axis, codes = len(shape) - 1, backend.empty(shape, np.dtype(np.uint8))
-            for piece in pieces_of(count, math.prod(shape[1:])):
-                codes[piece] = _fields_at(parts, [place[piece] for place in index])
-            words = pack(codes, parts.element.bits, backend.xp)
-        return rebuilt(parts, shape, axis, words, regrid)
+            return rebuilt(parts, shape, axis, words, regrid)
+        codes, expands = backend.empty(shape, np.dtype(np.uint8)), parts.element.trellis is not None
+        for piece in pieces_of(count, math.prod(shape[1:])):
+            codes[piece] = (_places_at if expands else _fields_at)(parts, [i[piece] for i in index])
+        words = pack(codes, trellis.PLACE_BITS if expands else parts.element.bits, backend.xp)
+        found = rebuilt(parts, shape, len(shape) - 1, words, regrid)
+        return trellis.as_ordinary(found) if expands else found
+
+
+def _places_at(parts: Parts, index: list[Array]) -> Array:
+    """What the codes at `index` mean, in a trellis."""
+    backend, axis, rest = backend_of(parts), parts.axis, parts.shape[len(index) :]
+    assert parts.element.trellis
+    cells = (place // edge for place, edge in zip(index, parts.block_shape, strict=False))
+    headers = parts.scale_bits[tuple(map(backend.from_host, cells))]
+    edges = (1, *parts.block_shape[len(index) :])
+    return trellis.places_at(
+        parts.element.trellis,
+        index[axis],
+        lambda positions: _fields_at(parts, [*index[:axis], positions, *index[axis + 1 :]]),
+        refined((len(headers), *rest), edges, (1,) * len(edges), headers),
+        lambda terms: backend.from_host(terms.reshape(-1, *[1] * len(rest))),
+    )
 
 
 def _fields_at(parts: Parts, index: list[Array]) -> Array:

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 from .._common import Shape
 from .._parts import Parts
+from .._parts.trellis import expanded, ordinary_scheme
 from .._scheme import Scheme, scheme_name
+from .._scheme.trellises import BLOCK
 from .inputs import check_same_device
 from .operand import backend_of
 from .repacking import codes_of, packed_along, rebuilt, refined, unchanged, words_of
@@ -28,6 +30,8 @@ def concatenate(pieces: Sequence[Parts], axis: int) -> Parts:
     pieces = [piece for piece in pieces if piece.size]  # an empty one has no say in the scales
     if len(pieces) < 2:
         return pieces[0] if pieces else reshape(first, shape)
+    if not _keep_their_codes(pieces, axis):
+        pieces = [expanded(backend_of(piece), piece) for piece in pieces]
     pieces = _with_comparable_globals([packed_along(piece, pieces[0].axis) for piece in pieces])
     first, backend = pieces[0], backend_of(pieces[0])
     xp, bits = backend.xp, first.element.bits
@@ -49,6 +53,13 @@ def concatenate(pieces: Sequence[Parts], axis: int) -> Parts:
                     arrays[name] = xp.concatenate([refined(*b, edges, g) for b, g in grids], axis)
     joined = Parts(first.layout._replace(**geometry), **arrays)  # type: ignore[arg-type]
     return rebuilt(joined, shape, first.axis, words, unchanged)
+
+
+def _keep_their_codes(pieces: Sequence[Parts], axis: int) -> bool:
+    """Whether trellis arrays join block to block, and with no ordinary one."""
+    first = pieces[0]
+    alike = all((piece.element, piece.axis) == (first.element, first.axis) for piece in pieces)
+    return alike and not (axis == first.axis and any(p.shape[axis] % BLOCK for p in pieces[:-1]))
 
 
 def _check_alike(pieces: Sequence[Parts], axis: int) -> None:
@@ -78,7 +89,7 @@ def _check_alike(pieces: Sequence[Parts], axis: int) -> None:
 
 
 def _without_blocks(parts: Parts) -> Scheme:
-    return replace(parts.scheme, block=None, global_block=None)
+    return replace(ordinary_scheme(parts.scheme), block=None, global_block=None)
 
 
 def _host_bytes(pieces: Sequence[Parts], name: str) -> set[bytes]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from types import NoneType
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -14,11 +15,13 @@ from .. import backends
 from .._common import BFLOAT16, FLOAT16, FLOAT32, Array, Shape, unknown_name, warn
 from .._parts import Layout, Parts, as_lines, axis_last
 from .._parts.parts import FIELDS
+from .._parts.trellis import ordinary_scheme
 from .._scheme import Scheme, as_scheme, rules, scale_type_of, scheme_name
 from .._scheme.blocks import check_axis
 from .._scheme.noise import Noise, keys_of
 from .._scheme.rules import NEAREST, Rounding, Rule, auto_method, make_rule
 from ..backends.protocol import Backend, Dense, Quantize, QuantizeProblem
+from . import trellis
 from .inputs import first_where
 from .plans import planned
 from .supplied import WIDER_SCALE, Supplied, checked_importance
@@ -119,9 +122,14 @@ def _plan(
 ) -> _Call:
     scheme, axis, given = as_scheme(scheme), check_axis(axis, x.ndim), given or frozenset()
     dtype = next((half for half in (FLOAT16, BFLOAT16) if x.dtype.type is half.type), FLOAT32)
+    if not x.ndim:  # one value is no block
+        scheme = ordinary_scheme(scheme)
     layout = Layout.along(axis, scheme, x.shape, dtype)
     lines = layout if axis == x.ndim - 1 else layout.lines()
-    if "scales" in given:
+    if layout.element.trellis:
+        trellis.check_options(layout, method, given, rounding.mode)
+        method = "peak"  # of its rule, only the limits are used
+    elif "scales" in given:
         method = "given"
     elif method == "auto":
         method = auto_method(scheme, rounding.mode == "stochastic")
@@ -136,9 +144,12 @@ def _plan(
     problem = QuantizeProblem(Dense.of(as_lines(x, axis)), lines, rule, importance, checked)
     pieces = lines.stored()
     allocators = [backend.allocator(*pieces[n]) if n in pieces else NoneType for n in FIELDS]
-    return _Call(
-        layout, lines, allocators, rule, backend.plan_quantize(problem) if x.size else None
-    )
+    fill: Quantize | None = None
+    if x.size and layout.element.trellis:
+        fill = partial(trellis.fill, backend, rule.value_limit)
+    elif x.size:
+        fill = backend.plan_quantize(problem)
+    return _Call(layout, lines, allocators, rule, fill)
 
 
 def _on_device(backend: Backend, importance: Any, shape: Shape, axis: int) -> Array:

@@ -13,6 +13,7 @@ from .. import backends
 from .._common import Array, Shape, ceil_div, round_up, warn
 from .._parts import Parts, Regrid, axis_last
 from .._parts.packing import pack
+from .._parts.trellis import expanded
 from .._scheme.blocks import nests
 from ..backends.protocol import Backend
 from .operand import backend_of
@@ -119,6 +120,7 @@ def words_of(like: Parts, codes: Array, axis: int) -> Array:
 def packed_along(parts: Parts, axis: int) -> Parts:
     if axis == parts.axis:
         return parts
+    parts = expanded(backend_of(parts), parts)
     words = words_of(parts, codes_of(parts), axis)
     return rebuilt(parts, parts.shape, axis, words, unchanged)
 

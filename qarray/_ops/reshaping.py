@@ -12,7 +12,9 @@ import numpy as np
 
 from .._common import Array, Shape, as_integer
 from .._parts import Layout, Parts
+from .._parts.trellis import expanded
 from .._scheme.blocks import grid_shape, resolve_block
+from .._scheme.trellises import BLOCK
 from .operand import backend_of
 from .repacking import codes_of, gathered, rebuilt, words_of
 
@@ -64,6 +66,12 @@ def reshape(parts: Parts, shape: Shape) -> Parts:
         new = _Level(shape, tuple(edges.values()))
         return new.block_shape, partial(_regridded, old, new, groups)
 
+    if parts.element.trellis:
+        edge = regrid(parts.block_shape)[0][axis : axis + 1]
+        lengths = {*parts.shape[parts.axis :][:1], *shape[axis:][:1]}
+        whole = len(lengths) == 1 or not any(length % BLOCK for length in lengths)
+        if not (packed and packed.old[-1] == parts.axis and whole and edge == (BLOCK,)):
+            return reshape(expanded(backend_of(parts), parts), shape)
     with backend_of(parts).active():
         if packed and _keeps_words(parts, shape[axis], packed):
             words = parts.words.reshape(parts.layout._replace(shape=shape, axis=axis).word_shape)

@@ -13,6 +13,7 @@ from .._common import FLOAT16
 from .._float_mode import keeps_subnormals
 from .._parts import Parts
 from .._scheme import element_of, scale_type_of
+from .._scheme.trellises import TRELLISES
 
 _FLOAT16_OVERFLOWS = 65520.0
 
@@ -22,7 +23,7 @@ def scalar_index(parts: Parts, key: Any) -> list[int] | None:
     shape, index = parts.layout.shape, []
     if type(key) is not tuple:
         key = (key,)
-    if len(key) != len(shape) or not shape:
+    if len(key) != len(shape) or not shape or parts.layout.scheme.element in TRELLISES:
         return None
     for item, extent in zip(key, shape, strict=True):
         if type(item) is not int:

@@ -14,6 +14,7 @@ from .._scheme import Scheme, element_of, scale_type_of
 from .._scheme.blocks import Block, describe_block, grid_shape, nests, resolve_block
 from .._scheme.elements import Element
 from .._scheme.scale_types import ScaleType
+from .._scheme.trellises import BLOCK
 from .packing import word_count
 
 Pieces = dict[str, tuple[Shape, DType]]  # the shape and type of each stored array
@@ -44,7 +45,16 @@ class Layout(NamedTuple):
                     f"global_block={scheme.global_block} is {outer} in shape {shape}, which does "
                     f"not cover whole blocks of {inner}; use multiples of those sizes, or -1"
                 )
-        return cls(scheme, shape, axis, inner, dtype, outer)
+        layout = cls(scheme, shape, axis, inner, dtype, outer)
+        layout.check_trellis()
+        return layout
+
+    def check_trellis(self) -> None:
+        if self.element.trellis and self.size and self.block_shape[self.axis :][:1] != (BLOCK,):
+            raise ValueError(
+                f"{self.element.name} is a trellis, whose blocks are {BLOCK} values along the "
+                f"packed axis, not {self.block_shape}; use the preset as it is"
+            )
 
     @classmethod
     def in_rows(cls, scheme: Scheme, shape: Shape, dtype: DType) -> Layout:

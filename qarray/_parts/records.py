@@ -46,7 +46,9 @@ def layout_from(record: Any) -> Layout:
                 outer = _edges("global_block_shape", record.get("global_block_shape"), shape)
                 if scheme.global_block is None or not nests(shape, inner, outer):
                     raise ValueError(f"global_block_shape {outer} does not suit its blocks")
-            return Layout(scheme, tuple(shape), axis, inner, _DECODED_TYPES[dtype], outer)
+            layout = Layout(scheme, tuple(shape), axis, inner, _DECODED_TYPES[dtype], outer)
+            layout.check_trellis()
+            return layout
     raise ValueError(f"a field is missing or of the wrong type in {reprlib.repr(record)}")
 
 

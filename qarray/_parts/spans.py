@@ -13,6 +13,8 @@ WINDOW_VALUES = 1 << 20
 def spans(parts: Parts, axis: int, size: int) -> Iterator[tuple[int, int]]:
     """`(start, stop)` pairs that cover an axis and suit `Parts.window`, of about `size` each."""
     grain = 32 if axis == parts.axis else 1  # 32 codes of any width fill whole words
+    if axis == parts.axis and parts.element.trellis:
+        grain = parts.block_shape[axis]
 
     def cut(first: int, last: int, edges: list[int]) -> Iterator[tuple[int, int]]:
         edge, *finer = edges

@@ -10,10 +10,13 @@ from .._common import Shape
 from .layout import Layout
 from .packing import pack
 from .parts import Parts
+from .trellis import expanded, ordinary_scheme
 
 
 def matrix_layout(stack: Layout) -> Layout:
     """The layout of what `matrix_at` returns."""
+    if stack.axis < stack.ndim - 2:
+        stack = stack._replace(scheme=ordinary_scheme(stack.scheme))
     return stack.rearranged(stack.shape[-2:], int(stack.axis != stack.ndim - 2), lambda e: e[-2:])
 
 
@@ -30,6 +33,10 @@ def matrix_at(backend: Any, stack: Parts, index: Shape) -> Parts:
 
 def _cross_section(backend: Any, stack: Parts, position: int) -> Parts:
     """One matrix of a stack that is packed along the stacking axis, repacked along its rows."""
+    if stack.element.trellis:
+        first = position - position % stack.block_shape[0]
+        block = stack.window(0, first, first + stack.block_shape[0])
+        return _cross_section(backend, expanded(backend, block), position - first)
     bits, (_, rows, length) = stack.element.bits, stack.shape
     xp, (word, shift) = backend.xp, divmod(position * bits, 32)
     with backend.active():

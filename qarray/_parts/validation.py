@@ -6,7 +6,7 @@ import numpy as np
 
 from .._common import Array
 from .._scheme.blocks import nests
-from .._scheme.scale_types import ByteFloat, ScaleType
+from .._scheme.scale_types import HEADER, ByteFloat, ScaleType
 from .layout import per_inner_block
 from .parts import Parts
 
@@ -58,6 +58,8 @@ def _range_flaw(integers: Array, least: int, most: int, term: str) -> str | None
 
 
 def _term_flaw(bits: Array, stored: ScaleType, term: str) -> str | None:
+    if stored is HEADER:  # which may be any byte
+        return None
     if stored.integers:
         return _range_flaw(bits.view(stored.dtype), stored.integers[0], stored.integers[-1], term)
     return _float_flaw(bits, stored, term)

@@ -11,8 +11,9 @@ import ml_dtypes
 import numpy as np
 
 from .._common import Array, DType, unknown_name
+from .trellises import TRELLISES, Trellis
 
-Kind = Literal["int", "uint", "float", "codebook"]
+Kind = Literal["int", "uint", "float", "codebook", "trellis"]
 
 SMALL_FLOATS = {
     "e2m1": ml_dtypes.float4_e2m1fn,
@@ -55,7 +56,7 @@ NAMES = (
     *SMALL_FLOATS,
     *CODEBOOKS,
 )
-ALL_NAMES = (*NAMES, *TABLED_FLOATS)
+ALL_NAMES = (*NAMES, *TABLED_FLOATS, *TRELLISES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +70,14 @@ class Element:
     top: float
 
     @cached_property
+    def trellis(self) -> Trellis | None:
+        """If there is one, stored fields are its codes, and together give places in the table."""
+        return TRELLISES.get(self.name)
+
+    @cached_property
     def bits(self) -> int:
-        return len(self.table).bit_length() - 1
+        """Of a stored field."""
+        return self.trellis.bits if self.trellis else len(self.table).bit_length() - 1
 
     @property
     def is_integer(self) -> bool:
@@ -145,6 +152,8 @@ def named_element(name: str) -> Element:
         raise unknown_name("element", name, ALL_NAMES)
     if name in CODEBOOKS:
         return _element(name, "codebook", CODEBOOKS[name])
+    if name in TRELLISES:
+        return _element(name, "trellis", TRELLISES[name].levels)
     if name in ML_DTYPES:
         dtype = ML_DTYPES[name]
         codes = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8)

@@ -12,6 +12,7 @@ import numpy as np
 
 from .._common import Array, DType, unknown_name
 from .elements import ML_DTYPES, finite_magnitudes
+from .trellises import START_BITS
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +135,17 @@ class ByteFloat(ScaleType):
         return self._values.item(bits.item(index))
 
 
+class Header(ScaleType):
+    """A trellis block's uint4 scale, in the high half of its header."""
+
+    def to_bits(self, values: Array) -> Array:
+        return super().to_bits(values) << START_BITS
+
+    def to_float(self, bits: Array) -> Array:
+        return super().to_float(np.asarray(bits) >> START_BITS)
+
+
+HEADER = Header("uint4", np.uint8, False, 0, integers=range(16))
 NAMED_SCALES = {
     scale.name: scale
     for scale in (

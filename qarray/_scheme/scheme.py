@@ -17,7 +17,8 @@ from .._float_mode import keeps_subnormals
 from .._text import html_table, text_table
 from .blocks import Block, check_block
 from .elements import ALL_NAMES, Element, codebook_element, custom_element, named_element
-from .scale_types import GLOBAL_TYPES, OFFSET_TYPES, SCALE_TYPES, ScaleType, check_scale
+from .scale_types import GLOBAL_TYPES, HEADER, OFFSET_TYPES, SCALE_TYPES, ScaleType, check_scale
+from .trellises import BLOCK, TRELLISES
 
 AFFINE_KINDS = ("zero_point", "offset")
 _DEFAULTS = {
@@ -39,7 +40,7 @@ class Scheme:
         ``int2`` to ``int8`` (full range), ``int2s`` to ``int8s`` (symmetric), ``uint2`` to
         ``uint8``, a float ``eXmY`` of up to 8 bits, such as ``e2m1`` or ``e4m3``, ``e4m3fnuz``,
         ``e5m2fnuz``, a named codebook (``binary``, ``ternary``, ``nf4``, ``iq4_nl``, ``cb4``) or
-        a sequence of 2^bits floats.
+        a sequence of 2^bits floats. ``tq2``, ``tq3`` and ``tq4`` serve only their presets.
     block
         The values that share a scale. ``None`` is the whole tensor, an integer is that many
         along the packed axis, and a tuple is a right-aligned rectangle. ``-1`` is a whole axis.
@@ -90,6 +91,11 @@ class Scheme:
         store("global_block", check_block(self.global_block, "global_block"))
         self._check_affine(element)
         self._check_global_level()
+        if element.trellis and (self.scale != "uint4" or self.affine):
+            raise ValueError(
+                f"element {element.name!r} is a trellis, whose headers hold a uint4 scale and "
+                f"nothing affine; use the preset {element.name!r}"
+            )
         # A codebook is compared by its bytes, since 0.0 == -0.0 but they decode differently.
         name = self.element if isinstance(self.element, str) else element.table.tobytes()
         store("_key", (name, self.block, *self._options().values()))
@@ -101,7 +107,7 @@ class Scheme:
 
     @property
     def values(self) -> NDArray[np.float32]:
-        """The element's table: a read-only float32 for each code's bit pattern."""
+        """The element's table: a read-only float32 for each of `QuantizedArray.codes`."""
         return element_of(self).table.view()
 
     def _check_affine(self, element: Element) -> None:
@@ -175,7 +181,7 @@ def element_of(scheme: Scheme) -> Element:
 
 
 def scale_type_of(scheme: Scheme) -> ScaleType:
-    return SCALE_TYPES[scheme.scale]
+    return HEADER if scheme.element in TRELLISES else SCALE_TYPES[scheme.scale]
 
 
 def _k_quant(element: str, block: int, scale: str, affine: Any = None) -> Scheme:
@@ -251,6 +257,10 @@ presets: Mapping[str, Scheme] = _Presets(
         "q5_0": Scheme("int5", block=32, scale="float16"),
         "q5_1": Scheme("uint5", block=32, scale="float16", affine="offset"),
         "int8_b256": Scheme("int8s", block=256),
+        **{
+            name: Scheme(name, block=BLOCK, scale="uint4", two_level=True, global_block=-1)
+            for name in TRELLISES
+        },
     }
 )
 _PRESET_NAMES = {scheme: name for name, scheme in presets.items()}

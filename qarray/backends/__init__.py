@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from .._common import Array, unknown_name
-from .protocol import Backend
+from .protocol import Backend, HostBackend
 
-_host: Backend | None = None
+_host: HostBackend | None = None
 _gpus: dict[int, Backend] = {}  # an import statement would be much of a small call
 
 
-def host() -> Backend:
+def host() -> HostBackend:
     """The back end for NumPy arrays."""
     global _host
     if _host is None:
@@ -31,7 +31,7 @@ def host() -> Backend:
 
 
 @contextmanager
-def host_replaced_by(backend: Backend) -> Iterator[None]:
+def host_replaced_by(backend: HostBackend) -> Iterator[None]:
     """Serve NumPy arrays with another back end, in every thread, to check one against another."""
     global _host
     previous, _host = _host, backend

@@ -11,7 +11,8 @@ import numpy as np
 
 from .._common import Array, DType, Shape
 from .._parts import Parts
-from .._parts.packing import sign_extend, unpack
+from .._parts.packing import sign_extend
+from .._parts.trellis import places_of
 from .protocol import Matmul, MatmulProblem
 
 
@@ -46,7 +47,7 @@ class HostArrays:
 
     def codes(self, parts: Parts) -> Array:
         element = parts.element
-        fields = unpack(parts.words, element.bits, parts.shape[-1])
+        fields = places_of(parts)
         return sign_extend(fields, element.bits) if element.kind == "int" else fields
 
     def widen(self, bits: Array, parts: Parts) -> Array:

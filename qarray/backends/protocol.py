@@ -18,6 +18,7 @@ from .._parts import Layout, Parts
 from .._parts.stacks import matrix_at
 from .._scheme import Scheme
 from .._scheme.rules import Rule
+from .._scheme.trellises import Trellis
 
 
 class Dense(NamedTuple):
@@ -182,6 +183,18 @@ class Trials(NamedTuple):
     limit: float
 
 
+class Wanted(NamedTuple):
+    """Blocks to find paths through a trellis for. Arrays are float32 and C-contiguous.
+
+    Under `shares`, columns are rounded as `Trials` says, with each path's own errors. A column
+    costs the square of its rounding error times its root.
+    """
+
+    values: Array  # [columns, blocks]
+    roots: Array  # [columns, blocks], or [columns, 1]
+    shares: Array | None  # [columns, columns]
+
+
 # (x, out, importance), and a `Noise` if the rounding is stochastic, to `rules`' flags
 Quantize: TypeAlias = Callable[..., int]
 Dequantize: TypeAlias = Callable[[Parts, Array], None]  # (source, out)
@@ -260,3 +273,12 @@ class Backend(Protocol):
 
     def preshuffle(self, parts: Parts) -> Shuffled:
         """Arrange a matrix or a stack, which may be empty or packed along any axis, for matmul."""
+
+
+class HostBackend(Backend, Protocol):
+    """That of NumPy's arrays, which also encodes trellises for the others."""
+
+    def search_trellis(
+        self, trellis: Trellis, wanted: Wanted, scales: Array
+    ) -> tuple[Array, Array]:
+        """Each block's best path under its scale, as uint16 windows like `values`; and its cost."""

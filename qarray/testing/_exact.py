@@ -9,7 +9,7 @@ import numpy as np
 from .._array import PreshuffledMatrix, QuantizedArray
 from .._common import Array
 from .._ops.inputs import host_array
-from .._parts.packing import unpack
+from .._parts.trellis import places_of
 from ..backends.reference.codec import Scaling, decode, per_value
 
 
@@ -29,7 +29,7 @@ def on_host(q: QuantizedArray) -> QuantizedArray:
 def decoded(q: QuantizedArray) -> Decoded:
     parts = on_host(q)._operand
     lines = parts.lines()
-    fields = unpack(lines.words, parts.element.bits, lines.shape[-1])
+    fields = places_of(lines)
     fields = np.moveaxis(fields, -1, parts.axis)
     with np.errstate(all="ignore"):
         scaling = per_value(parts)

@@ -20,7 +20,9 @@ def bits(tensor):
     return tensor.view(torch.uint8).numpy()
 
 
-@pytest.mark.parametrize("scheme", [name for name, each in qa.presets.items() if not each.affine])
+@pytest.mark.parametrize(
+    "scheme", [name for name, each in qa.presets.items() if not (each.affine or "tq" in name)]
+)
 def test_every_symmetric_preset_goes_there_and_back(scheme):
     matrix = qa.quantize(varied(130, 70), scheme, method="peak")
     stack = qa.quantize(varied(2, 3, 64), scheme, method="peak")

@@ -19,7 +19,7 @@ BITS_PER_VALUE = {
     "int4_g128_e4m3": 4.0625 + 2**-11, "int8_b256": 8.125, "q4_1": 5, "q5_0": 5.5, "q5_1": 6,
     # Integer scales and offsets take a byte each, which is more than GGUF gives most of them.
     "q2_k": 3.125, "q3_k": 3.5625, "q4_k": 4.625, "q5_k": 5.625, "q6_k": 6.5625, "iq4_xs": 4.3125,
-    "cb4_row": 4.625,
+    "cb4_row": 4.625, "tq2": 2.25, "tq3": 3.25, "tq4": 4.25,
 }  # fmt: skip
 
 

@@ -58,6 +58,11 @@ class Target:
     def check_codec(self, x, scheme, **options):
         """Quantize and dequantize as the reference does, bit for bit. Returns the array."""
         # A search is held to the reference's error, not its bits; see test_search.py.
+        if element_of(as_scheme(scheme)).trellis:  # which has no other method
+            q = self.quantize(x, scheme, **options)
+            assert_same_bits(self.dequantize(q), by_the_formula(q))
+            assert_same_bits(self.get(self.put(q).codes()), q.codes())
+            return q
         if auto_method(as_scheme(scheme)) == "search" and options.get("method", "auto") == "auto":
             options["method"] = "peak"
         q = quietly(self.quantize, x, scheme, **options)

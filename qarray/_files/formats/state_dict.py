@@ -13,7 +13,7 @@ from ..._common import Array
 from ..._migrations import upgrade
 from ..._ops.inputs import host_array
 from ..._parts.records import layout_record
-from ..._scheme import Scheme, scale_type_of
+from ..._scheme import Scheme, element_of, scale_type_of
 from ..._scheme.scheme import scheme_from
 
 VERSION = 2
@@ -61,7 +61,8 @@ def from_tensors(tensors: Mapping[str, Any]) -> QuantizedArray:
     if bits.dtype.kind not in "iu" or bits.itemsize != stored.storage.itemsize:
         raise ValueError(f"weight_scale_bits is {bits.dtype}, not the bits of {stored.name}")
     terms = {key.removeprefix("weight_"): array(key) for key in keys_for(scheme)[3:]}
-    scales = stored.to_float(bits.view(stored.storage))
+    scales = bits.view(stored.storage)
+    scales = scales if element_of(scheme).trellis else stored.to_float(scales)
     return from_words(array("weight_words"), scales, scheme, **layout, **terms)
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from ..._common import Array
-from ..._parts import Parts
+from ..._parts import Layout, Parts
 from ..._scheme import Scheme
+from ..._scheme.trellises import Trellis
 from ..batches import each_matrix
 from ..host_arrays import HostArrays
 from ..protocol import (
@@ -19,13 +20,21 @@ from ..protocol import (
     Quantize,
     QuantizeProblem,
     Shuffled,
+    Shuffling,
     Trials,
+    Unshuffled,
+    Wanted,
 )
 from . import attention, dequantize, matmul, memory, quantize, rounding
 from .batch_plan import plan_batch, plan_for_any_length
 from .jit import threads
 from .jit.isa import Isa, supported
 from .preshuffle import Panels
+
+
+def _has_panels(layout: Layout) -> bool:
+    """A trellis's codes cannot be packed along another axis."""
+    return not layout.element.trellis or layout.axis == layout.ndim - 1
 
 
 class CpuBackend(HostArrays):
@@ -45,6 +54,9 @@ class CpuBackend(HostArrays):
         return dequantize.plan_dequantize(self.isa, problem)
 
     def plan_matmul(self, problem: MatmulProblem) -> Matmul:
+        if isinstance(problem.b, Shuffling) and not _has_panels(problem.b.layout):
+            multiply = self.plan_matmul(problem._replace(b=problem.b.layout))
+            return lambda a, b, *rest: multiply(a, b.plain(), *rest)
         batched = (problem.batch or problem.indexed) and plan_batch(self.isa, problem)
         return batched or each_matrix(self, problem, partial(matmul.plan_matmul, self.isa))
 
@@ -62,8 +74,15 @@ class CpuBackend(HostArrays):
     ) -> None:
         rounding.round_with_feedback(self.isa, scheme, trials, rounded, picks)
 
+    def search_trellis(
+        self, trellis: Trellis, wanted: Wanted, scales: Array
+    ) -> tuple[Array, Array]:
+        return rounding.search_trellis(self.isa, trellis, wanted, scales)
+
     def hadamard(self, x: Array, before: Array, after: Array, out: Array) -> None:
         rounding.hadamard(self.isa, x, before, after, out)
 
     def preshuffle(self, parts: Parts) -> Shuffled:
+        if not _has_panels(parts.layout):
+            return Unshuffled(self, parts)
         return Panels.of(self, self.isa, parts)

@@ -14,7 +14,7 @@ from ..._common import Array, Shape, ceil_div, round_up
 from ..._parts import Layout
 from ..protocol import Dense, Matmul, MatmulProblem, Shuffling
 from .codec.formats import GRAINS, SEGMENT, STEP, Format, format_of, panel_format_of
-from .codec.integers import Integers, integers_of
+from .codec.integers import Integers, integers_of, quad_turns
 from .codec.quads import period_of
 from .codec.stored import ABSENT, stored_argument
 from .jit.compiler import compiled
@@ -63,6 +63,8 @@ class Product(NamedTuple):
     @property
     def reads_lines(self) -> bool:
         """Whether few rows meet plain lines, which are then not worth turning into panels."""
+        if self.w.element.trellis and self.arrangement is Arrangement.LINES:
+            return False  # whose only few-row kernel is on panels
         return self.rows <= gemm.FEW_ROWS and self.arrangement is not Arrangement.PANELS
 
     @property
@@ -218,6 +220,8 @@ def _integer_forms(product: Product) -> tuple[Integers, Integers] | None:
     isa, x, w, arrangement, _ = product
     if not isinstance(x, Layout) or arrangement is Arrangement.ACROSS or x.scheme.affine:
         return None
+    if x.element.trellis:
+        return None
     run = min(format_of(x).grain, product.format.grain, STEP)
     left = integers_of(x.element, format_of(x), isa, run)
     right = integers_of(w.element, product.format, isa, run)
@@ -255,7 +259,7 @@ def _plan_integer(product: Product, left: Integers, right: Integers) -> Launches
         padded_rows, multiply = blocking.padded_rows, Launch(kernel, units, product.work, blocking)
     packer = compiled(
         pack_integers, isa,
-        format=format_of(x), records=records, weight_bits=format.bits,
+        format=format_of(x), records=records, turns=quad_turns(format),
         units=(left.unit, right.unit),
     )  # fmt: skip
     pack = Launch(packer, padded_rows, rows * depth, padded_rows, right.bias)

@@ -1,4 +1,4 @@
-"""Launching the two kernels that prepare better rounding: error feedback, and rotation."""
+"""Launching the kernels for better rounding: error feedback, trellises and rotation."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ import numpy as np
 from ..._common import FLOAT32, Array, ceil_div
 from ..._parts import Layout
 from ..._scheme import Scheme, element_of
-from ..protocol import Trials
+from ..._scheme.trellises import Trellis
+from ..protocol import Trials, Wanted
 from .codec.formats import format_of, table_of
+from .codec.stored import ABSENT
 from .jit.compiler import compiled
 from .jit.isa import Isa
 from .jit.threads import Launch
-from .kernels import feedback
+from .kernels import feedback, viterbi
 from .kernels.hadamard import Groups
 from .kernels.hadamard import hadamard as hadamard_kernel
 from .sheets import DTYPE_NAMES
@@ -33,6 +35,19 @@ def round_with_feedback(
     work = rounded.size * (len(trials.scales) + 2) * (4 + columns // 8)
     launch = Launch(kernel, ceil_div(rows, feedback.VECTORS * isa.lanes), work)
     launch((*trials[:-1], table_of(element), ends), rounded, picks)
+
+
+def search_trellis(
+    isa: Isa, trellis: Trellis, wanted: Wanted, scales: Array
+) -> tuple[Array, Array]:
+    values, roots, shares = wanted
+    fed, states = shares is not None, trellis.states
+    kernel = compiled(viterbi.search, isa, bits=trellis.bits, states=states, fed=fed)
+    path, costs = np.empty(values.shape, np.uint16), np.empty(len(scales), FLOAT32)
+    work = values.size * (states << trellis.bits) * (4 if fed else 1)
+    launch = Launch(kernel, ceil_div(len(scales), isa.lanes), work)
+    launch(values, roots, shares if fed else ABSENT, scales, path, costs, trellis.window_levels)
+    return path, costs
 
 
 def hadamard(isa: Isa, x: Array, before: Array, after: Array, out: Array) -> None:

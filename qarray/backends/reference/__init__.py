@@ -12,7 +12,8 @@ import numpy as np
 
 from ..._common import Array
 from ..._parts import Parts, as_lines, axis_last
-from ..._parts.packing import pack, unpack
+from ..._parts.packing import pack
+from ..._parts.trellis import places_of
 from ..._scheme.noise import Noise, uniform
 from ..._scheme.rules import SPOILED, Rule
 from ..batches import each_matrix
@@ -29,7 +30,7 @@ from ..protocol import (
     Shuffled,
     Unshuffled,
 )
-from . import feedback, hadamard
+from . import feedback, hadamard, viterbi
 from .codec import (
     F32,
     ONE,
@@ -82,8 +83,7 @@ def _quantize(
 
 def _dequantize(parts: Parts, out: Array) -> None:
     with np.errstate(all="ignore"):
-        fields = unpack(parts.words, parts.element.bits, parts.shape[-1])
-        out[...] = decode(fields, parts.element, per_value(parts))
+        out[...] = decode(places_of(parts), parts.element, per_value(parts))
 
 
 def _dense(operand: Any) -> Array:
@@ -121,6 +121,7 @@ def _attention(
 
 class ReferenceBackend(HostArrays):
     round_with_feedback = staticmethod(feedback.round_with_feedback)
+    search_trellis = staticmethod(viterbi.search)
     hadamard = staticmethod(hadamard.hadamard)
 
     def plan_quantize(self, problem: QuantizeProblem) -> Quantize:

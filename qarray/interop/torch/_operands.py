@@ -46,9 +46,9 @@ def _code_type(element: Element) -> torch.dtype:
 
 
 def _check_symmetric(scheme: Scheme, instead: str) -> None:
-    if scheme.affine:
+    if extra := scheme.affine or (element_of(scheme).trellis and "header"):
         raise ValueError(
-            f"{short_name(scheme)} has {scheme.affine}s, for which data, scales and a global "
+            f"{short_name(scheme)} has {extra}s, for which data, scales and a global "
             f"scale have no place; use {instead}"
         )
 

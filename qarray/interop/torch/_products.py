@@ -80,8 +80,10 @@ class _Quantizer:
         self.layout = layout = Layout.in_rows(scheme, rows.shape, FLOAT32)
         size = math.prod(layout.block_shape)
         rule = make_rule(scheme, auto_method(scheme), FLOAT32, False, False, size)
-        self._fill = backend.plan_quantize(QuantizeProblem(rows, layout, rule, None, True))
-        self._pieces, self._few = layout.stored().items(), layout.size <= _MOST_REMEMBERED
+        self._pieces = layout.stored().items()
+        self._few = layout.size <= _MOST_REMEMBERED and not layout.element.trellis
+        if self._few:
+            self._fill = backend.plan_quantize(QuantizeProblem(rows, layout, rule, None, True))
         self._last: tuple[Any, Any] = None, None
 
     def __call__(self, rows: Array) -> Parts:

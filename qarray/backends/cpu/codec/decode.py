@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ...._scheme.trellises import BLOCK
 from ..jit.emitter import Emitter, PaddedSource
-from ..jit.vectors import F32, I8, I16, I32, Index, Pointer, Value, Variable, interleave
-from . import floats
+from ..jit.vectors import F32, I8, I16, I32, Index, Pointer, Value, Variable, interleave, join
+from . import floats, trellis
 from .formats import GRAINS, SEGMENT, STEP, VALUE_BYTES, VALUES, WIDEST_READ, Format
 from .quads import EACH_BYTE, plain_fields, quad_at
 from .stored import Stored
@@ -86,10 +87,12 @@ class Elements:
 
     def along(self, words: Pointer) -> list[Value]:
         """A step of consecutive values, as consecutive vectors."""
-        lanes, bits = self._g.lanes, self._format.bits
-        if bits == 8:
+        if self._format.bits == 8:
             return self._of_bytes(words.view(I8).load(STEP))
-        vectors = []
+        return list(map(self.of_fields, self.fields_along(words)))
+
+    def fields_along(self, words: Pointer) -> Iterator[Value]:
+        lanes, bits = self._g.lanes, self._format.bits
         for first in range(0, STEP, lanes):
             starts = [i * bits for i in range(first, first + lanes)]
             base, count = starts[0] // 32, (starts[-1] + bits - 1) // 32 - starts[0] // 32 + 1
@@ -100,13 +103,14 @@ class Elements:
             if 32 % bits:  # a field that does not straddle gets junk, but only above its own bits
                 ends = held.shuffle((at + bits - 1) // 32 - base for at in starts)
                 fields |= ends << [min(32 - at % 32, 31) for at in starts]
-            vectors.append(self.of_fields(fields))
-        return vectors
+            yield fields
 
     def down(self, word: Callable[[int], Value], count: int) -> Iterator[Value]:
         """The first `count` values of lines that each run down one lane of `word(0), word(1)`…"""
         bits = self._format.bits
-        if self._format.regrouped:
+        if self._format.kind == "trellis":
+            yield from trellis.Levels(self._g, bits).down(word, count)
+        elif self._format.regrouped:
             for index in range(count // 4):
                 quad = quad_at(word, bits, index) ^ self._format.flip * EACH_BYTE
                 yield from (self.of_fields(quad >> shift) for shift in range(0, 32, 8))
@@ -292,10 +296,19 @@ class Lines:
         g, format, bits = self._g, self._format, self._format.bits
         self._scales.load(row, start, count)
         words = self._words.row(row, I32) + start // STEP * bits
+        if format.kind == "trellis":
+            headers = self._stored.scales.row(row // self._stored.block_rows, I8) + start // BLOCK
         source = PaddedSource(g, words, (count * bits).ceil_div(32), bits)
         with g.loop(0, count.ceil_div(STEP)) as step:
             ((words + step * bits).view(I8) + ahead).prefetch()
-            vectors = self._elements.along(source.at(step * bits))
+            if format.kind == "trellis":
+                header = headers[step * STEP // BLOCK].to(I32)
+                before = words[(step * bits - 1).max(0)]
+                before = (step % 2 > 0).select(before, trellis.word_before(header, bits))
+                codes = join(list(self._elements.fields_along(source.at(step * bits)))).to(I8)
+                vectors = trellis.Levels(g, bits).along(codes, before)
+            else:
+                vectors = self._elements.along(source.at(step * bits))
             yield step * STEP, [
                 self._scales.at(step * STEP, i * g.lanes).apply(vector, format)
                 for i, vector in enumerate(vectors)

@@ -11,7 +11,8 @@ from llvmlite import ir
 
 from ...._common import Array
 from ...._scheme.elements import SMALL_FLOATS
-from ...._scheme.scale_types import SCALE_TYPES, ByteFloat, ScaleType
+from ...._scheme.scale_types import HEADER, SCALE_TYPES, ByteFloat, ScaleType
+from ...._scheme.trellises import START_BITS
 from ..jit.isa import Isa
 from ..jit.vectors import F32, I8, I16, I32, Type, Value, constant
 
@@ -114,7 +115,7 @@ def widen_stored(isa: Isa, bits: Value, stored: ScaleType) -> Value:
     """Float32 from the bit patterns of a scale type."""
     if isinstance(stored, ByteFloat):
         return _decode_byte_float(bits.to(I8).to(I32), stored)
-    return widen(isa, bits, stored.name)
+    return widen(isa, bits.to(I8) >> START_BITS if stored is HEADER else bits, stored.name)
 
 
 def narrow_scale(isa: Isa, magnitudes: Value, stored: ScaleType) -> Value:

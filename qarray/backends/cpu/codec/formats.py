@@ -11,7 +11,7 @@ from ...._common import Array
 from ...._parts import Layout
 from ...._scheme import Scheme, element_of
 from ...._scheme.elements import Element
-from ...._scheme.scale_types import SCALE_TYPES, ScaleType
+from ...._scheme.scale_types import HEADER, SCALE_TYPES, ScaleType
 from ..jit.vectors import I8, Type
 from .floats import STORAGE
 from .tight import tight_bits
@@ -44,7 +44,7 @@ class Outer(NamedTuple):
 class Format(NamedTuple):
     """A scheme and a line's block, reduced to what changes the code of a kernel."""
 
-    kind: str  # "int", "uint", "codebook" or a small float's name
+    kind: str  # "int", "uint", "codebook", "trellis" or a small float's name
     bits: int
     short: bool  # every value of a 4-bit table is exact in bfloat16
     ordered: bool  # a codebook's codes are its values' ranks
@@ -59,7 +59,7 @@ class Format(NamedTuple):
 
     @property
     def scale_type(self) -> ScaleType:
-        return SCALE_TYPES[self.scale]
+        return HEADER if self.kind == "trellis" else SCALE_TYPES[self.scale]
 
     @property
     def flip(self) -> int:
@@ -91,6 +91,7 @@ def panel_format_of(lines: Layout) -> Format:
     """Of preshuffled weights. Those that may have an integer form are regrouped for it."""
     element = lines.element
     regroups = element.bits < 4 or (element.is_integer and element.bits not in (4, 8))
+    regroups = regroups and not element.trellis
     return format_of(lines)._replace(regrouped=regroups, tight=tight_bits(lines))
 
 

@@ -14,6 +14,7 @@ from ..jit.isa import Isa
 from ..jit.vectors import I8, I32, Pointer, Value
 from .formats import Format
 from .quads import EACH_BYTE, Words, quad_at
+from .trellis import Levels, interleaving
 
 SHORTEST_RUN = 16
 
@@ -36,7 +37,8 @@ class Integers(NamedTuple):
 @lru_cache(maxsize=512)
 def integers_of(element: Element, format: Format, isa: Isa, run: int) -> Integers | None:
     """For sums over runs of up to `run` values. None if the words have no such form."""
-    if not (format.regrouped or element.bits == 4 or (element.bits == 8 and element.is_integer)):
+    in_bytes = element.trellis or (element.bits == 8 and element.is_integer)
+    if not (format.regrouped or element.bits == 4 or in_bytes):
         return None
     for unit in (-1.0,) if format.regrouped and format.flip % 2 else (1.0, 0.5):
         values = element.table.astype(np.float64) / unit
@@ -68,6 +70,11 @@ def is_biased(format: Format, isa: Isa) -> bool:
     )
 
 
+def quad_turns(format: Format) -> int:
+    """How many of `Planes.of_quad`'s quads share their values in turn."""
+    return interleaving(format.bits) if format.bits == 4 or format.kind == "trellis" else 1
+
+
 def _nibbles(words: Value) -> list[Value]:
     return [words & 15 * EACH_BYTE, (words >> 4) & 15 * EACH_BYTE]
 
@@ -79,11 +86,19 @@ class Planes:
         self._isa, self._format, self.count = g.isa, format, count
         self._flipped_nibbles = cache(self._flip)
         self.biased = is_biased(format, g.isa)
+        self._level_quads = None
+        if format.kind == "trellis":  # whose levels are ±127, and so take the bias that those need
+            self._level_quads = cache(
+                Levels(g, format.bits, 126 + count if self.biased else 0).quads
+            )
         self._tables = [(tables + 16 * plane).load(16) for plane in range(count)]
 
     def of_quad(self, words: Words, index: int) -> list[Value]:
-        """Plain 4-bit words give their even codes, then their odd ones. Others come in order."""
+        """The quads come in the order of `quad_turns`."""
         isa, kind, bits = self._isa, self._format.kind, self._format.bits
+        if self._level_quads:
+            levels = self._level_quads(words)(index)
+            return [levels] if self.count == 1 else _nibbles(levels)
         if bits == 8:
             codes = words(index) ^ 128 * EACH_BYTE if self.biased else words(index)
         elif bits != 4:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Callable
+from functools import reduce
 from typing import ClassVar
 
 from llvmlite import ir
 from numba import config
 
-from .vectors import F16, F32, I8, I16, I32, Pointer, Value, call, gather_lanes, shaped
+from .vectors import F16, F32, I8, I16, I32, Pointer, Value, call, constant, gather_lanes, shaped
 
 Lookup = Callable[[Value], Value]
 
@@ -26,6 +27,7 @@ class Portable:
     panel_vectors = 2  # vectors across a panel of preshuffled weights
     converts_half = False  # without this, LLVM's `half` calls a function that may be missing
     shuffles_bytes = False  # whether `lookup_bytes` is one instruction
+    permutes_bytes = False  # whether `lookup_64_bytes` is
     permute_size = 0  # the largest table for which `lookup` is one instruction
     masks_cheaply = False  # whether masked loads and stores are as fast as plain ones
     ternary_logic = False  # whether an AND and an XOR are one instruction
@@ -43,6 +45,10 @@ class Portable:
     def lookup_bytes(self, table: Value, indices: Value) -> Value:
         """Read a table of 16 bytes at each byte of `indices`, all from 0 to 15."""
         return gather_lanes([table.lane(indices.lane(i)) for i in range(indices.lanes)])
+
+    def lookup_64_bytes(self, table: list[int], indices: Value) -> Value:
+        """Read a table of 64 signed bytes at the low six bits of each byte of `indices`."""
+        return Portable.lookup_bytes(self, constant(indices.builder, I8, table), indices & 63)
 
     def dot(self, sums: Value, weights: Value, activations: Value) -> Value:
         """Add each 32-bit lane's four byte products to `sums`.
@@ -107,6 +113,15 @@ class Avx2(Portable):
     def lookup_bytes(self, table: Value, indices: Value) -> Value:
         repeated = table.shuffle(i % 16 for i in range(indices.lanes))
         return call(table.builder, self._shuffle_bytes, indices.ir.type, repeated, indices)
+
+    def lookup_64_bytes(self, table: list[int], indices: Value) -> Value:
+        # A negative index reads zero, so each sixteen holds what it differs by from the last.
+        changes = [*table[:16], *(a ^ b for a, b in zip(table, table[16:], strict=False))]
+        found = (
+            self.lookup_bytes(constant(indices.builder, I8, changes[at:][:16]), (indices & 63) - at)
+            for at in range(0, 64, 16)
+        )
+        return reduce(Value.__xor__, found)
 
     def dot(self, sums: Value, weights: Value, activations: Value) -> Value:
         halves, operands = sums.view(I16), (weights.view(I8), activations.view(I8))
@@ -177,6 +192,16 @@ class Avx512Vnni(_Vnni, Avx512):
     features = Avx512.features | {"avx512vnni"}
 
 
+class Avx512Vbmi(Avx512Vnni):
+    name = "avx512-vbmi"
+    features = Avx512Vnni.features | {"avx512vbmi"}
+    permutes_bytes = True
+
+    def lookup_64_bytes(self, table: list[int], indices: Value) -> Value:
+        builder, name = indices.builder, "llvm.x86.avx512.permvar.qi.512"
+        return call(builder, name, indices.ir.type, constant(builder, I8, table), indices)
+
+
 class Neon(Portable):
     name = "neon"
     features = frozenset({"neon"})
@@ -200,6 +225,11 @@ class Neon(Portable):
     def lookup_bytes(self, table: Value, indices: Value) -> Value:
         return call(table.builder, "llvm.aarch64.neon.tbl1.v16i8", indices.ir.type, table, indices)
 
+    def lookup_64_bytes(self, table: list[int], indices: Value) -> Value:
+        builder, name = indices.builder, "llvm.aarch64.neon.tbl4.v16i8"
+        parts = [constant(builder, I8, table[at:][:16]) for at in range(0, 64, 16)]
+        return call(builder, name, indices.ir.type, *parts, indices & 63)
+
     def pin(self, value: Value) -> Value:
         return _pinned(value, "w")
 
@@ -220,7 +250,8 @@ Isa = Portable
 
 # Best first.
 ISAS: dict[str, Isa] = {
-    isa.name: isa() for isa in (Avx512Vnni, Avx512, AvxVnni, Avx2, NeonDot, Neon, Portable)
+    isa.name: isa()
+    for isa in (Avx512Vbmi, Avx512Vnni, Avx512, AvxVnni, Avx2, NeonDot, Neon, Portable)
 }
 
 

@@ -8,7 +8,6 @@ BLAS it brings no second pool of threads.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 
 from ..codec.decode import Elements, Lines
 from ..codec.formats import STEP, Format
@@ -22,14 +21,6 @@ from .results import Output, clear
 
 FEW_ROWS = 4
 UNROLL = 4
-
-
-def _values(
-    g: Emitter, elements: Elements, panel: Panel, offset: Value, count: int, vector: int
-) -> Iterator[Value]:
-    """Table values for one vector of the panel's lines, from `offset` on."""
-    words = panel.words(offset) + vector * g.lanes
-    return elements.down(lambda i: (words + i * g.isa.panel_width).load(g.lanes), count)
 
 
 def _decode_chunk(
@@ -50,7 +41,7 @@ def _decode_chunk(
         }
         with g.loop(0, run, period) as inner:
             for vector in range(g.isa.panel_vectors):
-                values = _values(g, elements, panel, start + at + inner, period, vector)
+                values = elements.down(panel.lane_words(start + at + inner, vector), period)
                 for i, value in enumerate(values):
                     decoded = scalings[i - i % format.grain][vector].apply(value, format)
                     (out + (at + inner + i) * width + vector * g.lanes).store(decoded)
@@ -94,7 +85,7 @@ def _multiply_in_registers(
     with g.loop(0, panel.count, step) as at:
         panel.prefetch(at, step)
         x = float_address(packed, rows, 0, panel.start + at)
-        vectors = [_values(g, elements, panel, at, step, v) for v in range(g.isa.panel_vectors)]
+        vectors = [elements.down(panel.lane_words(at, v), step) for v in range(g.isa.panel_vectors)]
         for first in range(0, step, run):
             scalings = panel.scalings(at + first, padding=first > 0) if format.affine else []
             partial: dict[tuple[int, int, int], Value] = {}

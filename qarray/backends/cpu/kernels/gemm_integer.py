@@ -15,10 +15,11 @@ import itertools
 from functools import cache
 from typing import NamedTuple
 
+from ...._scheme.trellises import START_BITS
 from ..codec.decode import Scaling
 from ..codec.formats import Format
 from ..codec.integers import Planes
-from ..codec.quads import Words, period_of
+from ..codec.quads import period_of
 from ..codec.stored import Stored
 from ..jit.emitter import CACHE_LINE, Emitter
 from ..jit.vectors import F32, I32, Pointer, Value, Variable
@@ -47,11 +48,7 @@ class _InRegisters:
     ) -> None:
         self._g, self._format, self._method = g, format, method
         self._planes, self._panel = planes, panel
-        self._words = cache(self._words_of)
-
-    def _words_of(self, at: Value, vector: int) -> Words:
-        g, words = self._g, self._panel.words(at) + vector * self._g.lanes
-        return cache(lambda index: (words + index * g.isa.panel_width).load(g.lanes))
+        self._words = cache(panel.lane_words)
 
     def quad(self, at: Value, index: int, vector: int) -> list[Value]:
         return self._planes.of_quad(self._words(at, vector), index)
@@ -62,7 +59,8 @@ class _InRegisters:
         if not self._method.group:
             return scaling
         bits = self._panel.term_bits(at + first, vector, padding=first > 0)[0]
-        factors = self._g.isa.factors(bits.to(I32, signed=self._format.scale_type.signed))
+        scales = bits.to(I32, signed=self._format.scale_type.signed)
+        factors = self._g.isa.factors(scales >> START_BITS * (self._format.kind == "trellis"))
         return scaling._replace(scale=factors)
 
 

@@ -9,12 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Generic, NamedTuple
 
-from ..codec import floats, tight
+from ...._scheme.trellises import BLOCK
+from ..codec import floats, tight, trellis
 from ..codec.decode import Scaling, first_globals, widen_affine, widen_scale
 from ..codec.floats import STORAGE
 from ..codec.formats import SEGMENT, STEP, Format
+from ..codec.quads import Words
 from ..codec.stored import Stored
 from ..jit.emitter import CACHE_LINE, Emitter, Matrix
 from ..jit.vectors import F32, I8, I32, Index, Integer, Pointer, Type, Value, Variable, width_of
@@ -174,6 +177,20 @@ class Panel:
     def words(self, offset: Value) -> Pointer:
         """The words from `offset` on, which must start a word: `[word][line]`."""
         return self._words + offset * self._format.bits // 32 * self._g.isa.panel_width
+
+    def lane_words(self, offset: Value, vector: int) -> Words:
+        """The same for one vector of the lines. A trellis also has the word before."""
+        g, width = self._g, self._g.isa.panel_width
+        words = self.words(offset) + vector * g.lanes
+
+        def word(index: int) -> Value:
+            if index >= 0:
+                return (words + index * width).load(g.lanes)
+            inside, header = offset % BLOCK > 0, self.term_bits(offset, vector)[0].to(I32)
+            before = (words + -width).if_else(inside, words).load(g.lanes)
+            return inside.select(before, trellis.word_before(header, self._format.bits))
+
+        return cache(word)
 
     def prefetch(self, offset: Value, values: int) -> None:
         """Fetch what will be needed after these values."""

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...._common import ceil_div
 from ..codec.decode import LineScales
 from ..codec.formats import SEGMENT, STEP, Format
@@ -136,14 +138,14 @@ def pack_integers(
     *,
     format: Format,
     records: Records | LaneRecords,
-    weight_bits: int,
+    turns: int,
     units: tuple[float, float],
 ) -> None:
     """The table holds a 4-bit element's int8 values. `units` are those of both operands."""
     line_scales, bits = LineScales(g, format, stored), format.bits
     words = stored.words
-    # A word of 4-bit weights gives its even values, then its odd ones.
-    order = [at + i for at in range(0, STEP, 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
+    # As the weights come; see `quad_turns`.
+    order = np.arange(STEP).reshape(-1, 4, turns).mT.ravel().tolist()
     with g.units() as row, g.pieces(0, stored.length, SEGMENT) as (start, count):
         if isinstance(records, LaneRecords):
             records.clear_step(g, packed, row, start + count - 1)
@@ -154,7 +156,7 @@ def pack_integers(
         with g.pieces(0, count, STEP) as (at, present):
             values = _int8_step(g, source.at(at // STEP * bits), bits, stored.table)
             values = (values.like(range(STEP)) < present.to(I8)).select(values, 0)
-            if weight_bits == 4:
+            if turns > 1:
                 values = values.shuffle(order)
             for i, run in enumerate(values.split(records.run)):
                 record = records.at(packed, padded_rows, row, start + at + i * records.run)
