@@ -57,6 +57,7 @@ class GrowingArray:
         Where the array lives, and appended values must be.
     **options
         Keywords of `quantize`. Arrays among them are for one position, and serve every one.
+        `hessian` and stochastic rounding need the whole array, and so are refused.
 
     Examples
     --------

@@ -16,7 +16,8 @@ from .quantized import QuantizedArray
 class PreshuffledMatrix(Dispatching):
     """Quantized `[N, K]` weights in their back end's own layout, for use as ``x @ p.T``.
 
-    Make one with `preshuffle`. It takes part in `matmul` and nothing else.
+    Make one with `preshuffle`. It takes part in `matmul` and nothing else. ``x @ p`` without the
+    transpose works, but unshuffles at each call. The CPU pads N to 8, 16 or 32 and K to 32.
     """
 
     __slots__ = ("_swapped",)
@@ -38,7 +39,7 @@ class PreshuffledMatrix(Dispatching):
 
     @property
     def nbytes(self) -> int:
-        """The original's bytes, plus padding to whole tiles."""
+        """The bytes that it holds, with padding to whole tiles."""
         return self._operand.weights.nbytes
 
     @property

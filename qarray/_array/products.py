@@ -26,6 +26,10 @@ def matmul(
     vectors, batches and broadcasting. Sums are float32 or exact, or float64 if an operand or the
     result is. No operand is quantized unasked, or decoded whole.
 
+    Each output is within ``(K + 8) * 2**-24 * Σ|a||b|`` of the exact product before its last
+    rounding, underflow and overflow aside. An affine operand's two terms count separately there.
+    Ctrl-C stops a CPU kernel within about 0.2 s.
+
     Parameters
     ----------
     a, b
@@ -38,7 +42,8 @@ def matmul(
         An array of the result's shape to write into and return.
     indices
         Integers that choose among a stack of matrices: the result is ``a @ b[indices]``, but no
-        matrix is copied, and one that is not chosen is not read.
+        matrix is copied, and one that is not chosen is not read. Negatives count from the end. One
+        out of range is an IndexError, unless it is on a GPU: then its product is NaN.
 
     Examples
     --------

@@ -48,7 +48,25 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
     """An immutable array of packed codes, inner (block) scales and optional global scales.
 
     Each value is ``(T[code] - zero_point) * (scale * global_scale) + offset``, rounded to float32
-    at each step. Make one with `quantize`, `from_codes` or `from_words`.
+    at each step, with subnormals kept. Under integer scales, ``offset`` is a block's integer times
+    a `global_offset`. Make one with `quantize`, `from_codes` or `from_words`. It never shares
+    memory that you passed in.
+
+    Notes
+    -----
+    Structure stays quantized, products use the packed words, and all other NumPy functions decode.
+
+    - Structure decodes only for a dense ``out=`` or a ``dtype=``. An index that removes the packed
+      axis repacks along the last one. Cut blocks shrink to the largest that still fit.
+    - `einsum` decodes only what is no product: an axis that one operand sums alone, an
+      elementwise product, or a call with a complex operand or ``order=``.
+    - Sums, means, variances, extremes and norms decode 2^18 values at a time. They decode the
+      whole array for ``where=``, ``weights=``, ``mean=``, a norm of singular values, or a ``nan``
+      form that meets a NaN, and so do xarray's unless ``skipna=False``.
+    - ``==`` compares values, so an array is not hashable.
+    - A new dense result lies in memory along the packed axis.
+    - On a GPU, an index array is copied to the host, and a join reads global scales to compare
+      them. A pickle restores to the device that it came from.
     """
 
     __slots__ = ()
@@ -111,7 +129,11 @@ class QuantizedArray(Dispatching, NDArrayOperatorsMixin):
 
     @property
     def words(self) -> NDArray[np.uint32]:
-        """The packed uint32 words: `shape`, with the packed axis counted in words."""
+        """The packed uint32 words: `shape`, with the packed axis counted in words.
+
+        The first field is lowest, in two's complement. Fields may straddle words, and each line is
+        padded with zeros to a whole one.
+        """
         return self._backend.protect(self._operand.words)
 
     @property

@@ -82,6 +82,27 @@ def quantize(
         For NaN or infinity, a scale above its type's range, or negative input to an unsigned
         element that is not affine.
 
+    Notes
+    -----
+    `x` counts as its float32 copy. A code is chosen by a true float32 division by the stored scale,
+    and a scale steps down until its block decodes finite in the array's dtype.
+
+    - Under ``"peak"``, a lopsided table with a signed scale type takes the signed peak on its
+      longer end, as Q4_0 does, and the negative peak wins a tie. An affine block spreads its range
+      over the table's. That range includes 0 under zero points, and starts at or below 0 under
+      integer offsets, which are chosen only for a table that starts at 0.
+    - A global scale is its global block's scale over the top of the scale type, which counts as 1
+      for float32, bfloat16 and e8m0. It is 1 for zeros, and a float16 one is rounded up.
+    - The search never makes a block worse than ``"peak"`` does. Under integer scales with blocks
+      of 16, 32 or 64 in global blocks of 128, 256 or 512, it moves the global terms too, and then
+      that holds for global blocks. For ``ternary`` it tries the mean magnitude, as BitNet does.
+    - Blocks of zeros decode to zeros, unless neither the scale type nor the table has a zero.
+    - Integer scales have no NaN, so with ``check_finite=False`` a whole global block takes it.
+    - With `hessian`, the diagonal gains a tenth of its median, and blocks go by decreasing
+      diagonal. Blocks of up to 256 values in one row try other scales, unless `method` or `scales`
+      fixes them. It cannot be combined with `importance` or another `rounding`.
+    - Stochastic noise is a 22-bit hash that repeats after 2^32 values.
+
     Examples
     --------
     >>> q = quantize([[0.5, -1.0, 0.26, 0.0]], "q4_0")

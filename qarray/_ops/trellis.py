@@ -122,6 +122,7 @@ def fill(backend: Backend, limit: float, x: Array, out: Parts, importance: Any) 
             peaks = np.maximum(peaks, np.abs(rounded).max(1))
         scales[rows] = finite_scales(scale, peaks, limit)
     with backend.active():
-        for target, array in zip(out.arrays().values(), (words, headers, scales), strict=True):
+        arrays: list[Array] = [words, headers, scales]
+        for target, array in zip(out.arrays().values(), arrays, strict=True):
             target[...] = backend.from_host(array.reshape(target.shape))
     return rules.NON_FINITE if np.isnan(scales).any() else rules.HELD

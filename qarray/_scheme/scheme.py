@@ -40,7 +40,9 @@ class Scheme:
         ``int2`` to ``int8`` (full range), ``int2s`` to ``int8s`` (symmetric), ``uint2`` to
         ``uint8``, a float ``eXmY`` of up to 8 bits, such as ``e2m1`` or ``e4m3``, ``e4m3fnuz``,
         ``e5m2fnuz``, a named codebook (``binary``, ``ternary``, ``nf4``, ``iq4_nl``, ``cb4``) or
-        a sequence of 2^bits floats. ``tq2``, ``tq3`` and ``tq4`` serve only their presets.
+        a sequence of 2^bits floats. ``tq2``, ``tq3`` and ``tq4`` serve only their presets. A float
+        that ml_dtypes lacks has subnormals, a bias of 2^(X-1) - 1, and no infinity or NaN. Those
+        outside the presets are looked up as codebooks are, and never round to -0.
     block
         The values that share a scale. ``None`` is the whole tensor, an integer is that many
         along the packed axis, and a tuple is a right-aligned rectangle. ``-1`` is a whole axis.

@@ -35,7 +35,8 @@ def quantize(
 
     The chunks' edges move to block edges, or to global block edges if there are any. A scale that
     spans the whole tensor needs the tensor's range, so `x` is read once at this call to find it;
-    giving `global_scale` avoids that pass for a two-level scheme.
+    giving `global_scale` avoids that pass for a two-level scheme. A search for such a scale needs
+    `x` in one chunk. Dask's `nbytes` counts dense values, but its scheduler sees true sizes.
     The parameters are those of `qarray.quantize`.
     """
     arrays = optional_module("dask.array", "dask", "qarray.interop.dask")

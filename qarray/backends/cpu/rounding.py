@@ -42,7 +42,7 @@ def search_trellis(
 ) -> tuple[Array, Array]:
     values, roots, shares = wanted
     fed, states = shares is not None, trellis.states
-    kernel = compiled(viterbi.search, isa, bits=trellis.bits, states=states, fed=fed)
+    kernel = compiled(viterbi.search, isa, trellis=trellis, fed=fed)
     path, costs = np.empty(values.shape, np.uint16), np.empty(len(scales), FLOAT32)
     work = values.size * (states << trellis.bits) * (4 if fed else 1)
     launch = Launch(kernel, ceil_div(len(scales), isa.lanes), work)

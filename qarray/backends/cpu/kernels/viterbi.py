@@ -7,7 +7,7 @@ columns ahead, with vectors along those columns.
 
 from __future__ import annotations
 
-from ...._scheme.trellises import BLOCK, START_BITS
+from ...._scheme.trellises import BLOCK, START_BITS, Trellis
 from ..jit.emitter import Emitter, Matrix
 from ..jit.vectors import F32, I8, I16, I32, I64, Pointer, Value, Variable
 
@@ -69,10 +69,10 @@ def search(
     costs: Pointer,
     levels: Pointer,
     *,
-    bits: int,
-    states: int,
+    trellis: Trellis,
     fed: bool,
 ) -> None:
+    bits, states = trellis.bits, trellis.states
     lanes, levels, choices = g.lanes, levels.view(F32), 2**bits
     totals, back = g.buffer(F32, 2 * states * lanes), g.buffer(I8, BLOCK * states * lanes)
     parents, errors = g.buffer(I32, states * lanes), g.buffer(F32, states * lanes)
