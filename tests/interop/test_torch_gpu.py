@@ -1,6 +1,7 @@
 """The torch bridge on a GPU, beside the same calls on the CPU."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -9,7 +10,13 @@ pytest.importorskip("torch")
 import torch
 
 import qarray as qa
-from qarray.interop.torch import fake_quantize, from_torch, quantize_model, to_torch
+from qarray.interop.torch import (
+    QuantizedLinear,
+    fake_quantize,
+    from_torch,
+    quantize_model,
+    to_torch,
+)
 from qarray.testing import diff
 
 from ..support.language_models import random_tokens, tiny_llama, tiny_model
@@ -62,3 +69,23 @@ def test_operands_and_fake_values_stay_on_the_gpu(scheme):
     back = from_torch(data, scales, scheme, global_scale=outer, swizzle=True)
     assert data.is_cuda and scales.is_cuda and back.device == "cuda:0"
     assert diff(back, qa.quantize(x, scheme)).equal
+
+
+@pytest.mark.parametrize("preset", ["int4_g128", "nf4"])
+def test_a_layer_runs_in_the_graphs_of_torch_compile(preset):
+    layer = QuantizedLinear(qa.quantize(tensor(256, 2048), preset)).cuda()
+    compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
+    with torch.no_grad():
+        for factor in 1, 2, 3, 4:  # a warm-up, a capture and replays
+            x = factor * tensor(1, 2048).half().cuda()
+            assert torch.equal(compiled(x), layer(x))
+
+
+def test_torch_can_release_a_deleted_layers_memory():
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    layer = QuantizedLinear(qa.quantize(tensor(256, 2048), "int4_g128")).cuda()
+    assert torch.cuda.memory_allocated() - before >= layer.weight.nbytes
+    del layer
+    gc.collect()
+    assert torch.cuda.memory_allocated() == before

@@ -39,6 +39,7 @@ DENSE_TYPES: dict[DType, int] = {
 }
 MAX_AXES, MAX_CANDIDATES = 16, MOST_CANDIDATES
 FLAG_WORDS = 64 * 8
+PAYLOAD_BYTES = 4064  # with the rest of `WriteBytes`, within the 4 KiB of any kernel's arguments
 
 
 def type_of(scale: ScaleType) -> int:
@@ -215,6 +216,10 @@ class Matrix(Structure):
 
 class Convert(Structure):
     _fields_ = fields((Matrix, "source target"), (Divisor, "columns"))
+
+
+class WriteBytes(Structure):
+    _fields_ = fields((c_void_p, "target"), (c_int64, "count"), (c_int8 * PAYLOAD_BYTES, "payload"))
 
 
 class Matvec(Structure):

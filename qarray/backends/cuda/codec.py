@@ -185,7 +185,7 @@ def _reading(
     job.line_runs = divisor(line_runs)
     size = dtype.itemsize
     shared_bytes = geometry.staging_bytes(threads, size)
-    fits = size <= 4 and shared_bytes + STATIC_SHARED_BYTES <= gpu.shared_bytes
+    fits = size <= 4 and shared_bytes + STATIC_SHARED_BYTES <= gpu.architecture.block_shared_bytes
     vector = fits and job.x % VECTOR_BYTES == 0 and where.rows_align(VECTOR_BYTES // size)
     return vector, vector * shared_bytes, where.lines * line_runs
 

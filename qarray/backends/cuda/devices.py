@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from .backend import CudaBackend
@@ -11,6 +12,10 @@ INSTALL = (
     'in a checkout of qarray, run pip install ".[cuda13]", '
     'or ".[cuda12]" if nvidia-smi shows CUDA 12'
 )
+NO_ROCM = (
+    "device 'cuda' needs an NVIDIA GPU, but this {} is built for AMD's ROCm, for which qarray "
+    "has no kernels; keep the arrays on device 'cpu'"
+)
 
 _backends: dict[int, CudaBackend] = {}
 
@@ -19,6 +24,8 @@ def import_cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
+        if getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
+            raise ImportError(NO_ROCM.format("torch")) from error
         raise ImportError(f"device 'cuda' needs CuPy: {INSTALL}") from error
     return cupy
 
@@ -26,6 +33,8 @@ def import_cupy() -> Any:
 def count() -> int:
     """How many GPUs there are. Raises ImportError or RuntimeError if none can be used."""
     runtime = import_cupy().cuda.runtime
+    if runtime.is_hip:
+        raise RuntimeError(NO_ROCM.format("CuPy"))
     try:
         return runtime.getDeviceCount()
     except runtime.CUDARuntimeError as error:

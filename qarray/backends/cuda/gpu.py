@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from ..._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, Shape
+from ..._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, Shape, ceil_div
 from ..._parts import Parts
 from ..._scheme.elements import Element
 from . import graphs
+from .architectures import OLDEST, architecture_of
+from .arguments import PAYLOAD_BYTES, WriteBytes
 from .compiler import Kernel, machine_code
+from .memory import Workspace, Workspaces, lasting
 
-OLDEST_ARCH, AMPERE, BLACKWELL = 75, 80, 100
-COUNTER_BYTES = 16 << 10
-PER_THREAD_STREAM = 2  # one handle, for a stream of each thread
+WRITE_BYTES, WRITE_THREADS = Kernel("write_bytes"), 256
 MAX_GRID = (2**31 - 1, 65535)
 DEFAULT_SHARED_BYTES = 32 << 10  # of 48 KiB, to leave room for a kernel's static arrays
 
@@ -65,20 +65,19 @@ class Gpu:
         self.model: str = properties["name"].decode()
         self.arch: int = 10 * properties["major"] + properties["minor"]
         self.processors: int = properties["multiProcessorCount"]
-        if self.arch < OLDEST_ARCH:
+        if self.arch < OLDEST:
             raise RuntimeError(
-                f"{self.name} is sm_{self.arch}, but the kernels need sm_{OLDEST_ARCH} (Turing) "
+                f"{self.name} is sm_{self.arch}, but the kernels need sm_{OLDEST} (Turing) "
                 "or later; keep the arrays on the CPU"
             )
-        # The least that a thread block can have, on Turing and on any GPU after it.
-        self.shared_bytes = (64 if self.arch < AMPERE else 99) << 10
+        self.architecture = architecture_of(self.arch)
         self.pinned = os.environ.get("QARRAY_CUDA_MATMUL") or "measure"  # see `choosing`
         self.choices: dict[Any, str] = {}
         self.verdicts: dict[Kernel, bool] = {}  # of the tensor-core kernels' self-checks
         self._functions: dict[Kernel, Any] = {}
         self._shared_limits: dict[Kernel, int] = {}
         self._codebooks: dict[bytes, Array] = {}  # never dropped, since a graph may read one
-        self._workspaces: dict[Any, Array] = {}
+        self.workspaces = Workspaces(cupy)
         self._current_device, self._is_capturing = runtime.getDevice, runtime.streamIsCapturing
         self.stream: Callable[[], Any] = partial(cupy.cuda.get_current_stream, index)
 
@@ -119,30 +118,25 @@ class Gpu:
     def zeros(self, shape: Shape, dtype: DType) -> Array:
         return self.xp.zeros(shape, dtype)
 
-    def workspace(self, size: int) -> Array:
-        """At least `size` bytes, for one launch at a time. They start with `COUNTER_BYTES` of
-        zeros, which each launch leaves zero.
-
-        Each stream has its own, and so has each graph, which may run beside its stream's work.
-        """
-        stream, owners = self.stream(), self._workspaces
-        key: Any = stream.ptr
-        if key and self._is_capturing(key):
-            owners = graphs.notes(stream)
-        elif key == PER_THREAD_STREAM:
-            key = key, threading.get_ident()
-        found = owners.get(key)
-        if found is None or found.size < size:
-            found = self.xp.empty(size, np.uint8)
-            found.data.memset_async(0, COUNTER_BYTES)
-            owners[key] = found
-        return found
+    def workspace(self, counter_bytes: int, size: int) -> Workspace:
+        """For the launches of one call, which take turns on the current stream."""
+        if self.is_capturing():
+            return self.workspaces.of_capture(self.stream(), counter_bytes, size)
+        return self.workspaces.of_stream(self.stream().ptr, size)
 
     def upload(self, array: Array) -> Array:
-        if self.is_capturing():
-            return graphs.upload(self.xp, self.stream(), array)
-        # CuPy stages it in pinned memory, so `array` may change as soon as this returns.
-        return self.xp.asarray(array, order="C")
+        """`array` may change as soon as this returns."""
+        self.function(WRITE_BYTES)  # so that a warm-up leaves a capture nothing to load
+        if not self.is_capturing():
+            return self.xp.asarray(array, order="C")
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        there, content = self.xp.empty(array.shape, array.dtype), array.tobytes()
+        for start in range(0, len(content), PAYLOAD_BYTES):
+            piece = content[start : start + PAYLOAD_BYTES]
+            job = WriteBytes(self.address(there) + start, len(piece))
+            ctypes.memmove(job.payload, piece, len(piece))
+            self.launch(WRITE_BYTES, job, ceil_div(len(piece), WRITE_THREADS), WRITE_THREADS)
+        return there
 
     def download(self, array: Array) -> Array:
         """Waits for the current stream."""
@@ -169,7 +163,9 @@ class Gpu:
             floats, codes = np.full((2, 256), np.inf, np.float32), np.zeros(256, np.uint8)
             for row, values in zip((*floats, codes), (element.table, *element.ladder), strict=True):
                 row[: len(values)] = values
-            table = self.upload(np.concatenate([floats.view(np.uint8).ravel(), codes]))
+            content = np.concatenate([floats.view(np.uint8).ravel(), codes])
+            table = self.xp.ndarray(content.shape, np.uint8, lasting(self.xp, content.size))
+            table.set(content)
             self.stream().synchronize()
             self._codebooks.setdefault(key, table)
         return self._codebooks[key]
@@ -199,9 +195,7 @@ class Gpu:
                 f"{kernel.name} would need a grid of {blocks} by {layers} thread blocks, "
                 f"but the limits are {MAX_GRID}; work on the array in pieces"
             )
-        function = self._functions.get(kernel)
-        if function is None:
-            function = self._functions.setdefault(kernel, self._load(kernel))
+        function = self.function(kernel)
         if shared_bytes > self._shared_limits.get(kernel, DEFAULT_SHARED_BYTES):
             driver = self.xp.cuda.driver
             attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -210,10 +204,12 @@ class Gpu:
         by_value = self.xp.cuda.function.CPointer(ctypes.addressof(job))
         return partial(function, (blocks, layers, 1), (threads, 1, 1), (by_value,), shared_bytes)
 
-    def _load(self, kernel: Kernel) -> Any:
-        module = self.xp.cuda.Module()
-        module.load(machine_code(kernel, self.arch))
-        return module.get_function(kernel.name)
+    def function(self, kernel: Kernel) -> Any:
+        if kernel not in self._functions:
+            module = self.xp.cuda.Module()
+            module.load(machine_code(kernel, self.arch))
+            self._functions.setdefault(kernel, module.get_function(kernel.name))
+        return self._functions[kernel]
 
     def gemm(self, a: Array, b: Array, out: Array, accumulate: bool) -> None:
         """`out = a @ b.T`, or `+=`, summed in float32 or float64. Each matrix has a `blas_layout`.

@@ -9,10 +9,6 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
-
-from ..._common import Array
-
 _kept_for_good: list[Any] = []
 
 
@@ -55,15 +51,3 @@ def keeping_allocations(cupy: Any, stream: Any) -> AbstractContextManager[Any]:
     if getattr(allocate, "outlasts_graphs", False):
         return nullcontext()
     return cupy.cuda.using_allocator(_Keeping(allocate, stream))
-
-
-def upload(cupy: Any, stream: Any, array: Array) -> Array:
-    """A copy that each replay repeats, from pinned memory that the graph keeps."""
-    there = cupy.empty(array.shape, array.dtype)
-    if array.size:
-        _keep(stream, pinned := cupy.cuda.alloc_pinned_memory(array.nbytes))
-        np.frombuffer(pinned, array.dtype, array.size)[:] = array.ravel()
-        runtime = cupy.cuda.runtime  # CuPy's own copy refuses, as it would not keep its source
-        addresses = there.data.ptr, pinned.ptr
-        runtime.memcpyAsync(*addresses, array.nbytes, runtime.memcpyHostToDevice, stream.ptr)
-    return there

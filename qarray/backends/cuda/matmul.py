@@ -13,7 +13,7 @@ from ..protocol import length_class
 from . import choosing, codec, geometry, matvec, self_check, stacks, tensor_cores
 from .arguments import traits_for
 from .geometry import TILE_N
-from .gpu import AMPERE, Gpu, blas_layout
+from .gpu import Gpu, blas_layout
 from .programs import Program, locate, record
 from .shuffled import Tiled, can_tile
 from .tensor_cores import Form
@@ -133,8 +133,8 @@ def _for_cublas(gpu: Gpu, a: Array | Parts, wide: bool) -> Array:
     x = codec.dense(gpu, a, FLOAT64 if wide else FLOAT32)
     if x.dtype == FLOAT64:
         return x if blas_layout(x) else codec.copied(gpu, x, FLOAT64)
-    # On Turing, cuBLAS may not have bfloat16.
-    dtype = FLOAT64 if wide else FLOAT32 if x.dtype == BFLOAT16 and gpu.arch < AMPERE else x.dtype
+    lacking = x.dtype == BFLOAT16 and not gpu.architecture.tensor_cores  # as cuBLAS may be too
+    dtype = FLOAT64 if wide else FLOAT32 if lacking else x.dtype
     fits = dtype == x.dtype and blas_layout(x)
     return x if fits else codec.convert(gpu, x, gpu.empty(x.shape, dtype))
 
@@ -143,7 +143,8 @@ def _by_cublas(
     gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array, wide: bool = False
 ) -> None:
     lines, step = w.shape[0], _slab_lines(w)
-    for rows, chunk in _row_chunks(a, _is_plain_floats(a) and gpu.arch >= AMPERE and not wide):
+    in_place = _is_plain_floats(a) and gpu.architecture.tensor_cores and not wide
+    for rows, chunk in _row_chunks(a, in_place):
         x = _for_cublas(gpu, chunk, wide)
         if isinstance(w, Parts):
             for start, stop in spans(w, 0, step):

@@ -15,18 +15,17 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..._common import Array, DType, Shape, round_up
 from ..._parts import Parts
 from .compiler import Kernel
 from .geometry import VECTOR_BYTES
 from .gpu import Gpu
+from .memory import Workspace
 from .shuffled import Tiled
 
 # A made-up address is MADE_UP | slot << SLOT_SHIFT | ORIGIN + offset, far above any real one.
 MADE_UP, SLOT_SHIFT, ORIGIN = 1 << 62, 52, 1 << 51
-SCRATCH, WORKSPACE, FIRST_OPERAND = range(3)  # slots
+SCRATCH, COUNTERS, PARTIALS, FIRST_OPERAND = range(4)  # slots
 SCRATCH_ALIGNMENT = 256
 MOST_PROGRAMS = 64  # for each plan
 
@@ -53,6 +52,10 @@ class _Kind(NamedTuple):
         return cls(array.shape, array.dtype, array.strides)
 
 
+def _start_of(slot: int) -> int:
+    return MADE_UP | slot << SLOT_SHIFT | ORIGIN
+
+
 def _array_at(gpu: Gpu, address: int, kind: _Kind, owner: Any = None) -> Array:
     cuda = gpu.xp.cuda
     pointer = cuda.MemoryPointer(cuda.UnownedMemory(address, ORIGIN, owner, gpu.index), 0)
@@ -60,10 +63,11 @@ def _array_at(gpu: Gpu, address: int, kind: _Kind, owner: Any = None) -> Array:
 
 
 class Program:
-    """Call it with the address of each array of the operands, after two for its own use."""
+    """Call it with the address of each array of the operands, after three for its own use."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.scratch_bytes, self.workspace_bytes = gpu, 0, 0
+        self.gpu = gpu
+        self.scratch_bytes = self.counter_bytes = self.partial_bytes = 0
         self.steps: list[Callable[[], None]] = []
         self.patches: list[tuple[Any, int, int, int]] = []  # words, which, slot, offset
         self.jobs: list[Any] = []  # which the steps know only by their addresses
@@ -74,9 +78,9 @@ class Program:
         if self.scratch_bytes:
             scratch = self._allocate(self.scratch_bytes)
             addresses[SCRATCH] = scratch.ptr
-        if self.workspace_bytes:
-            workspace = self.gpu.workspace(self.workspace_bytes)
-            addresses[WORKSPACE] = workspace.data.ptr
+        if self.partial_bytes:
+            workspace = self.gpu.workspace(self.counter_bytes, self.partial_bytes)
+            addresses[COUNTERS], addresses[PARTIALS] = workspace[:2]
         with self._one_caller:
             for words, which, slot, offset in self.patches:
                 words[which] = addresses[slot] + offset
@@ -99,7 +103,7 @@ class Recorder(Gpu):
         self.program, self._leases = Program(gpu), weakref.WeakSet[_Lease]()
 
     def made_up(self, slot: int, offset: int, kind: _Kind, owner: Any = None) -> Array:
-        return _array_at(self, (MADE_UP | slot << SLOT_SHIFT | ORIGIN) + offset, kind, owner)
+        return _array_at(self, _start_of(slot) + offset, kind, owner)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         size, start = round_up(math.prod(shape) * dtype.itemsize, SCRATCH_ALIGNMENT), 0
@@ -118,9 +122,11 @@ class Recorder(Gpu):
         self.program.steps.append(lambda: fill(words[0], 0, size, stream().ptr))
         return array
 
-    def workspace(self, size: int) -> Array:
-        self.program.workspace_bytes = max(self.program.workspace_bytes, size)
-        return self.made_up(WORKSPACE, 0, _Kind((size,), np.dtype(np.uint8)))
+    def workspace(self, counter_bytes: int, size: int) -> Workspace:
+        program = self.program
+        program.counter_bytes = max(program.counter_bytes, counter_bytes)
+        program.partial_bytes = max(program.partial_bytes, size)
+        return Workspace(_start_of(COUNTERS), _start_of(PARTIALS), size, ())
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
         gpu = self.program.gpu
@@ -189,7 +195,7 @@ def locate(operands: Sequence[Any]) -> tuple[list[Any], list[int]]:
     Grids are read an item at a time, so their alignment does not matter.
     """
     key: list[Any] = []
-    addresses = [0, 0]
+    addresses = [0, 0, 0]
     for operand in operands:
         kind = type(operand)
         if kind is Tiled:

@@ -14,7 +14,7 @@ from . import codec
 from .arguments import UNIT, Divisor, Offsets, Stored, divisor, fields, traits_for
 from .compiler import Kernel, Traits
 from .geometry import TILE_K, TILE_N, WHOLE
-from .gpu import AMPERE, Gpu, item_strides
+from .gpu import Gpu, item_strides
 
 THREADS = 256
 
@@ -58,7 +58,7 @@ def group_of(layout: Layout) -> int:
 
 
 def can_tile(gpu: Gpu, layout: Layout) -> bool:
-    if gpu.arch < AMPERE or layout.ndim != 2 or layout.axis != 1 or not layout.size:
+    if not gpu.architecture.tensor_cores or layout.ndim != 2 or layout.axis != 1 or not layout.size:
         return False
     return group_of(layout) >= 16 and _edge(layout, layout.global_shape) % TILE_K == 0
 

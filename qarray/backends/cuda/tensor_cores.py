@@ -15,7 +15,8 @@ from . import codec, geometry
 from .arguments import TYPES, UNIT, Divisor, Matrix, divisor, fields, grid_of, type_of
 from .compiler import Kernel
 from .geometry import TILE_K, TILE_N, VECTOR_BYTES
-from .gpu import BLACKWELL, COUNTER_BYTES, Gpu, item_strides
+from .gpu import Gpu, item_strides
+from .memory import COUNTER_BYTES
 from .shuffled import Tiled, Tiles, group_of, tile_bytes, tile_traits
 
 THREADS, SPLIT_THREADS = 128, 256
@@ -87,7 +88,7 @@ def _suits_integers(a: Parts, w: Layout) -> bool:
 def tile_height(rows: int, w: Layout, arch: int) -> int:
     # The tallest would spill registers for affine terms under a grid, and for short groups on the
     # architectures from Blackwell on.
-    heavy = (w.scheme.affine and grid_of(w)) or (arch >= BLACKWELL and group_of(w) < TILE_K)
+    heavy = (w.scheme.affine and grid_of(w)) or (arch >= 100 and group_of(w) < TILE_K)
     return 16 if rows <= 16 else 32 if rows <= 32 or heavy else 64
 
 
@@ -182,7 +183,7 @@ def multiply(
         job.row_pairs = ceil_div(min(len(x), form.height), 2)
         assert 4 * tiles.blocks <= COUNTER_BYTES
         sums = tiles.blocks * tiles.splits * job.row_pairs * 2 * TILE_N
-        workspace = gpu.workspace(COUNTER_BYTES + 4 * sums)
-        job.arrivals, job.partials = gpu.address(workspace), gpu.address(workspace) + COUNTER_BYTES
+        workspace = gpu.workspace(4 * tiles.blocks, 4 * sums)
+        job.arrivals, job.partials = workspace.counters, workspace.partials
     shared_bytes = geometry.ring_bytes(form.height, x.itemsize, tile_bytes(w.layout))
     gpu.launch(kernel_of(w.layout, form), job, tiles.blocks, THREADS, shared_bytes, tiles.splits)

@@ -12,13 +12,14 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ..._common import Array
 from . import devices, graphs
 from .gpu import Gpu
+from .memory import lasting
 
 LEGACY_STREAM = 1  # the default one, under a name that never means a stream for each thread
 
@@ -130,3 +131,9 @@ def on_stream_of(tensor: Any, hands_back: bool) -> Iterator[None]:
             yield
     if hands_back:
         _order(gpu, theirs, ours)
+
+
+def outside_pools() -> AbstractContextManager[Any]:
+    """Allocate what must outlive a call of torch's. `memory` says why."""
+    cupy = devices.import_cupy()
+    return cupy.cuda.using_allocator(partial(lasting, cupy))

@@ -121,8 +121,8 @@ def _load(weight: QuantizedTensor, tensors: dict[str, Any]) -> None:
     array, packed = _state.from_tensors(tensors), weight.packed
     if array.shape != packed.shape:
         raise ValueError(f"its shape is {array.shape}, not {packed.shape}")
-    array = array.to_device(packed.device)
-    weight.become(as_parameter(array, weight.dtype, packed.looked_up, weight.transposed))
+    options = weight.dtype, packed.looked_up, weight.transposed, packed.device
+    weight.become(as_parameter(array, *options))
 
 
 def held_weights(model: torch.nn.Module) -> dict[str, tuple[QuantizedTensor, Scheme | None]]:

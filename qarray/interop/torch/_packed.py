@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -29,7 +30,18 @@ class Packed:
     arrays on their own memory, and `format`, which describes them. `find` is the way back.
     """
 
-    def __init__(self, array: QuantizedArray, looked_up: bool) -> None:
+    def __init__(self, array: QuantizedArray, looked_up: bool, device: str | None = None) -> None:
+        """On a GPU the weights are in torch's memory, so that torch can use it again after them."""
+        device = device or array.device
+        if device == "cpu":
+            self._arrange(array.to_device(device), looked_up)
+            return
+        like = torch.empty(0, device=device)
+        with torch.inference_mode(False), backends.torch_bridge().on_stream_of(like, True):
+            parts = array.to_device(str(like.device))._operand.converted(_in_torchs_memory)
+            self._arrange(QuantizedArray(parts), looked_up)
+
+    def _arrange(self, array: QuantizedArray, looked_up: bool) -> None:
         self.shape, self.device, self.on_host = array.shape, array.device, array.device == "cpu"
         self.looked_up = looked_up  # whether an embedding reads its rows
         self.transposed: PreshuffledMatrix | QuantizedArray
@@ -78,10 +90,13 @@ def _rebuild(stored: Sequence[torch.Tensor], format: str) -> Packed:
     """Have the back end arrange zeros, and then fill its arrays."""
     layout, record = layout_of(format), json.loads(format)
     backend = backends.for_device(str(stored[0].device))
-    with backend.active():
+    # This runs inside an operator, where torch may be lending from a graph's pool.
+    on_host = backend.device == "cpu"
+    with backend.active(), nullcontext() if on_host else backends.torch_bridge().outside_pools():
         zeros = Parts.allocated(layout.lines(), backend.xp.zeros)
         blank = QuantizedArray(zeros.from_lines(layout.ndim, layout.axis))
-        packed = Packed(blank, record["looked_up"])
+        packed = Packed.__new__(Packed)
+        packed._arrange(blank, record["looked_up"])
         if packed.arrangement != record["arrangement"]:
             raise ValueError(
                 f"the graph's weights are arranged as {record['arrangement']}, but here they must "
@@ -90,6 +105,10 @@ def _rebuild(stored: Sequence[torch.Tensor], format: str) -> Packed:
         for array, tensor in zip(packed.shuffled.buffers(), stored, strict=True):
             array[...] = real_array(tensor, "stored").view(array.dtype).reshape(array.shape)
     return packed
+
+
+def _in_torchs_memory(array: Array) -> Array:
+    return array.copy(order="K") if backends.tensor_under(array) is None else array
 
 
 def _as_bytes(array: Array) -> torch.Tensor:

@@ -89,7 +89,7 @@ class QuantizedTensor(Tensor):  # type: ignore[misc]
             raise ValueError(f"quantized layers run on 'cpu' or 'cuda', not on '{device}'")
         if device == self.part0.device:
             return self._like(dtype=dtype)
-        packed = Packed(self.unshuffle().to_device(str(device)), self.packed.looked_up)
+        packed = Packed(self.unshuffle(), self.packed.looked_up, str(device))
         return _wrapped(packed, dtype, self.transposed)
 
     def _like(self, dtype: Any = None, turned: bool = False) -> QuantizedTensor:
@@ -298,8 +298,12 @@ def _frozen(packed: Packed, dtype: torch.dtype, transposed: bool) -> QuantizedTe
 
 
 def as_parameter(
-    array: QuantizedArray, dtype: Any = None, looked_up: bool = False, transposed: bool = False
+    array: QuantizedArray,
+    dtype: Any = None,
+    looked_up: bool = False,
+    transposed: bool = False,
+    device: str | None = None,
 ) -> QuantizedTensor:
     """Of `[..., out, in]` weights. `dtype` is the array's unless it is one of torch's floats."""
     dtype = dtype if dtype in NUMPY_DTYPES else getattr(torch, array.dtype.name)
-    return _frozen(Packed(array, looked_up), dtype, transposed)
+    return _frozen(Packed(array, looked_up, device), dtype, transposed)

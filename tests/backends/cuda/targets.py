@@ -14,6 +14,8 @@ import pytest
 
 import qarray as qa
 from qarray import backends
+from qarray._ops import plans
+from qarray.backends.cuda import devices
 
 from ...support.targets import Target
 
@@ -86,13 +88,30 @@ def emulator():
         pytest.skip("looks inside the emulator, which a machine with a GPU does not use")
     _runtime.launches.clear()
     _runtime.orderings.clear()
-    _runtime.waits = 0
+    _runtime.forbidden.clear()
+    _runtime.waits = _runtime.fills = 0
     return _runtime
 
 
 def needs_tensor_cores():
-    if cuda().gpu.arch < 80:
+    if not cuda().gpu.architecture.tensor_cores:
         pytest.skip("needs the tensor cores of sm_80 or later")
+
+
+@contextmanager
+def emulating(arch, processors=2):
+    """A GPU of another architecture, with nothing loaded or kept, in place of the usual one."""
+    runtime, usual = emulator(), cuda()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runtime, "arch", arch)
+        patch.setattr(runtime, "processors", processors)
+        patch.setattr(devices, "_backends", {})
+        patch.setattr(backends, "_gpus", {})
+        patch.setattr(plans, "_plans", {})
+        gpu = backends.for_device("cuda").gpu
+        gpu.pinned, gpu.verdicts = usual.gpu.pinned, Trusting()
+        patch.setattr(usual, "gpu", gpu)
+        yield gpu
 
 
 @contextmanager

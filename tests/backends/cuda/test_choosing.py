@@ -97,7 +97,7 @@ def test_the_real_timer_leaves_a_right_result(cuda, monkeypatch, tmp_path, no_pl
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
     with taking("measure"):
         cuda.check_matmul(normal(17, 128), REFERENCE.quantize(varied(9, 128), "q5_0").T)
-    assert len(list(tmp_path.glob("qarray-choice-*"))) == (cuda.gpu.arch >= 80)
+    assert len(list(tmp_path.glob("qarray-choice-*"))) == cuda.gpu.architecture.tensor_cores
 
 
 def test_the_environment_pins_and_a_wrong_name_is_explained(cuda, monkeypatch):

@@ -40,6 +40,7 @@ SAMPLES = {
 def other_paths():
     for name in (
         "convert",
+        "write_bytes",
         "split_terms",
         "float64_matmul",
         "sort_choices",

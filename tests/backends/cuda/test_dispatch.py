@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -126,6 +127,16 @@ def test_a_missing_driver_is_explained(monkeypatch):
 
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", no_driver)
     with pytest.raises(RuntimeError, match=r"driver.*cuda13.*cuda12"):
+        backends.for_device("cuda")
+
+
+def test_rocm_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(cupy.cuda.runtime, "is_hip", True)
+    with pytest.raises(RuntimeError, match=r"NVIDIA.*CuPy is built for AMD's ROCm.*'cpu'"):
+        backends.for_device("cuda")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(version=SimpleNamespace(hip="7.0")))
+    with pytest.raises(ImportError, match="torch is built for AMD's ROCm"):
         backends.for_device("cuda")
 
 

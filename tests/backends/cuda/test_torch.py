@@ -11,11 +11,13 @@ torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
 import qarray as qa
 from qarray._array.torch_tensors import as_tensor
 from qarray._ops.inputs import real_array
+from qarray.backends.cuda import memory
+from qarray.interop.torch import QuantizedLinear, _packed
 
 from ...support.helpers import assert_same_array, assert_same_bits, normal, varied
 from ...support.targets import REFERENCE, assert_obeys_law
 from . import tensors
-from .targets import HAS_GPU, emulator
+from .targets import HAS_GPU, emulating, emulator
 
 W = REFERENCE.quantize(varied(9, 256), "q4_0")
 
@@ -141,24 +143,125 @@ def test_a_capture_of_torchs_has_all_the_work_and_keeps_nothing_of_ours(p, side)
     def work():
         return as_tensor(qa.quantize(x, "int8_b32", check_finite=False) @ p.T, x), x @ p.T
 
-    work()
-    blocks, new_empty = [], tensors.CudaTensor.new_empty
-
-    def from_the_graphs_pool(*args, **options):
-        blocks.append(new_empty(*args, **options))
-        return blocks[-1]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tensors.CudaTensor, "new_empty", from_the_graphs_pool)
-        cupy.cuda.runtime.streamBeginCapture(side)
-        quantized, dense = work()
-        graph = cupy.cuda.runtime.streamEndCapture(side)
+    (quantized, dense), replay, _ = captured_as_torch_does(side, work)
     x.copy_(tensor(normal(3, 256)))
-    cupy.cuda.runtime.graphLaunch(graph)
+    replay()
     assert_obeys_law(values(dense), values(x), W.T)
     assert_obeys_law(values(quantized), REFERENCE.quantize(values(x), "int8_b32"), W.T)
     assert {launch.stream for launch in runtime.launches} == {side}
     assert not qa.backends.cuda.graphs._kept_for_good
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """Weak references to what torch's allocator has been asked for."""
+    made, new_empty = [], torch.Tensor.new_empty
+
+    def noting(self, *args, **options):
+        made.append(weakref.ref(block := new_empty(self, *args, **options)))
+        return block
+
+    emulator()
+    monkeypatch.setattr(tensors.CudaTensor, "new_empty", noting, raising=False)
+    return made
+
+
+def bytes_alive(blocks):
+    gc.collect()
+    return sum(block().numel() for block in blocks if block() is not None)
+
+
+@pytest.mark.parametrize("preset", ["int4_g128", "nf4"])
+def test_a_first_product_keeps_none_of_torchs_memory(blocks, side, preset):
+    """`torch.compile` raises on any block that outlives its warm-up, which has its own stream."""
+    with emulating(90):
+        p = qa.preshuffle(REFERENCE.quantize(varied(9, 1100), preset).to_device("cuda"))
+        qa.backends.for_device("cuda").gpu._codebooks.clear()
+        tensor(normal(1, 1100), torch.float16) @ p.T
+        assert blocks and bytes_alive(blocks) == 0
+
+
+def test_weights_that_an_operator_rebuilds_are_in_no_pool(blocks):
+    weight = QuantizedLinear(W).cuda().weight
+    stored, pool = [part.clone() for part in weight.stored()], cupy.get_default_memory_pool()
+    blocks.clear()
+    gc.collect()
+    before, packed = pool.used_bytes(), _packed.find(stored, weight.format)
+    assert not blocks and pool.used_bytes() == before
+    assert_same_array(packed.array().to_device("cpu"), W)
+
+
+@pytest.mark.parametrize("preset", ["nvfp4", "q5_0"])
+def test_a_layers_memory_is_torchs_and_goes_back_with_it(cuda, blocks, preset):
+    w, pool = REFERENCE.quantize(varied(256, 256), preset), cupy.get_default_memory_pool()
+    there = cuda.put(w)
+    for make in lambda: QuantizedLinear(w).cuda(), lambda: QuantizedLinear(there):
+        gc.collect()
+        pool.free_all_blocks()
+        before, layer = (pool.used_bytes(), pool.total_bytes()), make()
+        assert (pool.used_bytes(), pool.total_bytes()) == before
+        assert bytes_alive(blocks) == layer.weight.nbytes
+        del layer
+        assert bytes_alive(blocks) == 0
+
+
+def captured_as_torch_does(stream, work):
+    """The result of `work`, a function that replays it, and the emulator's record of it."""
+    work()
+    runtime, pool, new_empty = emulator(), [], torch.Tensor.new_empty
+
+    def from_the_graphs_pool(*args, **options):
+        pool.append(new_empty(*args, **options))
+        return pool[-1]
+
+    def replay():
+        for block in pool:  # as other work in the graph may leave it
+            block.fill_(255)
+        cupy.cuda.runtime.graphLaunch(graph)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensors.CudaTensor, "new_empty", from_the_graphs_pool, raising=False)
+        cupy.cuda.runtime.streamBeginCapture(stream, cupy.cuda.runtime.streamCaptureModeGlobal)
+        try:
+            result = work()
+        finally:
+            graph = cupy.cuda.runtime.streamEndCapture(stream)
+    return result, replay, runtime
+
+
+@pytest.mark.parametrize(
+    "options", [{"rounding": "stochastic", "seed": 1}, {"scales": 1 + normal(40, 64) ** 2}]
+)
+def test_a_capture_of_torchs_uploads_with_no_forbidden_call(side, options):
+    x, scheme = normal(40, 512), qa.Scheme("int4", block=8)
+    there = tensor(x)
+    with emulating(90):
+        q, replay, runtime = captured_as_torch_does(
+            side, lambda: qa.quantize(there, scheme, check_finite=False, **options)
+        )
+        assert runtime.forbidden == []
+        replay()
+        assert_same_array(q.to_device("cpu"), REFERENCE.quantize(x, scheme, **options))
+
+
+def test_the_emulator_notes_a_forbidden_call(side):
+    *_, runtime = captured_as_torch_does(side, lambda: cupy.cuda.Memory(8))
+    assert runtime.forbidden == ["malloc"]
+
+
+@pytest.mark.parametrize(("reserve", "fills"), [(memory.RESERVE_BYTES, 0), (32, 2)])
+def test_split_products_in_a_capture_need_no_clearing_while_the_reserve_lasts(
+    side, monkeypatch, reserve, fills
+):
+    monkeypatch.setattr(memory, "RESERVE_BYTES", reserve)
+    w, x = REFERENCE.quantize(varied(9, 1100), "q4_0"), tensor(normal(3, 1100))
+    with emulating(90):
+        p = qa.preshuffle(w.to_device("cuda"))
+        rows, replay, runtime = captured_as_torch_does(side, lambda: [row @ p.T for row in x])
+        assert (runtime.fills, runtime.forbidden) == (fills, [])
+        for _ in range(2):
+            replay()
+        assert_obeys_law(np.stack([values(row) for row in rows]), values(x), w.T)
 
 
 def test_a_real_graph_of_torchs_replays(p):
@@ -175,8 +278,6 @@ def test_a_real_graph_of_torchs_replays(p):
 
 @torch.no_grad()
 def test_a_layer_moves_to_the_gpu_and_back():
-    from qarray.interop.torch import QuantizedLinear
-
     x, bias = normal(2, 3, 256), normal(9)
     for activations in None, "int8_b32":
         layer = QuantizedLinear(W, torch.from_numpy(bias), activations=activations).to("cuda")

@@ -48,6 +48,15 @@ def rounding(cuda):
     assert_same_bits(cuda.get(qa.hadamard(cuda.put(x), 8)), qa.hadamard(x, 8))
 
 
+def captured_upload(cuda):
+    values = normal(1100)
+    with cuda.cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        there = cuda.gpu.upload(values)
+        stream.end_capture().launch()
+        assert_same_bits(there.get(), values)
+
+
 def few_rows(cuda):
     cuda.check_matmul(normal(3, 2100), REFERENCE.quantize(varied(5, 2100), "nvfp4").T)
     cuda.check_matmul(normal(2, 96), REFERENCE.quantize(varied(5, 96), "q8_0").T)
@@ -134,6 +143,7 @@ FAULTS = {
 
 def main(mode, fault=None):
     workloads = [one_pass, three_passes, search, rounding, few_rows, ring, tensor_cores, stacks]
+    workloads += [captured_upload]
     targets.prepare(sanitizer=None if mode == "plain" else mode)
     cuda = targets.cuda()
     if targets.HAS_GPU:

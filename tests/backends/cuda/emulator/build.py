@@ -42,7 +42,7 @@ def compile_cached(files, main, flags):
 
 
 def machine(sanitizer):
-    flags = [*FLAGS, "-O2", *["-DDETECT_RACES", "-fno-builtin"] * (sanitizer == "thread")]
+    flags = [*FLAGS, "-O3", *["-DDETECT_RACES", "-fno-builtin"] * (sanitizer == "thread")]
     return compile_cached({"machine.cpp": (HERE / "machine.cpp").read_text()}, "machine.cpp", flags)
 
 

@@ -10,6 +10,7 @@
 
 #include "fragments.h"
 #include "halves.h"
+#include "sums.h"
 
 #ifdef DETECT_RACES
 #include <sanitizer/tsan_interface.h>
@@ -44,6 +45,7 @@ static void prepare(Context& context, char* stack, size_t size, void (*entry)())
 #endif
 
 Dim3 blockIdx, blockDim, gridDim;
+int emulated_arch;
 int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID, TWO_LEVEL;
 
 namespace {
@@ -70,7 +72,7 @@ struct Thread {
 // Twice over, since a lane may reach the next collective while others still read this one.
 struct Exchange {
   uint64_t value[32];
-  float a[16][16], b[8][16];
+  Factors<16> a[16], b[8];
   int8_t byte_a[16][32], byte_b[8][32];
 };
 
@@ -209,23 +211,17 @@ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c, bool brain) {
 
 void multiply_fragments(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, bool brain) {
   Exchange& exchange = next_exchange();
-  const int lane = current % 32;
+  const int lane = current % 32, least = brain ? -126 : -14;
 #pragma GCC unroll 8
   for (int i = 0; i < 8; i++) {
     const Entry in_a = entry_of_a(lane, i), in_b = entry_of_b(lane, i);
-    exchange.a[in_a.row][in_a.column] = halves.of(a[i / 2], i, brain);
-    if (i < 4) exchange.b[in_b.row][in_b.column] = halves.of(i < 2 ? b0 : b1, i, brain);
+    exchange.a[in_a.row].set(in_a.column, halves.of(a[i / 2], i, brain), least);
+    if (i < 4) exchange.b[in_b.row].set(in_b.column, halves.of(i < 2 ? b0 : b1, i, brain), least);
   }
   meet(MMA);
   for (int i = 0; i < 4; i++) {
     const Entry entry = entry_of_sums(lane, i);
-    const float *row = exchange.a[entry.row], *column = exchange.b[entry.column];
-    double quarters[4] = {sums[i]};
-#pragma GCC unroll 16
-    for (int k = 0; k < 16; k++) quarters[k % 4] += (double)row[k] * column[k];
-    const double sum = quarters[0] + quarters[1] + (quarters[2] + quarters[3]);
-    // Tensor cores are reported to cut their sums short, where an adder would round.
-    sums[i] = __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, sum) >> 29 << 29);
+    sums[i] = add_halves(emulated_arch, sums[i], exchange.a[entry.row], exchange.b[entry.column]);
   }
 }
 

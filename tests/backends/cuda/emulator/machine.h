@@ -18,6 +18,7 @@ enum Collective { SHUFFLE = 1, MMA, WARP_BARRIER, BLOCK_BARRIER };
 
 extern "C" {
 extern Dim3 blockIdx, blockDim, gridDim;
+extern int emulated_arch;  // which decides how sums are cut
 // The fields of `Traits`. They are variables here, so that one build serves every scheme.
 extern int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID, TWO_LEVEL;
 

@@ -4,6 +4,7 @@ CuPy's compiled modules find the CUDA runtime and driver through the capsules in
 Changing those before `import cupy` replaces CUDA and nothing else.
 """
 
+import atexit
 import ctypes
 import itertools
 import os
@@ -15,13 +16,14 @@ from functools import partial
 from typing import NamedTuple
 
 from qarray.backends.cuda import compiler, gpu
+from qarray.backends.cuda.architectures import architecture_of
 from qarray.backends.cuda.compiler import Kernel
 
 from . import build
 from .libraries import Cublas, generated_kernel, matmul
 
 SHARED_BYTES = 48 << 10
-OPT_IN_SHARED_BYTES = {75: 64 << 10, 80: 99 << 10}  # the least of any GPU from there on
+RELAXED = 2  # the mode of capture that CuPy takes. torch takes 0, the global one
 Word = c_ssize_t
 
 _libc = ctypes.CDLL(None)
@@ -51,8 +53,10 @@ def _allocate(size):
 class Runtime:
     """Work runs as it is queued, unless its stream is capturing.
 
-    `launches` lists our kernels and cuBLAS, `waits` counts the host's waits, and `orderings` lists
-    `(waiting stream, other stream)`. `edits` maps a file to `(old, new)`, to plant a fault in it.
+    `launches` lists our kernels and cuBLAS, `waits` counts the host's waits, `fills` the
+    memsets, and `orderings` lists
+    `(waiting stream, other stream)`. `forbidden` lists the calls that would have ended a capture in
+    torch's mode. `edits` maps a file to `(old, new)`, to plant a fault in it.
     If `free`, launches do nothing and cost nothing.
     """
 
@@ -60,7 +64,8 @@ class Runtime:
         self.sanitizer, self.free, self.edits = sanitizer, free, {}
         self.compiles_for = os.environ.get("QARRAY_TEST_COMPILE_FOR")  # see .ci/gpu
         self.arch, self.processors = int(self.compiles_for or 90), 132 if free else 2
-        self.launches, self.waits, self.orderings = [], 0, []
+        self.launches, self.waits, self.fills, self.orderings = [], 0, 0, []
+        self.forbidden, self._strict = [], set()
         self.hooks = ctypes.PyDLL(build.hooks())
         self._handles, self._objects, self._capturing = itertools.count(16), {}, {}
         self._kept, self._forwarded, self._libraries = [], 0, {}
@@ -103,7 +108,10 @@ class Runtime:
 
         index, self._forwarded = self._forwarded, self._forwarded + 1
         self._kept.append(handler)
-        (ctypes.c_void_p * 16).in_dll(self.hooks, "handlers")[index] = id(handler)
+        handlers = (ctypes.c_void_p * 16).in_dll(self.hooks, "handlers")
+        handlers[index] = id(handler)
+        if name == "free":  # which is called while Python is taken apart, when only builtins work
+            atexit.register(handlers.__setitem__, index, id(max))
         self._point(module, name, (ctypes.c_void_p * 16).in_dll(self.hooks, "forwarders")[index])
         setattr(module, name, function)
 
@@ -126,9 +134,9 @@ class Runtime:
         answer("getDeviceProperties", py_object, [c_int], self._properties)
         answer("memGetInfo", py_object, [], lambda: (1 << 30, 1 << 30))
         answer("pointerGetMemoryType", c_int, [Word], lambda _: 2)
-        answer("malloc", Word, [Word], _allocate)
-        answer("hostAlloc", Word, [Word], _allocate)
-        perform("free", [Word], _libc.free)
+        answer("malloc", Word, [Word], self._unsafe("malloc", _allocate))
+        answer("hostAlloc", Word, [Word], self._unsafe("hostAlloc", _allocate))
+        perform("free", [Word], self._unsafe("free", _libc.free))
         perform("memcpy", [Word] * 3, partial(self._copy, kind=0, stream=0))
         perform("memcpyAsync", [Word, Word, Word, c_int, Word], self._copy)
         perform("memsetAsync", [Word, c_int, Word, Word], self._fill)
@@ -149,6 +157,7 @@ class Runtime:
         self._queue(stream, partial(ctypes.memmove, target, source, size))
 
     def _fill(self, target, value, size, stream):
+        self.fills += 1
         if not self.free:
             self._queue(stream, partial(ctypes.memset, target, value, size))
 
@@ -164,13 +173,29 @@ class Runtime:
         perform("eventSynchronize", [Word], lambda event: self._wait(objects[event]))
         perform("eventRecord", [Word, Word], objects.__setitem__)
         perform("streamWaitEvent", [Word, Word], self._order)
-        answer("eventQuery", py_object, [Word], lambda _: 0)
+        answer("eventQuery", py_object, [Word], self._unsafe("eventQuery", lambda _: 0))
         answer("eventElapsedTime", c_float, [Word, Word], lambda *_: 1.0)
         answer("streamIsCapturing", c_int, [Word], capturing.__contains__)
-        perform("streamBeginCapture", [Word], lambda stream: capturing.setdefault(stream, []))
-        answer("streamEndCapture", Word, [Word], lambda stream: self._new(capturing.pop(stream)))
+        perform("streamBeginCapture", [Word, c_int], self._begin_capture)
+        answer("streamEndCapture", Word, [Word], self._end_capture)
         answer("graphInstantiate", Word, [Word], int)
         perform("graphLaunch", [Word], lambda graph: [work() for work in objects[graph]])
+
+    def _begin_capture(self, stream, mode=RELAXED):
+        self._capturing[stream] = []
+        if mode != RELAXED:
+            self._strict.add(stream)
+
+    def _end_capture(self, stream):
+        self._strict.discard(stream)
+        return self._new(self._capturing.pop(stream))
+
+    def _unsafe(self, name, function):
+        def noted(*arguments):
+            self.forbidden += [name] * bool(self._strict)
+            return function(*arguments)
+
+        return noted
 
     def _wait(self, stream=None):
         if stream in self._capturing:
@@ -196,7 +221,7 @@ class Runtime:
 
     def _replace_kernels(self, driver):
         answer, perform = partial(self._answer, driver), partial(self._perform, driver)
-        answer("moduleLoadData", Word, [py_object], int)
+        answer("moduleLoadData", Word, [py_object], self._unsafe("moduleLoadData", int))
         answer("moduleGetFunction", Word, [Word, py_object], self._function)
         self._point(driver, "moduleUnload", self.hooks.do_nothing)
         perform("funcSetAttribute", [Word, c_int, c_int], self._allow_shared)
@@ -219,7 +244,7 @@ class Runtime:
         return self._new(Function(self._objects[module], name, self.hooks.get_device()))
 
     def _allow_shared(self, function, attribute, size):
-        assert attribute == 8 and size <= OPT_IN_SHARED_BYTES[min(self.arch, 80)]
+        assert attribute == 8 and size <= architecture_of(self.arch).block_shared_bytes
         self._objects[function].shared_limit = size
 
     def _launch(self, handle, blocks, layers, depth, threads, *rest):
@@ -260,6 +285,7 @@ class Runtime:
         with self._one_at_a_time:
             for name, value in kernel.traits._asdict().items():
                 c_int.in_dll(machine, name.upper()).value = value
+            c_int.in_dll(machine, "emulated_arch").value = self.arch
             error = machine.run_grid(ctypes.cast(library.entry, ctypes.c_void_p), job, *grid)
         if error:
             raise RuntimeError(f"{kernel.name}: {error.decode()}")
