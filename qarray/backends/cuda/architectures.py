@@ -19,7 +19,6 @@ class Architecture(NamedTuple):
     reserved_bytes: int = KIB  # of shared memory, which the driver takes for each thread block
     shared_grain: int = 128
     tensor_cores: bool = True  # mma.m16n8k16, cp.async and bfloat16
-    converts_e4m3: bool = True
     block_scaled: bool = False  # the mma.sync that takes scales, which needs the target sm_NNa
     # How many registers NVRTC spends on the tall tensor-core kernels, from 0 to 2. As compiled.
     register_pressure: int = 1
@@ -43,13 +42,10 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
-    75: Architecture(
-        64 * KIB, 1024, 16, reserved_bytes=0, shared_grain=256, tensor_cores=False,
-        converts_e4m3=False,
-    ),
-    80: Architecture(164 * KIB, 2048, 32, converts_e4m3=False),
-    86: Architecture(100 * KIB, 1536, 16, converts_e4m3=False),
-    87: Architecture(164 * KIB, 1536, 16, converts_e4m3=False),
+    75: Architecture(64 * KIB, 1024, 16, reserved_bytes=0, shared_grain=256, tensor_cores=False),
+    80: Architecture(164 * KIB, 2048, 32),
+    86: Architecture(100 * KIB, 1536, 16),
+    87: Architecture(164 * KIB, 1536, 16),
     89: Architecture(100 * KIB, 1536, 24),
     90: Architecture(228 * KIB, 2048, 32, register_pressure=0),
     100: Architecture(228 * KIB, 2048, 32, register_pressure=2),
@@ -57,10 +53,10 @@ ARCHITECTURES = {
     110: Architecture(228 * KIB, 1536, 24, register_pressure=2),
     120: Architecture(100 * KIB, 1536, 24, block_scaled=True, register_pressure=2),
     121: Architecture(100 * KIB, 1536, 24, block_scaled=True, register_pressure=2),
-}  # fmt: skip
+}
 OLDEST = min(ARCHITECTURES)
 # What every GPU with tensor cores has had so far, and so what one that is not listed is taken for.
-MODEST = Architecture(100 * KIB, 1536, 16, converts_e4m3=False, register_pressure=2)
+MODEST = Architecture(100 * KIB, 1536, 16, register_pressure=2)
 
 
 def architecture_of(arch: int) -> Architecture:

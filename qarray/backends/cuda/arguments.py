@@ -222,10 +222,21 @@ class WriteBytes(Structure):
     _fields_ = fields((c_void_p, "target"), (c_int64, "count"), (c_int8 * PAYLOAD_BYTES, "payload"))
 
 
+class Splits(Structure):
+    _fields_ = fields((c_void_p, "partials arrivals"), (c_int, "count length"))
+
+
+class Results(Structure):
+    _fields_ = fields(
+        (Matrix, "out"), (Splits, "splits"), (Divisor, "row_tiles"), (c_int, "row_pairs tile_rows")
+    )
+
+
 class Matvec(Structure):
     _fields_ = fields(
         (Matrix, "x out"),
         (Stored, "w"),
+        (Splits, "splits"),
         (Offsets, "stride"),
         (Divisor, "height edge global_height global_edge row_tiles"),
     )
@@ -237,6 +248,20 @@ class Choices(Structure):
 
 class RowAxis(Structure):
     _fields_ = fields((Divisor, "extent"), (c_int64, "x_stride out_stride"))
+
+
+class Groups(Structure):
+    _fields_ = fields((c_void_p, "rows tiles"))
+
+
+class GroupRows(Structure):
+    _fields_ = fields(
+        (Groups, "groups"),
+        (Choices, "choices"),
+        (Divisor, "choice_rows tile_rows"),
+        (c_int, "rows tiles rank"),
+        (RowAxis * MAX_AXES, "row_axes"),
+    )
 
 
 class StackMatmul(Structure):

@@ -104,6 +104,8 @@ class CudaBackend:
             return lambda a, b, *rest: multiply(a, b.plain(), *rest)
         if not shuffled and stacks.suits(problem):
             return recorded(gpu, stacks.multiply)
+        if isinstance(problem.b, Shuffling) and problem.b.layout.ndim > 2 and stacks.suits(problem):
+            return replaying(gpu, partial(matmul.prepare_experts, gpu))
         return each_matrix(self, problem, lambda _: replaying(gpu, partial(matmul.prepare, gpu)))
 
     def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul:

@@ -36,6 +36,10 @@ class Traits(NamedTuple):
     group: int = 32  # how many of a thread's neighbouring values are sure to share a scale
     grid: int = 0  # codec.cuh's Grid
     two_level: int = 0
+    stages: int = 0  # of ring.cuh
+    stage_steps: int = 0  # of 16 columns
+    held_steps: int = 0  # whose weights are in registers at once
+    gathers: int = 0  # whether the rows of a tile come from anywhere
 
 
 class Kernel(NamedTuple):

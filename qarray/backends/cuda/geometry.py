@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..._common import Shape, ceil_div
 from . import arguments
+from .architectures import MODEST, Architecture
 from .arguments import MAX_AXES, divisor
 
 VECTOR_BYTES = 16
@@ -15,7 +17,8 @@ RUN = 32  # values for each thread of a quantizer
 QUANTIZE_THREADS, MAX_TEAM = 128, 512
 DEQUANTIZE_THREADS, DEQUANTIZE_TURNS = 256, 4
 TILE_N = TILE_K = 128  # of preshuffled weights
-RING_BYTES = 82 << 10  # as in ring.cuh
+TENSOR_THREADS, MOST_STAGES = 128, 4
+STAGED_ROWS = 48  # as in totals.cuh
 SLAB_VALUES = 1 << 25  # that are converted at once
 WHOLE = 1 << 62  # a block edge that no index reaches
 
@@ -193,25 +196,63 @@ def staging_bytes(threads: int, itemsize: int) -> int:
     return threads * (RUN * itemsize + VECTOR_BYTES) if itemsize == 4 else 0
 
 
-class TensorTiles(NamedTuple):
-    """How `tensor_matmul.cu` covers a product."""
+class Cuts(NamedTuple):
+    """How K is split, in a kernel's own units."""
 
-    row_tiles: int
-    blocks: int
     splits: int
-    split_tiles: int
+    length: int
 
 
-def tensor_tiles(m: int, n: int, k: int, height: int, terms: int, processors: int) -> TensorTiles:
-    row_tiles, depth_tiles = ceil_div(m, height // terms), ceil_div(k, TILE_K)
-    blocks = row_tiles * ceil_div(n, TILE_N)
-    # Split K until one wave of thread blocks fills the GPU, while a split still fills its ring.
-    wave = processors * (3 if height == 16 else 2)
-    split_tiles = ceil_div(depth_tiles, max(min(wave // blocks, depth_tiles // 4), 1))
-    return TensorTiles(row_tiles, blocks, ceil_div(depth_tiles, split_tiles), split_tiles)
+def cuts_for(blocks: int, wave: int, units: int, shortest: int) -> Cuts:
+    """As many as make `blocks` thread blocks into one `wave`, but none under `shortest` units."""
+    length = ceil_div(units, max(min(wave // blocks, units // shortest), 1))
+    return Cuts(ceil_div(units, length), length)
 
 
-def ring_bytes(height: int, x_size: int, weight_bytes: int) -> int:
-    """The shared memory of `ring.cuh`, for `weight_bytes` of words and grids in each tile."""
-    stage = weight_bytes + height * (TILE_K + 16) * x_size
-    return stage * max(min(RING_BYTES // stage, 4), 2)
+class TileBytes(NamedTuple):
+    """What a tile of weights takes of shared memory."""
+
+    words: int
+    grid_row: int  # the scales and affine terms of one group of each line
+    group: int  # columns
+    static: int  # at most, for the kernel's tables
+
+
+class Ring(NamedTuple):
+    """The shared memory of `ring.cuh`."""
+
+    stages: int
+    depth: int  # of a stage, in columns
+    bytes: int
+    blocks: int  # that an SM then holds
+
+
+def wanted_blocks(height: int) -> int:
+    """On an SM, as in the tensor-core kernels' launch bounds, which limit their registers."""
+    return 3 if height <= 16 else 2
+
+
+def ring_of(height: int, tile: TileBytes, x_bytes: Callable[[int], int], sm: Architecture) -> Ring:
+    """Of the rings that let the most thread blocks fit, the one of the deepest and most stages.
+
+    `x_bytes` gives what the activations take of a stage of some depth.
+    """
+    results = min(height, STAGED_ROWS) * (TILE_N + 4) * 4 + height * 16  # `store_totals`
+
+    def ring(stages: int, depth: int) -> Ring:
+        weights = tile.words * depth // TILE_K + ceil_div(depth, tile.group) * tile.grid_row
+        size = max(stages * (weights + x_bytes(depth)), results)
+        fit = sm.blocks_that_fit(TENSOR_THREADS, size + tile.static)
+        return Ring(stages, depth, size, min(fit, wanted_blocks(height)))
+
+    rings = [ring(n, d) for d in (TILE_K, TILE_K // 2) for n in range(MOST_STAGES, 1, -1)]
+    return max(rings, key=lambda each: each.blocks)
+
+
+def ring_for_rows(height: int, x_size: int, tile: TileBytes, sm: Architecture) -> Ring:
+    """That of `tensor_matmul.cu`, whose rows of `x_size` bytes a value are padded."""
+    return ring_of(height, tile, lambda depth: height * (depth + 16) * x_size, sm)
+
+
+def ring_bytes(height: int, x_size: int, tile: TileBytes, sm: Architecture = MODEST) -> int:
+    return ring_for_rows(height, x_size, tile, sm).bytes

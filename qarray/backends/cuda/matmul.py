@@ -7,10 +7,10 @@ from functools import cache, partial
 from typing import Any
 
 from ..._common import BFLOAT16, FLOAT32, FLOAT64, KERNEL_DTYPES, Array, DType
-from ..._parts import Parts
+from ..._parts import Layout, Parts
 from ..._parts.spans import spans
 from ..protocol import length_class
-from . import choosing, codec, geometry, matvec, self_check, stacks, tensor_cores
+from . import choosing, codec, experts, geometry, matvec, self_check, stacks, tensor_cores
 from .arguments import traits_for
 from .geometry import TILE_N
 from .gpu import Gpu, blas_layout
@@ -26,8 +26,7 @@ FEW_ROWS, SOME_ROWS, MANY_ROWS = 16, 64, 256
 def prepare(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
     """A program for `out = a @ w.T`. It may run now, to be timed."""
     a, w, out = operands
-    tiles = can_tile(gpu, w.layout)
-    form = tensor_cores.form_of(a, w.layout, out.dtype, gpu.arch) if tiles else None
+    form = _form_of(gpu, a, w.layout, out.dtype)
     pinned, names = choosing.pinned_path(gpu), _rivals(a, w, out.dtype, form)
     if form and "tensor" in (pinned, *names) and not self_check.is_sound(gpu, w.layout, form):
         form, names = None, _rivals(a, w, out.dtype, None)
@@ -46,6 +45,24 @@ def prepare(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
     return _unless_capturing(
         program(name), program(next((n for n in names if n != name), "general"))
     )
+
+
+def _form_of(gpu: Gpu, a: Array | Parts, w: Layout, result: DType) -> Form | None:
+    if not can_tile(gpu, w):
+        return None
+    form = tensor_cores.form_of(a.layout if isinstance(a, Parts) else a.dtype, w, result)
+    return form and tensor_cores.with_height(form, a.shape[0], w, gpu.architecture)
+
+
+def prepare_experts(gpu: Gpu, operands: Sequence[Any]) -> Program:
+    """A program for a batch of products with a tiled stack, and then any indices."""
+    a, w, out, *indices = operands
+    form = None
+    if choosing.pinned_path(gpu) != "general":
+        form = experts.form_of(gpu, a, w, out, *indices)
+    if form and self_check.is_sound(gpu, w.layout, form):
+        return record(gpu, partial(experts.multiply, form=form), operands)
+    return record(gpu, _in_general, operands)
 
 
 def prepare_float64(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
@@ -114,8 +131,10 @@ def _fused(gpu: Gpu, a: Array | Parts, w: Parts, out: Array) -> None:
         matvec.multiply(gpu, codec.dense(gpu, x), w, out[rows])
 
 
-def _in_general(gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array) -> None:
-    stacks.multiply(gpu, a, w.untiled(gpu) if isinstance(w, Tiled) else w, out)
+def _in_general(
+    gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array, indices: Array | None = None
+) -> None:
+    stacks.multiply(gpu, a, w.untiled(gpu) if isinstance(w, Tiled) else w, out, indices)
 
 
 def _on_tensor_cores(gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array, form: Form) -> None:

@@ -9,10 +9,12 @@ from . import arguments
 from .arguments import divisor, grid_of, traits_for
 from .codec import matrix, stored, with_globals_alike
 from .compiler import Kernel
-from .geometry import RUN, VECTOR_BYTES, WHOLE
+from .geometry import RUN, VECTOR_BYTES, WHOLE, cuts_for
 from .gpu import Gpu, global_strides, item_strides
+from .splits import splits_of
 
-WARPS = 4
+WARPS, CHUNK = 4, 32 * RUN
+WAVE_BLOCKS = 2  # on each SM, which every specialization has the registers for
 
 
 def _edge(w: Parts) -> int:
@@ -33,13 +35,15 @@ def multiply(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
     tile = min(rows, 2) if rows <= 2 or grid_of(w.layout) else 4  # 4 under a grid would spill
     row_tiles = ceil_div(rows, tile)
     bands = ceil_div(w.shape[0], WARPS * 16 // element_of(w.scheme).bits)
+    blocks = bands * row_tiles
+    cuts = cuts_for(blocks, WAVE_BLOCKS * gpu.processors, ceil_div(depth, CHUNK), 1)
     strides = [0 if a is None else item_strides(a)[0] for a in (w.words, w.scale_bits, w.affine)]
     job = arguments.Matvec(
-        matrix(gpu, x), matrix(gpu, out), stored(gpu, w),
+        matrix(gpu, x), matrix(gpu, out), stored(gpu, w), splits_of(gpu, cuts, blocks, 32 * WARPS),
         arguments.Offsets(0, *strides, global_strides(w)[0]),
         divisor(w.block_shape[0]), divisor(edge), *outer, divisor(row_tiles),
     )  # fmt: skip
     aligned = (job.w.words | w.words.strides[0]) % VECTOR_BYTES == 0
     vector = aligned and depth % RUN == 0 and job.x.column_stride == 1
     traits = traits_for(w.layout, x.dtype, vector, 16 if edge % RUN else RUN)
-    gpu.launch(Kernel("matvec", traits, tile), job, bands * row_tiles, 32 * WARPS)
+    gpu.launch(Kernel("matvec", traits, tile), job, blocks, 32 * WARPS, layers=cuts.splits)

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
-from ..._common import FLOAT32, FLOAT64, Array, warn
+from ..._common import FLOAT32, FLOAT64, Array, Shape, warn
 from ..._parts import Layout, Parts
 from ..._parts.packing import pack
-from ..._scheme import presets
-from . import codec, tensor_cores
+from ..._scheme import Scheme
+from . import codec, experts, tensor_cores
+from .compiler import Kernel
 from .geometry import TILE_K, TILE_N
 from .gpu import Gpu
 from .shuffled import Tiled, group_of
 from .tensor_cores import INT8, Form
 
 LINES, DEPTH = TILE_N + 9, 8 * TILE_K + 40  # ragged, around the ring, and long enough to split
+CHOSEN = np.array([1, 0, 1], np.int64)  # of a stack
 
 
 def is_sound(gpu: Gpu, w: Layout, form: Form) -> bool:
     """The first call for a specialization waits, and warns if it is faulty."""
-    kernel = tensor_cores.kernel_of(w, form)
+    kernel = tensor_cores.kernel_of(w, form, gpu.architecture)
+    return _verdict(gpu, kernel, partial(agrees_with_dequantize, gpu, w, form))
+
+
+def _verdict(gpu: Gpu, kernel: Kernel, check: Callable[[], bool]) -> bool:
     if kernel not in gpu.verdicts:
         gpu.check_can_wait("the first use of a tensor-core kernel")
-        gpu.verdicts[kernel] = agrees_with_dequantize(gpu, w, form)
+        gpu.verdicts[kernel] = check()
         if not gpu.verdicts[kernel]:
             warn(
                 f"the tensor-core kernel failed its self-check on {gpu.name} (sm_{gpu.arch}), so a "
@@ -45,27 +54,42 @@ def _at_random(gpu: Gpu, layout: Layout) -> Parts:
     return Parts(layout, **arrays).converted(gpu.upload)
 
 
-def agrees_with_dequantize(gpu: Gpu, like: Layout, form: Form) -> bool:
-    """Whether a product is right both whole and split along K."""
+def _decoded(gpu: Gpu, parts: Parts) -> Array:
+    return gpu.download(codec.decoded(gpu, parts, FLOAT32)).astype(FLOAT64)
 
-    def decoded(parts: Parts) -> Array:
-        return gpu.download(codec.decoded(gpu, parts, FLOAT32)).astype(FLOAT64)
 
-    block, outer = (min(like.block_shape[0], 2), group_of(like)), like.global_shape and (2, TILE_K)
-    plain = _at_random(gpu, Layout(like.scheme, (LINES, DEPTH), 1, block, FLOAT32, outer))
-    shape = form.height - 3, DEPTH
-    if form.dtype == INT8:
-        a = _at_random(gpu, Layout(presets["int8_b32"], shape, 1, (1, TILE_K), FLOAT32))
-        x = decoded(a)
-    else:
-        x = np.random.default_rng(1).integers(-4, 5, shape).astype(FLOAT32)
-        a = gpu.upload(x.astype(form.dtype))
-    w, values = Tiled(None, gpu, plain), decoded(plain)
-    want, size = x @ values.T, np.abs(x) @ np.abs(values).T
-    for processors in 1, 2:
+def _weights_like(gpu: Gpu, like: Layout, stack: Shape = ()) -> Parts:
+    """Small ones, that take the same kernel."""
+    ones = (1,) * len(stack)
+    block = *ones, min(like.block_shape[-2], 2), group_of(like)
+    outer = like.global_shape and (*ones, 2, TILE_K)
+    shape = *stack, LINES, DEPTH
+    return _at_random(gpu, Layout(like.scheme, shape, len(shape) - 1, block, FLOAT32, outer))
+
+
+def _agrees(gpu: Gpu, x: Array, w: Array, multiply: Callable[..., None]) -> bool:
+    """Whether `multiply(out=, wave=)` gives `x @ w.mT`, both whole and split along K."""
+    want, size = x @ w.mT, np.abs(x) @ np.abs(w).mT
+    for wave in 1, 64:
         out = gpu.zeros(want.shape, FLOAT32)
-        tensor_cores.multiply(gpu, a, w, out, form._replace(terms=1), processors)
+        multiply(out=out, wave=wave)
         # Far above the rounding of a table to 16 bits, and far below a misplaced term.
         if not (np.abs(gpu.download(out) - want) <= 2.0**-9 * size).all():
             return False
     return True
+
+
+def agrees_with_dequantize(gpu: Gpu, like: Layout, form: Form) -> bool:
+    form, plain = form._replace(terms=1), _weights_like(gpu, like, (2,) * form.gathers)
+    shape = (len(CHOSEN), form.height // 2 - 1, DEPTH) if form.gathers else (form.height - 3, DEPTH)
+    if form.dtype == INT8:
+        a = _at_random(gpu, Layout.in_rows(Scheme("int8", block=TILE_K), shape, FLOAT32))
+        x = _decoded(gpu, a)
+    else:
+        x = np.random.default_rng(1).integers(-4, 5, shape).astype(FLOAT32)
+        a = gpu.upload(x.astype(form.dtype))
+    w, values = Tiled(None, gpu, plain), _decoded(gpu, plain)
+    if not form.gathers:
+        return _agrees(gpu, x, values, partial(tensor_cores.multiply, gpu, a, w, form=form))
+    multiply = partial(experts.multiply, gpu, a, w, indices=gpu.upload(CHOSEN), form=form)
+    return _agrees(gpu, x, values[CHOSEN], multiply)

@@ -36,16 +36,24 @@ def multiply(
     gpu: Gpu, a: Array | Parts, w: Parts, out: Array, indices: Array | None = None
 ) -> None:
     """`out = a @ w.mT`, or `a @ w[indices].mT`."""
-    w = codec.with_globals_alike(gpu, w)
-    if a.size <= geometry.SLAB_VALUES or (not isinstance(a, Parts) and codec.is_floats(a)):
-        _launch(gpu, codec.dense(gpu, a), w, out, indices)
+    w, in_place = codec.with_globals_alike(gpu, w), not isinstance(a, Parts) and codec.is_floats(a)
+    for piece, product, chosen in in_pieces(gpu, a, w.shape[:-2], out, indices, in_place):
+        _launch(gpu, codec.dense(gpu, piece), w, product, chosen)
+
+
+def in_pieces(
+    gpu: Gpu, a: Array | Parts, stack: Shape, out: Array, indices: Array | None, in_place: bool
+) -> Iterator[tuple[Array | Parts, Array, Array | None]]:
+    """The product whole if `a` is read in place, and otherwise with `a` of a bounded size."""
+    if in_place or a.size <= geometry.SLAB_VALUES:
+        yield a, out, indices
         return
     if indices is None:  # these can be cut anywhere, and the weights' blocks cannot
-        indices = gpu.empty(w.shape[:-2], INT64)
+        indices = gpu.empty(stack, INT64)
         gpu.call(lambda a: gpu.xp.copyto(a, gpu.xp.arange(a.size).reshape(a.shape)), indices)
     indices = indices[(None,) * (out.ndim - 2 - indices.ndim) + (..., None)]
     for piece, product, chosen in _pieces(a, out, indices, -a.ndim):
-        _launch(gpu, codec.dense(gpu, piece), w, product, chosen[..., 0])
+        yield piece, product, chosen[..., 0]
 
 
 def _pieces(
@@ -75,7 +83,7 @@ def _launch(gpu: Gpu, x: Array, w: Parts, out: Array, indices: Array | None) -> 
     )  # fmt: skip
     _describe_weights(job, w)
     choosers = w.shape[:-2] if indices is None else indices.shape
-    _describe_rows(job, x, out, choosers)
+    describe_rows(job, x.shape, item_strides(x), out, choosers)
     rows, choices, matrices = math.prod(out.shape[:-1]), math.prod(choosers), job.stack.lines
     job.choice_rows = divisor(rows // choices)
     job.bundle_rows = rows // choices if indices is None else rows
@@ -94,15 +102,21 @@ def _launch(gpu: Gpu, x: Array, w: Parts, out: Array, indices: Array | None) -> 
     gpu.launch(kernel, job, bands * tiles, THREADS, layers=layers)
 
 
-def _describe_rows(job: arguments.StackMatmul, x: Array, out: Array, choosers: Shape) -> None:
+def describe_rows(
+    job: arguments.StackMatmul | arguments.GroupRows,
+    x_shape: Shape,
+    x_strides: Shape,
+    out: Array,
+    choosers: Shape,
+) -> None:
     """List the axes of the rows, with those along which the matrix stays the same innermost."""
     varies = [extent > 1 for extent in reversed((*choosers, 1))]
     varies += [False] * (out.ndim - 1 - len(varies))
-    x_strides, out_strides = item_strides(x), item_strides(out)
+    out_strides = item_strides(out)
     for i in sorted(range(out.ndim - 1), key=varies.__getitem__):
         axis = -2 - i
         if out.shape[axis] > 1:
-            x_stride = x_strides[axis] if -axis <= x.ndim and x.shape[axis] > 1 else 0
+            x_stride = x_strides[axis] if -axis <= len(x_shape) and x_shape[axis] > 1 else 0
             job.row_axes[job.rank] = divisor(out.shape[axis]), x_stride, out_strides[axis]
             job.rank += 1
 

@@ -12,27 +12,40 @@ from ..._common import BFLOAT16, FLOAT16, FLOAT32, Array, DType, ceil_div, round
 from ..._parts import Layout, Parts
 from ..._scheme.elements import Element
 from . import codec, geometry
-from .arguments import TYPES, UNIT, Divisor, Matrix, divisor, fields, grid_of, type_of
+from .architectures import Architecture
+from .arguments import (
+    TYPES,
+    UNIT,
+    Divisor,
+    Groups,
+    Matrix,
+    Results,
+    divisor,
+    fields,
+    grid_of,
+    type_of,
+)
 from .compiler import Kernel
-from .geometry import TILE_K, TILE_N, VECTOR_BYTES
+from .geometry import TENSOR_THREADS, TILE_K, TILE_N, VECTOR_BYTES, Ring
 from .gpu import Gpu, item_strides
-from .memory import COUNTER_BYTES
 from .shuffled import Tiled, Tiles, group_of, tile_bytes, tile_traits
+from .splits import splits_of
 
-THREADS, SPLIT_THREADS = 128, 256
+SPLIT_THREADS = 256
 TERMS = 3  # of bfloat16 in a float32
+STEP = 16  # columns
+HEIGHTS = (16, 32, 64, 128)
+SHORTEST_SPLIT = 4  # tiles, which fill a ring
 INT8: DType = np.dtype(np.int8)
 
 
 class TensorMatmul(Structure):
     _fields_ = fields(
         (Tiles, "w"),
-        (Matrix, "x out"),
-        (c_int, "terms passes tile_rows splits"),
-        (c_int64, "split_tiles"),
-        (Divisor, "row_tiles"),
-        (c_void_p, "partials arrivals"),
-        (c_int64, "row_pairs"),
+        (Matrix, "x"),
+        (Results, "results"),
+        (Groups, "groups"),
+        (c_int, "terms passes"),
         (c_void_p, "x_scales x_global_scale"),
         (c_int64, "x_scale_stride"),
         (Divisor, "x_height"),
@@ -52,6 +65,21 @@ class Form(NamedTuple):
     terms: int  # rows for each row of activations; with one, quantized ones go in unscaled
     passes: int  # terms of the weights' table
     height: int  # of a tile
+    gathers: bool = False  # whether the weights are a stack, and each tile's rows are listed
+
+
+class RowTiles(NamedTuple):
+    """The tiles of rows of a product."""
+
+    total: int
+    busy: int  # an estimate of those that have rows
+    tallest: int  # rows of the mma's, in any of them
+    groups: Groups | None = None  # which say what each has, unless they are simply in order
+
+    @classmethod
+    def in_order(cls, rows: int, height: int, terms: int = 1) -> RowTiles:
+        count = ceil_div(rows, height // terms)
+        return cls(count, count, min(rows * terms, height))
 
 
 @lru_cache(maxsize=256)
@@ -74,51 +102,91 @@ def _rounds_well(element: Element, dtype: DType) -> bool:
     return bool(np.allclose(rounded, element.table, precision, 0, equal_nan=True))
 
 
-def _in_whole_rows(a: Parts) -> bool:
+def _in_whole_rows(a: Layout) -> bool:
     return a.block_shape[1] >= a.shape[1]
 
 
-def _suits_integers(a: Parts, w: Layout) -> bool:
+def _suits_integers(a: Layout, w: Layout) -> bool:
     height, edge = a.block_shape
     fits = _in_whole_rows(a) or (height == 1 and edge >= group_of(w) and edge.bit_count() == 1)
     signed = a.element.kind == w.element.kind == "int" and not w.scheme.affine
     return fits and signed and group_of(w) >= 32
 
 
-def tile_height(rows: int, w: Layout, arch: int) -> int:
-    # The tallest would spill registers for affine terms under a grid, and for short groups on the
-    # architectures from Blackwell on.
-    heavy = (w.scheme.affine and grid_of(w)) or (arch >= 100 and group_of(w) < TILE_K)
-    return 16 if rows <= 16 else 32 if rows <= 32 or heavy else 64
+def ring_of(w: Layout, form: Form, sm: Architecture) -> Ring:
+    tile = tile_bytes(w)
+    tile = tile._replace(static=tile.static + 4 * form.height * form.gathers)
+    return geometry.ring_for_rows(form.height, form.dtype.itemsize, tile, sm)
 
 
-def form_of(a: Array | Parts, w: Layout, result: DType, arch: int) -> Form | None:
-    """The cheapest form, or None for a table with values too small to split.
+def _tallest(w: Layout, sm: Architecture) -> int:
+    """Beyond this height a kernel would spill registers, as `test_compile.py` would show."""
+    grid, group, offsets = tile_traits(w, FLOAT32).grid, group_of(w), w.scheme.affine == "offset"
+    if w.scheme.affine and grid:
+        return 32
+    if group == TILE_K:
+        return 64 if grid or offsets else 128
+    if sm.register_pressure > 1 and (grid or group == STEP):
+        return 32
+    return 32 if sm.register_pressure > 0 and offsets else 64
+
+
+def _held_steps(w: Layout, form: Form, sm: Architecture) -> int:
+    """A whole tile's, or half as many where that would spill registers."""
+    narrow, integers = w.element.bits <= 4, form.dtype == INT8
+    if form.height <= 32:
+        whole = True
+    elif group_of(w) == TILE_K:
+        whole = narrow or integers
+    else:
+        plain = w.element.is_integer and not w.scheme.affine and not grid_of(w)
+        whole = narrow and plain and not integers and sm.register_pressure == 0
+    return TILE_K // STEP // (1 if whole else 2)
+
+
+def with_height(form: Form, rows: int, w: Layout, sm: Architecture) -> Form:
+    """The lowest tile that holds `rows` rows of activations, or else the tallest that suits."""
+    for height in HEIGHTS:
+        taller = form._replace(height=height)
+        crowded = height > 64 and ring_of(w, taller, sm).blocks < geometry.wanted_blocks(height)
+        if crowded or height > _tallest(w, sm):
+            break
+        form = taller
+        if height >= rows * form.terms:
+            break
+    return form
+
+
+def form_of(a: DType | Layout, w: Layout, result: DType) -> Form | None:
+    """The cheapest form, for a low tile, or None for a table with values too small to split.
 
     The table is rounded only where the activations and the result are both 16-bit.
     """
-
-    def form(dtype: DType, terms: int, passes: int) -> Form:
-        return Form(dtype, terms, passes, tile_height(a.shape[0] * terms, w, arch))
-
     direct: list[DType] = []
-    if not isinstance(a, Parts):
-        direct = [a.dtype] * (a.dtype in (FLOAT16, BFLOAT16))
-        if direct and result != FLOAT32 and _rounds_well(w.element, a.dtype):
-            return form(a.dtype, 1, 1)
-    elif a.axis == 1 and not a.scheme.affine and not grid_of(a.layout):
+    if not isinstance(a, Layout):
+        direct = [a] * (a in (FLOAT16, BFLOAT16))
+        if direct and result != FLOAT32 and _rounds_well(w.element, a):
+            return Form(a, 1, 1, HEIGHTS[0])
+    elif a.axis == 1 and not a.scheme.affine and not grid_of(a):
         if _suits_integers(a, w):
-            return form(INT8, 1, 1)
+            return Form(INT8, 1, 1, HEIGHTS[0])
         if _in_whole_rows(a):
             direct = [dtype for dtype in (BFLOAT16, FLOAT16) if _terms(a.element, dtype) == 1]
     for dtype, terms in *((dtype, 1) for dtype in direct), (BFLOAT16, TERMS):
         if passes := _terms(w.element, dtype):
-            return form(dtype, terms, passes)
+            return Form(dtype, terms, passes, HEIGHTS[0])
     return None
 
 
-def kernel_of(w: Layout, form: Form) -> Kernel:
-    traits = tile_traits(w, form.dtype)
+def kernel_of(w: Layout, form: Form, sm: Architecture) -> Kernel:
+    ring = ring_of(w, form, sm)
+    steps = ring.depth // STEP
+    traits = tile_traits(w, form.dtype)._replace(
+        stages=ring.stages,
+        stage_steps=steps,
+        held_steps=min(_held_steps(w, form, sm), steps),
+        gathers=int(form.gathers),
+    )
     if form.dtype == INT8:
         traits = traits._replace(dtype=TYPES.index("signed_byte"))
     return Kernel("tensor_matmul", traits, form.height)
@@ -155,7 +223,7 @@ def _rows_for_mma(gpu: Gpu, a: Array | Parts, form: Form) -> Array:
 def _add_scales(gpu: Gpu, job: TensorMatmul, a: Parts, height: int) -> Array | None:
     """Give `job` the scales of unscaled activations. Returns any array that it then reads."""
     job.x_global_scale = gpu.address(a.global_scale)
-    if _in_whole_rows(a):
+    if _in_whole_rows(a.layout):
         job.x_scales, job.x_scale_type = gpu.address(a.scale_bits), type_of(a.scale_type)
         job.x_scale_stride, job.x_height = item_strides(a.scale_bits)[0], divisor(a.block_shape[0])
         return None
@@ -166,24 +234,36 @@ def _add_scales(gpu: Gpu, job: TensorMatmul, a: Parts, height: int) -> Array | N
     return scales
 
 
+def results_of(
+    gpu: Gpu, out: Array, w: Tiled, tiles: RowTiles, tile_rows: int, wave: int
+) -> tuple[Results, int]:
+    """`totals.cuh`'s argument, and the thread blocks of a layer. K is split to fill a `wave`."""
+    bands, row_pairs = ceil_div(w.shape[-2], TILE_N), ceil_div(tiles.tallest, 2)
+    cuts = geometry.cuts_for(tiles.busy * bands, wave, w.depth_tiles, SHORTEST_SPLIT)
+    splits = splits_of(gpu, cuts, tiles.total * bands, 2 * row_pairs * TILE_N)
+    results = Results(codec.matrix(gpu, out), splits, divisor(tiles.total), row_pairs, tile_rows)
+    return results, tiles.total * bands
+
+
 def multiply(
-    gpu: Gpu, a: Array | Parts, w: Tiled, out: Array, form: Form, processors: int | None = None
+    gpu: Gpu,
+    a: Array | Parts,
+    w: Tiled,
+    out: Array,
+    form: Form,
+    tiles: RowTiles | None = None,
+    wave: int | None = None,
 ) -> None:
-    """`out = a @ w.T`. K is split to fill `processors`, by default the GPU's."""
-    x, rows, processors = _rows_for_mma(gpu, a, form), a.shape[0], processors or gpu.processors
-    tiles = geometry.tensor_tiles(rows, w.shape[0], w.shape[1], form.height, form.terms, processors)
+    """`out = a @ w.T`. A `wave` is by default as many thread blocks as the GPU holds at once."""
+    x, ring = _rows_for_mma(gpu, a, form), ring_of(w.layout, form, gpu.architecture)
+    tiles = tiles or RowTiles.in_order(a.shape[0], form.height, form.terms)
+    wave = wave or ring.blocks * gpu.processors
+    results, blocks = results_of(gpu, out, w, tiles, form.height // form.terms, wave)
     job = TensorMatmul(
-        w.argument(gpu), codec.matrix(gpu, x), codec.matrix(gpu, out), form.terms, form.passes,
-        form.height // form.terms, tiles.splits, tiles.split_tiles, divisor(tiles.row_tiles),
-        x_height=divisor(1), x_scale_type=UNIT,
+        w.argument(gpu), codec.matrix(gpu, x), results, tiles.groups or Groups(), form.terms,
+        form.passes, x_height=divisor(1), x_scale_type=UNIT,
     )  # fmt: skip
     if isinstance(a, Parts) and form.terms == 1:
         _scales = _add_scales(gpu, job, a, form.height)
-    if tiles.splits > 1:
-        job.row_pairs = ceil_div(min(len(x), form.height), 2)
-        assert 4 * tiles.blocks <= COUNTER_BYTES
-        sums = tiles.blocks * tiles.splits * job.row_pairs * 2 * TILE_N
-        workspace = gpu.workspace(4 * tiles.blocks, 4 * sums)
-        job.arrivals, job.partials = workspace.counters, workspace.partials
-    shared_bytes = geometry.ring_bytes(form.height, x.itemsize, tile_bytes(w.layout))
-    gpu.launch(kernel_of(w.layout, form), job, tiles.blocks, THREADS, shared_bytes, tiles.splits)
+    kernel = kernel_of(w.layout, form, gpu.architecture)
+    gpu.launch(kernel, job, blocks, TENSOR_THREADS, ring.bytes, results.splits.count)

@@ -48,6 +48,7 @@ BOTH(min_or_nan, (f[0] = min_or_nan(f[0], f[1])), (f[0] = cutlass::minimum<float
 BOTH(max_or_nan, (f[0] = max_or_nan(f[0], f[1])), (f[0] = cutlass::maximum<float, true>()(f[0], f[1])))
 BOTH(and_xor, (p[0] = and_xor(p[0], p[1], p[2])), (p[0] = (p[0] & p[1]) ^ p[2]))
 BOTH(select_bits, (p[0] = select_bits(p[0], p[1], p[2])), (p[0] = (p[0] & p[1]) | (~p[0] & p[2])))
+BOTH(opaque, (*(u64*)p = opaque(*(u64*)f)), (*(u64*)p = *(u64*)f))
 BOTH(to_e4m3, (p[0] = to_e4m3(f[0])),
      (p[0] = HAS_E4M3 ? __nv_cvt_float2_to_fp8x2({f[0], 0.0f}, __NV_SATFINITE, __NV_E4M3) : 0))
 

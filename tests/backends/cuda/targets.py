@@ -101,7 +101,8 @@ def needs_tensor_cores():
 @contextmanager
 def emulating(arch, processors=2):
     """A GPU of another architecture, with nothing loaded or kept, in place of the usual one."""
-    runtime, usual = emulator(), cuda()
+    usual = cuda()
+    runtime = emulator() if HAS_GPU else _runtime
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runtime, "arch", arch)
         patch.setattr(runtime, "processors", processors)
@@ -129,6 +130,12 @@ def kernels_run(action):
     runtime = emulator()
     action(cuda())
     return [launch.kernel.name for launch in runtime.launches]
+
+
+def last_kernel(action):
+    runtime = emulator()
+    action()
+    return runtime.launches[-1].kernel
 
 
 def choosing(target, a, b, indices):

@@ -13,19 +13,21 @@ import qarray as qa
 from qarray._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from qarray._parts import Layout
 from qarray.backends.cuda import compiler
+from qarray.backends.cuda.architectures import architecture_of
 from qarray.backends.cuda.arguments import traits_of
 from qarray.backends.cuda.compiler import Kernel
 from qarray.backends.cuda.shuffled import group_of, keeps_size, tile_traits
-from qarray.backends.cuda.tensor_cores import INT8, Form, kernel_of, tile_height
+from qarray.backends.cuda.tensor_cores import INT8, Form, kernel_of, with_height
 
-from .toolkit import disassemble, include_options, instructions
+from .toolkit import disassemble, include_options, instructions, resources
 
 pytest.importorskip("cupy")
 
-ARCHS = (75, 80, 89, 90, 100, 120)
+ARCHS = (75, 80, 86, 89, 90, 100, 120)
 TILED = ("tensor_matmul", "shuffle", "dequantize_tiles")  # which sm_75 never takes
 AFFINE = qa.Scheme("uint4", block=32, scale="float16", affine="zero_point")
 ODD = qa.Scheme("int3", block=8, scale="bfloat16", affine="offset")
+EXPERTS = ("int4_g128", BFLOAT16, 128), ("nvfp4", FLOAT16, 16), ("q8_0", INT8, 64)
 # The presets that each kernel is compiled for by default.
 SAMPLES = {
     "quantize_blocks": "q4_0 nvfp4 fp8_row nf4 q4_k mxfp6_e2m3",
@@ -37,13 +39,14 @@ SAMPLES = {
 }
 
 
-def other_paths():
+def other_paths(sm):
     for name in (
         "convert",
         "write_bytes",
         "split_terms",
         "float64_matmul",
         "sort_choices",
+        "group_rows",
         "choose_scales",
         "choose_global_scale",
     ):
@@ -63,10 +66,13 @@ def other_paths():
     for name, tile in ("q8_0", 2), ("q4_k", 8):
         yield Kernel("stack_matmul", traits_of(qa.presets[name], BFLOAT16), tile)
     for scheme, dtype in (AFFINE, FLOAT16), (qa.presets["q4_0"], INT8), (qa.presets["q8_0"], INT8):
-        yield kernel_of(Layout.in_rows(scheme, (256, 512), FLOAT32), Form(dtype, 1, 1, 32))
+        yield kernel_of(Layout.in_rows(scheme, (256, 512), FLOAT32), Form(dtype, 1, 1, 32), sm)
+    for name, dtype, rows in EXPERTS:
+        layout = Layout.in_rows(qa.presets[name], (4, 256, 512), FLOAT32)
+        yield kernel_of(layout, with_height(Form(dtype, 1, 1, 16, True), rows, layout, sm), sm)
 
 
-def of_presets():
+def of_presets(sm):
     """The kernels that each preset takes on 16-bit input, and whether they are in the sample."""
     for i, (name, scheme) in enumerate(qa.presets.items()):
         layout, dtype = Layout.in_rows(scheme, (256, 512), FLOAT32), (BFLOAT16, FLOAT16)[i % 2]
@@ -80,30 +86,28 @@ def of_presets():
         if keeps_size(layout):
             kernels.append(Kernel("dequantize_tiles", tile_traits(layout, dtype)))
         kernels.append(Kernel("shuffle", tile_traits(layout, FLOAT32)))
-        heights = [tile_height(rows, layout, 90) for rows in (16, 32, 64)]
-        kernels += [kernel_of(layout, Form(dtype, 1, 1, height)) for height in heights]
         for kernel in kernels:
-            yield (
-                kernel,
-                name in SAMPLES[kernel.name].split() and kernel.tile in (0, 1, 4, *heights[::2]),
-            )
+            yield kernel, name in SAMPLES[kernel.name].split()
+        for rows in 16, 32, 64, 128:
+            form = with_height(Form(dtype, 1, 1, 16), rows, layout, sm)
+            sampled = name in SAMPLES["tensor_matmul"].split() and rows in (16, 128)
+            yield kernel_of(layout, form, sm), sampled
         yield Kernel("search_scales", traits_of(scheme, dtype)), False
         yield Kernel("stack_matmul", traits_of(scheme, dtype), (2, 8)[i % 2]), False
 
 
 def cases():
-    sampled = dict.fromkeys(other_paths(), True)
-    for kernel, in_sample in of_presets():
-        sampled[kernel] = sampled.get(kernel) or in_sample
-    turn = 0
-    for kernel, in_sample in sampled.items():
-        archs, turn = ARCHS[kernel.name in TILED :], turn + in_sample
-        if kernel.tile == 64 and kernel.traits.group < 128:  # see `tile_height`
-            archs = [arch for arch in archs if arch < 100]
-        for j, arch in enumerate(archs):
-            label = f"{kernel.name}-{'.'.join(map(str, kernel.traits))}-{kernel.tile}-sm_{arch}"
-            marks = [] if in_sample and turn % len(archs) == j else [pytest.mark.slow]
-            yield pytest.param(kernel, arch, id=label, marks=marks)
+    sampled = {}
+    for arch in ARCHS:
+        sm, turn = architecture_of(arch), 0
+        for kernel, in_sample in *((each, True) for each in other_paths(sm)), *of_presets(sm):
+            archs, turn = ARCHS[kernel.name in TILED :], turn + in_sample
+            if arch in archs:
+                in_turn = in_sample and archs[turn % len(archs)] == arch
+                sampled[kernel, arch] = sampled.get((kernel, arch)) or in_turn
+    for (kernel, arch), in_turn in sampled.items():
+        label = f"{kernel.name}-{'.'.join(map(str, kernel.traits))}-{kernel.tile}-sm_{arch}"
+        yield pytest.param(kernel, arch, id=label, marks=[] if in_turn else [pytest.mark.slow])
 
 
 def compiled(kernel, arch):
@@ -134,8 +138,10 @@ def register_budget(kernel):
 def test_machine_code(kernel, arch):
     cubin, log = compiled(kernel, arch)
     assert "warning" not in log
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
-    assert int(re.search(r"Used (\d+) registers", log)[1]) <= register_budget(kernel)
+    used = resources(log)
+    # Tiles of 128 rows fill the registers. A few spilled addresses cost less than lower tiles.
+    assert used.stack_bytes <= (32 if kernel.tile == 128 else 0)
+    assert used.registers <= register_budget(kernel)
     code = disassemble(cubin)
     for instruction in expected_instructions(kernel, arch):
         assert re.search(instruction, code), instruction

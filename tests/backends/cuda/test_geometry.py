@@ -68,10 +68,10 @@ def test_a_block_that_fits_a_thread_block_is_read_once(block, size):
 
 
 def test_only_thin_products_are_split_along_k():
-    thin = geometry.tensor_tiles(16, 8192, 28672, 16, 1, 132)
-    assert 2 * 132 < thin.blocks * thin.splits <= 3 * 132
-    assert (thin.splits - 1) * thin.split_tiles < 28672 // 128 <= thin.splits * thin.split_tiles
-    assert geometry.tensor_tiles(256, 28672, 8192, 64, 1, 132).splits == 1
+    thin = geometry.cuts_for(8192 // 128, 3 * 132, 28672 // 128, 4)
+    assert 2 * 132 < 8192 // 128 * thin.splits <= 3 * 132
+    assert (thin.splits - 1) * thin.length < 28672 // 128 <= thin.splits * thin.length
+    assert geometry.cuts_for(4 * 28672 // 128, 2 * 132, 8192 // 128, 4).splits == 1
 
 
 def test_what_a_launch_cannot_hold_is_refused():

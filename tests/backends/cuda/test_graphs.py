@@ -142,7 +142,7 @@ def test_streams_and_graphs_share_no_scratch(cuda, monkeypatch):
             graphs[-1].launch()
     used = [launch.stream for launch in runtime.launches[1:]]
     assert used == [streams[i].ptr for i in (0, 1, 0, 0)]
-    first, second, *captured = map(TensorMatmul.from_buffer_copy, jobs)
+    first, second, *captured = (TensorMatmul.from_buffer_copy(job).results.splits for job in jobs)
     assert len({job.arrivals for job in (first, second, *captured)}) == 4
     assert (
         len({job.partials for job in (second, *captured)}) == 3

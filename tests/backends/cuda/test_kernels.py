@@ -95,6 +95,22 @@ def test_presets_take_the_fused_kernels(preset):
     assert kernels_run(lambda cuda: cuda.matmul(x[:3], w.T)) == [fused]
 
 
+@pytest.mark.parametrize(
+    ("rows", "lines", "depth", "preset", "splits"),
+    [
+        (1, 5, 4100, "q4_0", 3),
+        (1, 9, 2048, "fp8_row", 2),
+        (3, 5, 3000, "q4_k", 2),
+        (1, 70, 2048, "q4_0", 1),
+    ],
+)
+def test_few_lines_are_split_along_k_with_repeatable_bits(cuda, rows, lines, depth, preset, splits):
+    x, w, runtime = normal(rows, depth), weights(lines, depth, preset), emulator()
+    cuda.check_matmul(x, w.T)
+    assert_same_bits(cuda.matmul(x, w.T), cuda.matmul(x, w.T))
+    assert {(each.kernel.name, each.layers) for each in runtime.launches} == {("matvec", splits)}
+
+
 def test_only_the_finite_check_waits_for_the_device(cuda):
     x, w = cuda.put(varied(20, 256)), cuda.put(weights(20, 256, "nvfp4"))
     p, half, runtime = qa.preshuffle(w), x.astype(BFLOAT16), emulator()

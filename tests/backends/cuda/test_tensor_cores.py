@@ -12,7 +12,7 @@ from qarray.backends.cuda.tensor_cores import INT8, Form
 
 from ...support.helpers import BFLOAT16, assert_same_bits, every_preset, normal, varied
 from ...support.targets import REFERENCE, exact
-from .targets import HAS_GPU, emulator, kernels_run, needs_tensor_cores, taking
+from .targets import HAS_GPU, emulator, kernels_run, last_kernel, needs_tensor_cores, taking
 from .test_kernels import weights
 
 FLOAT16 = np.dtype(np.float16)
@@ -24,8 +24,8 @@ halves = pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 def on_tensor_cores(monkeypatch):
     needs_tensor_cores()
     if not HAS_GPU:  # working a result out again would hide one that had met unwritten memory
-        edit = "is_finite(total) ? total : careful_product(job, codec, row, line)", "total"
-        monkeypatch.setattr(emulator(), "edits", {"tensor_matmul.cu": edit})
+        edit = "!all_finite && m < count", "false"
+        monkeypatch.setattr(emulator(), "edits", {"totals.cuh": edit})
     with taking("tensor"):
         yield
 
@@ -52,6 +52,23 @@ def test_weights_are_not_rounded(cuda, scheme, dtype):
 def test_the_tallest_tile_takes_a_stage_in_halves(cuda, left, right):
     x = weights(35, 300, left) if left else normal(35, 300).astype(BFLOAT16)
     cuda.check_matmul(x, weights(9, 300, right).T, dtype=np.float32, preshuffle=True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "left", "right"),
+    [
+        (131, 200, BFLOAT16, "int4_g128"),
+        (97, 1030, FLOAT16, GPTQ),
+        (45, 130, np.float32, "fp8_row"),
+        (100, 256, "int8_row", "int8_row"),
+    ],
+    ids=str,
+)
+def test_tiles_of_128_rows(cuda, rows, depth, left, right):
+    x = weights(rows, depth, left) if isinstance(left, str) else normal(rows, depth).astype(left)
+    w = weights(9, depth, right)
+    cuda.check_matmul(x, w.T, dtype=np.float32, preshuffle=True)
+    assert HAS_GPU or last_kernel(lambda: cuda.matmul(x, w.T, preshuffle=True)).tile == 128
 
 
 @halves
@@ -155,7 +172,7 @@ def test_the_self_check_passes(cuda, scheme, dtype):
 
 
 def test_a_faulty_kernel_warns_once_and_is_not_used(cuda, monkeypatch, no_plans):
-    edits = {"tensor_matmul.cu": ("split < job.splits", "split < 1")}
+    edits = {"totals.cuh": ("split < splits.count", "split < 1")}
     monkeypatch.setattr(emulator(), "edits", edits)
     monkeypatch.setattr(cuda.gpu, "verdicts", {})
     x, w = normal(5, 256), weights(20, 256, "q4_0")

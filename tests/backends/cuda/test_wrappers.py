@@ -66,7 +66,7 @@ def test_logic(probe):
 
 
 def test_to_e4m3(probe):
-    if not cuda().gpu.architecture.converts_e4m3:
+    if cuda().gpu.arch < 89:
         pytest.skip("needs the fp8 conversions of sm_89 or later")
     given = normal(32, 4) * np.logspace(-4, 3.5, 32, dtype=np.float32)[:, None]
     want = given[:, 0].clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from functools import cache
 from importlib import metadata
+from typing import NamedTuple
 
 import pytest
 
@@ -45,3 +46,16 @@ def instructions(listing):
         else:
             found.append(text)
     return [re.sub(r"`\((\.L_x_\d+)\)", lambda m: f"#{labels[m[1]]}", text) for text in found]
+
+
+class Resources(NamedTuple):
+    registers: int
+    shared_bytes: int  # static
+    stack_bytes: int  # which any spill takes
+
+
+def resources(log):
+    """What ptxas says that a kernel uses."""
+    patterns = r"Used (\d+) registers", r"(\d+) bytes smem", r"(\d+) bytes stack frame"
+    assert re.search(patterns[0], log) and re.search(patterns[2], log)
+    return Resources(*(max(map(int, re.findall(each, log)), default=0) for each in patterns))

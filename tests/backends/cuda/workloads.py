@@ -6,6 +6,7 @@ On a GPU the sanitizer is compute-sanitizer, around the plain run.
 """
 
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -102,10 +103,24 @@ def stacks(cuda):
     assert np.isnan(got[7:]).all()
 
 
+def experts(cuda):
+    w, chosen = REFERENCE.quantize(varied(2, 110, 125), "q4_0"), np.array([1, 2, -1, 0, 1])
+    p, x = qa.preshuffle(cuda.put(w)), normal(5, 1, 125)
+    got = cuda.get(qa.matmul(cuda.put(x), p.mT, indices=cuda.put(chosen)))
+    assert_obeys_law(got[2:], x[2:], w[chosen[2:]].mT)
+    assert np.isnan(got[1]).all()
+
+
+def tall_tiles_and_half_stages(cuda):
+    x, w = normal(70, 150).astype(BFLOAT16), REFERENCE.quantize(varied(9, 150), "int4_g128")
+    with nullcontext() if targets.HAS_GPU else targets.emulating(89), taking("tensor"):
+        cuda.check_matmul(x, w.T, dtype=np.float32, preshuffle=True)
+
+
 # name: the sanitizer, the workload, the file, its text, the fault, and what is then printed
 FAULTS = {
     "ring barrier": (
-        "thread", ring, "tensor_matmul.cu",
+        "thread", ring, "ring.cuh",
         "__syncthreads();  // this turn's", "//", "data race",
     ),
     "staging barrier": (
@@ -113,6 +128,13 @@ FAULTS = {
     ),
     "chunk barrier": (
         "thread", few_rows, "matvec.cu", "__syncthreads();  // and may", "//", "data race",
+    ),
+    "endings barrier": (
+        "thread", ring, "totals.cuh",
+        "__syncthreads();  // the sums", "__syncwarp();  //", "data race",
+    ),
+    "rows barrier": (
+        "thread", experts, "tensor_matmul.cu", "__syncthreads();  // the rows", "//", "data race",
     ),
     "sum barrier": (
         "thread", search, "search_scales.cu", "__syncthreads();  // before", "//", "data race",
@@ -143,7 +165,7 @@ FAULTS = {
 
 def main(mode, fault=None):
     workloads = [one_pass, three_passes, search, rounding, few_rows, ring, tensor_cores, stacks]
-    workloads += [captured_upload]
+    workloads += [captured_upload, experts, tall_tiles_and_half_stages]
     targets.prepare(sanitizer=None if mode == "plain" else mode)
     cuda = targets.cuda()
     if targets.HAS_GPU:

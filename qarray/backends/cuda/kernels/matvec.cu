@@ -3,10 +3,11 @@
 // A thread block takes TILE rows of x and walks K a chunk at a time. Each warp streams a few lines
 // of w, a lane taking 32 neighbouring codes of each, and multiplies them by the chunk of x in shared
 // memory. The next chunk's loads are in flight meanwhile. GROUP codes share a scale, which is
-// applied to their sum.
+// applied to their sum. If there are too few lines to fill the GPU, K is split too.
 #include "codec.cuh"
 #include "addressing.cuh"
 #include "matrix.cuh"
+#include "splits.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, RUN = 32, CHUNK = 32 * RUN;
 constexpr int MAX_LINES = 4;
@@ -15,6 +16,7 @@ constexpr int PADDED_RUN = RUN + 4;  // puts the runs of neighbouring lanes in d
 struct Matvec {
   Matrix x, out;
   Stored w;
+  Splits splits;   // in chunks; partials are [thread blocks in a layer][splits][THREADS] floats
   Offsets stride;  // between lines of w, and rows of its grids
   Divisor height, edge, global_height, global_edge, row_tiles;
 };
@@ -63,10 +65,10 @@ DEVICE Share load_share(const Matvec& job, const Offsets& line, i64 column, int 
 }
 
 DEVICE void load_shares(Share (&shares)[MAX_LINES], const Matvec& job,
-                        const Offsets (&lines)[MAX_LINES], i64 chunk) {
+                        const Offsets (&lines)[MAX_LINES], i64 chunk, i64 stop) {
   const i64 column = chunk + threadIdx.x % 32 * RUN;
-  if (column >= job.x.columns) return;
-  const int left = lesser<i64>(job.x.columns - column, RUN);
+  if (column >= stop) return;
+  const int left = lesser<i64>(stop - column, RUN);
   const Cells cells = {{column / job.edge, (column + GROUP) / job.edge}, column / job.global_edge};
 #pragma unroll
   for (int n = 0; n < lines_per_warp(); n++) {
@@ -76,8 +78,8 @@ DEVICE void load_shares(Share (&shares)[MAX_LINES], const Matvec& job,
 
 // The bits of this thread's part of a chunk of x, and zeros after the end of a row.
 DEVICE void load_activations(u32 (&bits)[TILE][CHUNK / THREADS], const Matrix& x, i64 first_row,
-                             i64 chunk) {
-  const int left = lesser<i64>(x.columns - chunk, CHUNK) - (int)threadIdx.x;
+                             i64 chunk, i64 stop) {
+  const int left = lesser<i64>(stop - chunk, CHUNK) - (int)threadIdx.x;
 #pragma unroll
   for (int m = 0; m < TILE; m++) {
     const i64 first = x.index(lesser(first_row + m, x.rows - 1), chunk + threadIdx.x);
@@ -148,6 +150,17 @@ DEVICE float careful_product(const Matvec& job, const Codec& codec, i64 row, i64
   return sum;
 }
 
+// Returns whether this thread block has the whole sums.
+DEVICE bool join_splits(float& sum, const Splits& splits) {
+  float* shares = (float*)splits.partials + (i64)blockIdx.x * splits.count * THREADS + threadIdx.x;
+  shares[blockIdx.y * THREADS] = sum;
+  if (!splits.arrives_last()) return false;
+  sum = 0.0f;
+#pragma unroll 4
+  for (int split = 0; split < splits.count; split++) sum += load_past_cache(shares + split * THREADS);
+  return true;
+}
+
 KERNEL(THREADS, TILE > 1 ? 2 : GRID ? 3 : 4) matvec(ARGUMENT Matvec job) {
   alignas(16) __shared__ float staged[TILE][32 * PADDED_RUN];
   const Codec codec(job.w);
@@ -165,12 +178,14 @@ KERNEL(THREADS, TILE > 1 ? 2 : GRID ? 3 : 4) matvec(ARGUMENT Matvec job) {
     lines[n] = {0, line * job.stride.words, cell * job.stride.scales, cell * job.stride.affine,
                 line / job.global_height * job.stride.globals};
   }
-  load_shares(next, job, lines, 0);
+  const i64 start = job.splits.first() * CHUNK;
+  const i64 stop = lesser(start + (i64)job.splits.length * CHUNK, job.x.columns);
+  load_shares(next, job, lines, start, stop);
   u32 activations[TILE][CHUNK / THREADS];
-  load_activations(activations, job.x, first_row, 0);
+  load_activations(activations, job.x, first_row, start, stop);
 
   float sums[MAX_LINES][TILE] = {};
-  for (i64 chunk = 0; chunk < job.x.columns; chunk += CHUNK) {
+  for (i64 chunk = start; chunk < stop; chunk += CHUNK) {
 #pragma unroll
     for (int m = 0; m < TILE; m++) {
 #pragma unroll
@@ -180,10 +195,10 @@ KERNEL(THREADS, TILE > 1 ? 2 : GRID ? 3 : 4) matvec(ARGUMENT Matvec job) {
     }
 #pragma unroll
     for (int n = 0; n < lines_per_warp(); n++) shares[n] = next[n];
-    load_shares(next, job, lines, chunk + CHUNK);
-    load_activations(activations, job.x, first_row, chunk + CHUNK);
+    load_shares(next, job, lines, chunk + CHUNK, stop);
+    load_activations(activations, job.x, first_row, chunk + CHUNK, stop);
     __syncthreads();  // the chunk is staged
-    if (chunk + lane * RUN < job.x.columns) accumulate(sums, shares, staged, codec);
+    if (chunk + lane * RUN < stop) accumulate(sums, shares, staged, codec);
     __syncthreads();  // and may be overwritten
   }
 
@@ -200,6 +215,7 @@ KERNEL(THREADS, TILE > 1 ? 2 : GRID ? 3 : 4) matvec(ARGUMENT Matvec job) {
       if (lane == n * TILE + m) mine = sum;
     }
   }
+  if (job.splits.count > 1 && !join_splits(mine, job.splits)) return;
   const i64 row = first_row + lane % TILE, line = first_line + lane / TILE;
   if (lane / TILE < lines_per_warp() && job.out.holds(row, line)) {
     job.out.store(row, line, is_finite(mine) ? mine : careful_product(job, codec, row, line));

@@ -6,8 +6,6 @@
 // Lets a kernel index its argument without first copying it to local memory.
 #define ARGUMENT const __grid_constant__
 
-constexpr int ARCH = __CUDA_ARCH__ / 10;
-
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -51,8 +49,14 @@ DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
   return result;
 }
 
+// The same number, of which the compiler then knows nothing.
+DEVICE u64 opaque(u64 bits) {
+  asm volatile("" : "+l"(bits));
+  return bits;
+}
+
 // To nearest, and at most the largest finite value. Only where HAS_E4M3.
-constexpr bool HAS_E4M3 = ARCH >= 89;
+constexpr bool HAS_E4M3 = __CUDA_ARCH__ >= 890;
 DEVICE u16 to_e4m3(float value) {
   u16 pair = 0;
 #if __CUDA_ARCH__ >= 890
@@ -66,6 +70,8 @@ DEVICE Vector load_past_cache(const Vector* global) {
   const uint4 words = __ldcg((const uint4*)global);
   return {{words.x, words.y, words.z, words.w}};
 }
+
+DEVICE float load_past_cache(const float* global) { return __ldcg(global); }
 
 #if __CUDA_ARCH__ < 800
 #include "turing.cuh"

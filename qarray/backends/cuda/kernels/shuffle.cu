@@ -1,4 +1,5 @@
-// Moves weights into the layout of tiles.cuh, or back. A thread block takes one tile.
+// Moves weights into the layout of tiles.cuh, or back. A thread block takes one tile, and a layer of
+// the grid one matrix of a stack.
 //
 // Going in, codes are widened to their fields and scales are repeated for each line and each
 // stretch of `tiles.edge`. Only weights that need neither ever go back.
@@ -11,6 +12,7 @@ struct Shuffle {
   Tiles tiles;
   Stored plain;
   Offsets stride;  // between lines of the plain words, and rows of its grids
+  Offsets matrix_stride;
   Divisor height, edge;
   int inverse;
 };
@@ -85,12 +87,22 @@ DEVICE void move_grid(const Shuffle& job, void* plain, i64 stride, void* tiled, 
   }
 }
 
+DEVICE Shuffle of_matrix(Shuffle job, i64 matrix) {
+  const Offsets& stride = job.matrix_stride;
+  job.tiles = job.tiles.of_matrix(matrix);
+  job.plain.words += matrix * stride.words;
+  job.plain.scales = (void*)((u64)job.plain.scales + matrix * stride.scales * size_of(SCALE));
+  job.plain.affine = (void*)((u64)job.plain.affine + matrix * stride.affine * size_of(affine_type()));
+  return job;
+}
+
 KERNEL(THREADS, 3) shuffle(ARGUMENT Shuffle job) {
-  const Stored &plain = job.plain, &tiled = job.tiles.stored;
-  const i64 band = blockIdx.x / job.tiles.depth_tiles;
-  const i64 along = blockIdx.x - band * job.tiles.depth_tiles.value;
-  if (job.inverse) untile_words(job, band, along);
-  else tile_words(job, band, along);
-  move_grid(job, plain.scales, job.stride.scales, tiled.scales, SCALE, band, along);
-  move_grid(job, plain.affine, job.stride.affine, tiled.affine, affine_type(), band, along);
+  const Shuffle one = of_matrix(job, blockIdx.y);
+  const Stored &plain = one.plain, &tiled = one.tiles.stored;
+  const i64 band = blockIdx.x / one.tiles.depth_tiles;
+  const i64 along = blockIdx.x - band * one.tiles.depth_tiles.value;
+  if (one.inverse) untile_words(one, band, along);
+  else tile_words(one, band, along);
+  move_grid(one, plain.scales, one.stride.scales, tiled.scales, SCALE, band, along);
+  move_grid(one, plain.affine, one.stride.affine, tiled.affine, affine_type(), band, along);
 }

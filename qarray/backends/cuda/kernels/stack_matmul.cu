@@ -22,11 +22,6 @@ constexpr int THREADS = 128, PATCH = 8, MAX_CHUNK = 32 * PATCH;
 // Patches are read a line at a time only where blocks do not cut them unevenly.
 enum Reading { BY_VALUE, LINES_ALONG_K, LINES_ALONG_N };
 
-struct RowAxis {
-  Divisor extent;
-  i64 x_stride, out_stride;
-};
-
 // In the Offsets of weights, `dense` counts codes along the packed axis, whichever that is.
 struct StackMatmul {
   const void* x;
@@ -63,21 +58,14 @@ typedef float Sums[TILE][PATCH];
 typedef float Chunk[TILE][MAX_CHUNK];
 
 DEVICE Row find_row(const StackMatmul& job, i64 position) {
-  i64 choice = position / job.choice_rows;
-  Row row = {0, 0, choice};
+  const i64 choice = position / job.choice_rows;
+  i64 matrix = choice;
   if (job.choices.indices) {
     position += (job.choices.order[choice] - choice) * job.choice_rows.value;
-    row.matrix = job.choices.matrix(job.choices.order[choice]);
+    matrix = job.choices.matrix(job.choices.order[choice]);
   }
-#pragma unroll 1
-  for (int i = 0; i < job.rank; i++) {
-    const RowAxis& axis = job.row_axes[i];
-    const i64 outer = position / axis.extent, along = position - outer * axis.extent.value;
-    row.x += along * axis.x_stride;
-    row.out += along * axis.out_stride;
-    position = outer;
-  }
-  return row;
+  const RowOffsets offsets = offsets_of_row(job.row_axes, job.rank, position);
+  return {offsets.x, offsets.out, matrix};
 }
 
 // With zeros after the end of a row.

@@ -1,30 +1,24 @@
 // out = x @ w.T on tensor cores, for 16-bit or int8 x and w in the layout of tiles.cuh.
 //
-// The weights are the mma's 16-row operand, so that few rows of x waste little. A thread block
-// computes 128 lines of w by TILE rows of x, a warp 32 of those lines, and a lane has 4 of them.
+// The weights are the mma's 16-row operand, so that few rows of x waste little. If it GATHERS, w is
+// a stack, and group_rows.cu has said which rows of x each tile has, and which matrix they meet.
+//
 // The mma sees exact, unscaled values; the sum over each GROUP codes is scaled afterwards. An offset
 // multiplies the group's sum of x, which one more mma finds.
 //
 // A sum does not depend on the order of its terms' columns, so a lane takes 4 neighbours in each
 // step, of both operands, where the mma would give it two pairs.
+#include "choices.cuh"
 #include "operands.cuh"
-#include "ring.cuh"
-
-constexpr int SLABS = 2, LINES = 2 * SLABS;
-constexpr int OCTETS = TILE / 8;  // of rows of x
+#include "totals.cuh"
 
 struct TensorMatmul {
   Tiles w;
-  Matrix x, out;  // the rows of x are contiguous and start on 16 bytes
-  int terms;      // rows of x for each row of out; see split_terms.cu
-  int passes;     // over K: one for each term of the table
-  int tile_rows;  // of out
-  int splits;     // of K, among the layers of the grid
-  i64 split_tiles;
-  Divisor row_tiles;
-  Vector* partials;  // [thread blocks in a layer][splits][pairs of rows][64]
-  u32* arrivals;     // for each thread block in a layer; zero before and after
-  i64 row_pairs;
+  Matrix x;  // its rows are contiguous and start on 16 bytes
+  Results results;
+  Groups groups;
+  int terms;             // rows of x for each row of out; see split_terms.cu
+  int passes;            // over K: one for each term of the table
   const void* x_scales;  // one for each `x_height` rows, if its blocks are whole rows
   const float* x_global_scale;
   i64 x_scale_stride;
@@ -34,15 +28,79 @@ struct TensorMatmul {
   Matrix x_blocks;    // their float32 scales, transposed; rows are padded to whole tiles
 };
 
-// Entry i of an mma's sums is on the lane's line i / 2 of the slab, and its row i % 2 of the octet.
-typedef float Sums[SLABS][OCTETS][4];
+// If it GATHERS, the row of x that each row of the tile is.
+DEVICE u32* gathered_rows() {
+  alignas(8) __shared__ u32 rows[TILE];
+  return rows;
+}
 
-struct Place {
-  i64 band, first_row;  // of out
-  int rows;
+// Padded, so that the rows of x which a warp reads together lie in different banks.
+DEVICE int x_row_bytes() { return (stage_depth() + 16) * size_of(DTYPE); }
+DEVICE int x_stage_bytes() { return TILE * x_row_bytes(); }
 
-  static DEVICE int line(int j) { return threadIdx.x / 32 * 32 + 8 * j + threadIdx.x % 32 / 4; }
-  static DEVICE int row(int octet) { return 8 * octet + threadIdx.x % 4 * 2; }
+// This thread's share of each stage of x in turn. Eight threads copy 128 bytes of a row at a time.
+struct RowFetcher {
+  static constexpr int ROWS_AT_ONCE = THREADS / 8, PIECE = 128;
+
+  const u8* x;
+  i64 row_bytes;
+  int rows_left;                 // from its first on
+  int whole_stages, last_bytes;  // that are left of a row
+
+  static DEVICE u32 first_row() { return threadIdx.x / 8; }
+  static DEVICE u32 first_byte() { return threadIdx.x % 8 * 16; }
+  static DEVICE int piece_bytes() { return stage_depth() * size_of(DTYPE); }
+
+  DEVICE RowFetcher(const Matrix& a, i64 row, int rows, i64 tile) {
+    row_bytes = a.row_stride * size_of(DTYPE);
+    x = (const u8*)a.data + tile * TILE_K * size_of(DTYPE) + first_byte();
+    if (!GATHERS) x += (row + first_row()) * row_bytes;
+    rows_left = piece_bytes() >= PIECE || first_byte() < piece_bytes() ? rows - first_row() : 0;
+    whole_stages = at_most_int((a.columns - tile * TILE_K) / stage_depth());
+    last_bytes = a.columns % stage_depth() * size_of(DTYPE);
+  }
+
+  // Left to itself, the compiler keeps every multiple of the step in registers.
+  DEVICE const u8* next(const u8* row) const { return (const u8*)opaque((u64)row + ROWS_AT_ONCE * row_bytes); }
+
+  // `stepped` is where the row lies if none are gathered.
+  DEVICE const u8* source(int row, const u8* stepped) const {
+    return GATHERS ? x + gathered_rows()[first_row() + row] * (u64)row_bytes : stepped;
+  }
+
+  // Rows past the last are not filled, since they reach no result.
+  DEVICE void copy_whole_rows(u8* target) const {
+    const u8* stepped = x;
+#pragma unroll
+    for (int row = 0; row < TILE; row += ROWS_AT_ONCE, stepped = next(stepped)) {
+      const u8* start = source(row, stepped);
+#pragma unroll
+      for (int i = 0; i < piece_bytes(); i += PIECE) {
+        if (row < rows_left) copy_async(target + row * x_row_bytes() + i, start + i, 16);
+      }
+    }
+  }
+
+  // With zeros after the end. This is apart since a size that varies takes many more instructions.
+  DEVICE void copy_ends_of_rows(u8* target, const Matrix& a) {
+    const u8* stepped = x;
+#pragma unroll 1
+    for (int row = 0; row < rows_left; row += ROWS_AT_ONCE, stepped = next(stepped)) {
+#pragma unroll 1
+      for (int i = 0; i < piece_bytes(); i += PIECE) {
+        const int bytes = greater(lesser<int>(last_bytes - first_byte() - i, 16), 0);
+        copy_async(target + row * x_row_bytes() + i, bytes ? source(row, stepped) + i : a.data, bytes);
+      }
+    }
+    if (stages_per_tile() > 1) last_bytes = 0;  // for the rest of the tile
+  }
+
+  DEVICE void fetch(const Stage& stage, const Matrix& a) {
+    u8* rows = stage.x + first_row() * x_row_bytes() + first_byte();
+    if (whole_stages-- > 0) copy_whole_rows(rows);
+    else copy_ends_of_rows(rows, a);
+    x += piece_bytes();
+  }
 };
 
 struct Lookups {
@@ -91,16 +149,8 @@ DEVICE void multiply_floats(float (&sums)[4], const Operand& weights, Pair x) {
   else mma_bfloat16(sums, weights, x.word[0], x.word[1]);
 }
 
-// Where registers are shortest, a real loop keeps the compiler from overlapping too many groups.
-DEVICE bool goes_by_halves() {
-  if (TILE <= 32) return false;
-  if (GROUP == TILE_K) return field_bits() == 8 && !in_integers();
-  const bool simplest = field_bits() == 4 && has_integer_codes() && !AFFINE && !GRID;
-  return !(simplest && !in_integers() && ARCH == 90);  // the one case that is known to fit
-}
-
 // The steps that are summed before they are scaled.
-DEVICE int group_steps() { return lesser(GROUP / 16, goes_by_halves() ? STEPS / 2 : STEPS); }
+DEVICE int group_steps() { return lesser(GROUP / 16, HELD_STEPS); }
 
 // Adds a group, from step `first` on.
 DEVICE void add_floats(Sums& totals, const Vector (&words)[SLABS][4], const Stage& stage, int first,
@@ -137,24 +187,32 @@ DEVICE void add_floats(Sums& totals, const Vector (&words)[SLABS][4], const Stag
   }
 }
 
-// The same on the integer mma. `x_scales` is those of the tile's rows for this group, or null.
+// The scales of a lane's two rows of an octet, where `scales` is those of the tile's rows, or of all
+// rows if they are gathered.
+DEVICE Pair scales_of_rows(const float* scales, int octet) {
+  if (!scales) return {{__float_as_uint(1.0f), __float_as_uint(1.0f)}};
+  if (!GATHERS) return *(const Pair*)(scales + row_of_lane(octet));
+  const u32* rows = gathered_rows() + row_of_lane(octet);
+  return {{__float_as_uint(scales[rows[0]]), __float_as_uint(scales[rows[1]])}};
+}
+
+// Adds a group on the integer mma. `x_scales` is null if x has none for each block.
 DEVICE void add_integers(Sums& totals, const Vector (&words)[SLABS][4], const Stage& stage,
                          int first, const Scaling (&scalings)[LINES], const float* x_scales) {
   Operand weights[STEPS / 2][SLABS];
 #pragma unroll
-  for (int i = 0; i < GROUP / 32 * SLABS; i++) {
+  for (int i = 0; i < group_steps() / 2 * SLABS; i++) {
     decode_bytes(weights[i / SLABS][i % SLABS], words[i % SLABS], first + i / SLABS * 2);
   }
   // Sums start from the bits of a float whose last place is a code's 1, and so need no conversion.
   const float anchor = field_bits() == 8 ? 0x1.8p23f : 0x1.8p19f;
 #pragma unroll
   for (int octet = 0; octet < OCTETS; octet++) {
-    const Pair of_rows = x_scales ? *(const Pair*)(x_scales + Place::row(octet))
-                                  : Pair{{__float_as_uint(1.0f), __float_as_uint(1.0f)}};
+    const Pair of_rows = scales_of_rows(x_scales, octet);
     const u32 start = __float_as_uint(anchor);
     u32 sums[SLABS][4] = {{start, start, start, start}, {start, start, start, start}};
 #pragma unroll
-    for (int i = 0; i < GROUP / 32; i++) {
+    for (int i = 0; i < group_steps() / 2; i++) {
       const u32 early = *(const u32*)x_of_lane(stage, octet, first + 2 * i);
       const u32 late = *(const u32*)x_of_lane(stage, octet, first + 2 * i + 1);
 #pragma unroll
@@ -176,19 +234,18 @@ DEVICE const float* block_scales_of_x(const TensorMatmul& job, i64 row, i64 colu
          lesser(column >> job.x_block_shift, scales.rows - 1) * scales.row_stride;
 }
 
-// Adds the first `steps` of a stage.
+// Adds the first HELD_STEPS of a stage.
 template <class ScalesOfX>
-DEVICE void add_steps(Sums& totals, const Stage& stage, int steps, const Codec& codec,
+DEVICE void add_steps(Sums& totals, const Stage& stage, const Codec& codec,
                       const Globals (&globals)[LINES], const Lookups& lookups, bool with_offsets,
                       ScalesOfX scales_of_x) {
-  const Vector* mine = (Vector*)stage.words + threadIdx.x / 32 * SLABS * lane_vectors() * 32 + threadIdx.x % 32;
   Vector words[SLABS][4];
 #pragma unroll
-  for (int i = 0; i < SLABS * lane_vectors() * steps / STEPS; i++) {
-    words[i % SLABS][i / SLABS] = mine[32 * (i % SLABS * lane_vectors() + i / SLABS)];
+  for (int i = 0; i < SLABS * lane_vectors() * HELD_STEPS / STEPS; i++) {
+    words[i % SLABS][i / SLABS] = stage.vector(i % SLABS, i / SLABS, threadIdx.x % 32);
   }
 #pragma unroll
-  for (int first = 0; first < steps; first += group_steps()) {
+  for (int first = 0; first < HELD_STEPS; first += group_steps()) {
     if (TILE > 32 && first > 0) __syncwarp();  // which loads of later groups do not pass
     Scaling scalings[LINES];
     load_scalings(scalings, stage, 16 * first / GROUP, codec, globals, lookups);
@@ -197,151 +254,111 @@ DEVICE void add_steps(Sums& totals, const Stage& stage, int steps, const Codec& 
   }
 }
 
+DEVICE void skip_held_steps(Stage& stage) {
+  stage.words += slab_stage_bytes() * HELD_STEPS / STAGE_STEPS;
+  stage.x += 16 * HELD_STEPS * size_of(DTYPE);
+  stage.scales += 16 * HELD_STEPS / GROUP * grid_bytes(SCALE);
+  stage.affine += 16 * HELD_STEPS / GROUP * grid_bytes(affine_type());
+}
+
 // Adds this thread block's share of K, for one term of the table.
-DEVICE void add_pass(Sums& totals, const TensorMatmul& job, const Place& place, const Codec& codec,
-                     const Lookups& lookups, bool with_offsets) {
-  const Tiles& w = job.w;
-  const i64 first_tile = blockIdx.y * job.split_tiles;
-  const int tiles = lesser(job.split_tiles, w.depth_tiles.value - first_tile);
-  Fetcher fetcher(w, place.band, first_tile, job.x, place.first_row * job.terms,
-                  place.rows * job.terms);
-  // Every stage commits, even nothing, to keep the count.
-#pragma unroll 1
-  for (int ahead = 0; ahead < stage_count() - 1; ahead++) {
-    if (ahead < tiles) fetcher.fetch(Stage(ahead), w);
-    commit_copies();
-  }
+DEVICE void add_pass(Sums& totals, const TensorMatmul& job, const Tiles& w, const Place& place,
+                     const Codec& codec, const Lookups& lookups, bool with_offsets) {
+  const i64 first_tile = job.results.splits.first();
+  WeightFetcher weights(w, place.band, first_tile);
+  RowFetcher rows(job.x, place.first_row * job.terms, place.rows * job.terms, first_tile);
   i64 global_rows[LINES];
-  Globals globals[LINES], next[LINES];  // which are read a tile ahead
+  Globals globals[LINES], next[LINES];  // which are read a stage ahead
 #pragma unroll
   for (int j = 0; j < LINES; j++) {
-    global_rows[j] = w.globals_of_line(place.band * TILE_N + Place::line(j));
+    global_rows[j] = w.globals_of_line(place.band * TILE_N + line_of_lane(j));
     next[j] = load_globals(w.stored, global_rows[j] + w.globals_of_column(first_tile * TILE_K));
   }
 
-#pragma unroll 1
-  for (int turn = 0, full = 0, spent = stage_count() - 1; turn < tiles; turn++) {
-    wait_for_stage();
-    __syncthreads();  // this turn's tile has landed, and all are done with the one before it
-    if (turn + stage_count() - 1 < tiles) fetcher.fetch(Stage(spent), w);
-    commit_copies();
-    const i64 column = (first_tile + turn) * TILE_K;
-    const i64 global_column = GRID ? w.globals_of_column(column + TILE_K) : 0;
+  const auto fetch = [&](const Stage& stage) { weights.fetch(stage, w), rows.fetch(stage, job.x); };
+  const auto add = [&](Stage stage, int turn) {
+    const i64 column = first_tile * TILE_K + (i64)turn * stage_depth();
+    const i64 global_column = GRID ? w.globals_of_column(column + stage_depth()) : 0;
 #pragma unroll
     for (int j = 0; j < LINES; j++) {
       globals[j] = next[j], next[j] = load_globals(w.stored, global_rows[j] + global_column);
     }
-    Stage stage(full);
-    const auto add = [&](int done, int steps) {
-      add_steps(totals, stage, steps, codec, globals, lookups, with_offsets, [&](int step) {
-        return block_scales_of_x(job, place.first_row, column + 16 * (done + step));
+    const auto add_held = [&](int done) {
+      add_steps(totals, stage, codec, globals, lookups, with_offsets, [&](int step) {
+        return block_scales_of_x(job, GATHERS ? 0 : place.first_row, column + 16 * (done + step));
       });
     };
-    if (goes_by_halves()) {
-#pragma unroll 1
-      for (int done = 0; done < STEPS; done += STEPS / 2, stage.skip(STEPS / 2)) add(done, STEPS / 2);
+    if (HELD_STEPS == STAGE_STEPS) {
+      add_held(0);
     } else {
-      add(0, STEPS);
-    }
-    spent = full, full = full + 1 == stage_count() ? 0 : full + 1;
-  }
-}
-
-// The last of a tile's splits to finish adds them all in a fixed order, which unlike atomic sums
-// gives repeatable bits. Returns whether this thread block is that one.
-DEVICE bool join_splits(Sums& totals, const TensorMatmul& job, const Place& place) {
-  __shared__ u32 earlier;
-  const i64 split_vectors = job.row_pairs * TILE_N / 2;
-  Vector* first = job.partials + (i64)blockIdx.x * job.splits * split_vectors +
-                  threadIdx.x % 4 * TILE_N / 2 + threadIdx.x / 4;
-  const auto for_each_share = [&](int split, auto action) {
-#pragma unroll
-    for (int i = 0; i < SLABS * OCTETS; i++) {
-      const int octet = i / SLABS, slab = i % SLABS;
-      if (Place::row(octet) >= place.rows * job.terms) break;
-      action(totals[slab][octet], first + split * split_vectors + octet * 2 * TILE_N + slab * 32);
+      // Where registers are shortest, a real loop keeps the compiler from overlapping too many groups.
+#pragma unroll 1
+      for (int done = 0; done < STAGE_STEPS; done += HELD_STEPS, skip_held_steps(stage)) add_held(done);
     }
   };
-  for_each_share(blockIdx.y, [](float(&sums)[4], Vector* share) {
-    *share = {{__float_as_uint(sums[0]), __float_as_uint(sums[1]), __float_as_uint(sums[2]),
-               __float_as_uint(sums[3])}};
-    sums[0] = sums[1] = sums[2] = sums[3] = 0.0f;
-  });
-  __threadfence();
-  __syncthreads();  // the whole GPU can see this split's sums
-  if (threadIdx.x == 0) earlier = atomicInc(job.arrivals + blockIdx.x, job.splits - 1);
-  __syncthreads();  // the count is in
-  if (earlier != job.splits - 1) return false;
-  __threadfence();
-#pragma unroll(TILE <= 16 ? 4 : 1)
-  for (int split = 0; split < job.splits; split++) {
-    for_each_share(split, [](float(&sums)[4], const Vector* share) {
-      const Vector vector = load_past_cache(share);
-#pragma unroll
-      for (int i = 0; i < 4; i++) sums[i] += __uint_as_float(vector.word[i]);
-    });
-  }
-  return true;
-}
-
-// The number that `terms` rows stand for.
-template <class Read>
-DEVICE float joined_terms(int terms, Read read) {
-  return terms == 1 ? read(0) : (read(2) * 0x1p-8f + read(1)) * 0x1p-8f + read(0);
+  go_around(job.results.splits.share_of(w.depth_tiles.value) * stages_per_tile(), fetch, add);
 }
 
 DEVICE float scale_of_row(const TensorMatmul& job, i64 row) {
+  if (!job.x_scales && !job.x_global_scale) return 1.0f;
   const float scale = load_number(job.x_scales, row / job.x_height * job.x_scale_stride, job.x_scale_type);
   return job.x_global_scale ? scale * *job.x_global_scale : scale;
 }
 
-// One result from decoded operands, a value at a time. A sum can overflow before it is scaled, and
-// an infinity can meet a term of zero, so whatever is not finite is worked out again in this way.
-DEVICE float careful_product(const TensorMatmul& job, const Codec& codec, i64 row, i64 line) {
+// One result from decoded operands, a value at a time.
+DEVICE float careful_product(const TensorMatmul& job, const Tiles& w, const Codec& codec, i64 row,
+                             i64 line) {
   const float row_scale = scale_of_row(job, row);
   float sum = 0.0f;
 #pragma unroll 1
-  for (i64 k = 0; k < job.w.depth && sum == sum; k++) {
+  for (i64 k = 0; k < w.depth && sum == sum; k++) {
     const float x = joined_terms(job.terms, [&](int term) {
       return load_number(job.x.data, job.x.index(row * job.terms + term, k), DTYPE);
     });
     const float* block_scale = block_scales_of_x(job, row, k);
-    const float weight = codec.decode(codec.value(job.w.code(line, k)), job.w.scaling(codec, line, k));
+    const float weight = codec.decode(codec.value(w.code(line, k)), w.scaling(codec, line, k));
     sum = __fmaf_rn(x * (block_scale ? *block_scale * row_scale : row_scale), weight, sum);
   }
   return sum;
 }
 
-// By way of the ring's memory, so that neighbouring threads write neighbouring results.
-DEVICE void store_totals(const Sums& totals, const TensorMatmul& job, const Place& place,
-                         const Codec& codec) {
-  constexpr int PADDED = TILE_N + 4;  // spreads the lanes of a warp over all banks
-  float* staged = (float*)dynamic_shared();
-#pragma unroll
-  for (int i = 0; i < 4 * SLABS * OCTETS; i++) {
-    const int octet = i / (4 * SLABS), j = i / 2 % LINES;
-    staged[(Place::row(octet) + i % 2) * PADDED + Place::line(j)] = totals[j / 2][octet][i % 4];
-  }
-  __syncwarp();  // a warp reads back its own lines
+// Row `m` of the tile.
+DEVICE RowOffsets find_row(const TensorMatmul& job, const Place& place, int m) {
+  const i64 row = place.first_row + m;
+  return GATHERS ? job.groups.rows[row] : RowOffsets{row, row * job.results.out.row_stride};
+}
 
-  const i64 line = place.band * TILE_N + threadIdx.x;
-  if (line >= job.out.columns) return;
+// Returns whether the tile has anything to multiply. Rows that chose no matrix are NaN.
+DEVICE bool gather(const TensorMatmul& job, Place& place) {
+  const RowTile tile = job.groups.tiles[place.row_tile];
+  const Matrix& out = job.results.out;
+  place.first_row = tile.first, place.rows = tile.count;
+  if (tile.count == 0 || tile.matrix == NO_MATRIX) {
+    const i64 line = place.band * TILE_N + threadIdx.x;
 #pragma unroll 1
-  for (int m = 0; m < place.rows; m++) {
-    const i64 row = place.first_row + m;
-    const float* first = staged + m * job.terms * PADDED + threadIdx.x;
-    const float sum = joined_terms(job.terms, [&](int term) { return first[term * PADDED]; });
-    const float total = sum * scale_of_row(job, row);
-    job.out.store(row, line, is_finite(total) ? total : careful_product(job, codec, row, line));
+    for (int m = 0; m < tile.count && blockIdx.y == 0 && line < out.columns; m++) {
+      store_result(out, find_row(job, place, m).out + line * out.column_stride, __uint_as_float(NAN_BITS));
+    }
+    return false;
   }
+  if (threadIdx.x < TILE) {
+    const int m = lesser<int>(threadIdx.x / job.terms, tile.count - 1);
+    gathered_rows()[threadIdx.x] = find_row(job, place, m).x * job.terms + threadIdx.x % job.terms;
+  }
+  __syncthreads();  // the rows are listed
+  return true;
+}
+
+// Read anew at each use, which spares the main loop the registers.
+DEVICE Tiles weights_of(const TensorMatmul& job, const Place& place) {
+  return GATHERS ? job.w.of_matrix(job.groups.tiles[place.row_tile].matrix) : job.w;
 }
 
 KERNEL(THREADS, TILE <= 16 ? 3 : 2) tensor_matmul(ARGUMENT TensorMatmul job) {
   __shared__ Lookups lookups;
-  // Thread blocks that read the same weights are neighbours, so they meet in the L2 cache.
-  const i64 band = blockIdx.x / job.row_tiles;
-  const i64 first_row = (blockIdx.x - band * job.row_tiles.value) * job.tile_rows;
-  const Place place = {band, first_row, (int)lesser<i64>(job.out.rows - first_row, job.tile_rows)};
+  Place place = Place::in(job.results);
+  if (GATHERS && !gather(job, place)) return;
+  const Place& aside = place.put_aside();
   const Codec codec(job.w.stored);
   for (int bits = threadIdx.x; looks_up_scales() && bits < 256; bits += THREADS) {
     lookups.scales[bits] = codec.scaling(bits, 0).scale;
@@ -351,8 +368,15 @@ KERNEL(THREADS, TILE <= 16 ? 3 : 2) tensor_matmul(ARGUMENT TensorMatmul job) {
 #pragma unroll 1
   for (int term = decodes_by_table() ? job.passes - 1 : 0; term >= 0; term--) {  // least first
     if (decodes_by_table()) lookups.table.fill(codec, term);
-    add_pass(totals, job, place, codec, lookups, term == 0);
-    __syncthreads();  // all are done with the last tile
+    add_pass(totals, job, weights_of(job, place), place, codec, lookups, term == 0);
+    place = aside;
   }
-  if (job.splits == 1 || join_splits(totals, job, place)) store_totals(totals, job, place, codec);
+  if (!join_splits(totals, job.results, place.rows * job.terms)) return;
+  const auto ending_of = [&](int m) {
+    const RowOffsets row = find_row(job, place, m);
+    return Ending{row.out, scale_of_row(job, row.x)};
+  };
+  store_totals(totals, job.results.out, place, job.terms, ending_of, [&](int m, i64 line) {
+    return careful_product(job, weights_of(job, place), codec, find_row(job, place, m).x, line);
+  });
 }

@@ -7,7 +7,8 @@
 //           [4]                  words: of each step of 16 codes, those from 4t to 4t + 3
 //   scales  [N / 128][blocks along K][128], and zero points or offsets alike
 //
-// All are padded with zeros to whole tiles. Global terms stay as they are stored.
+// All are padded with zeros to whole tiles. Global terms stay as they are stored. In a stack, each
+// matrix follows the one before it.
 #pragma once
 #include "codec.cuh"
 #include "addressing.cuh"
@@ -40,8 +41,21 @@ DEVICE int place_in_grid(int line) { return line / 32 * 32 + line % 8 * 4 + line
 
 struct Tiles {
   Stored stored;
-  i64 lines, depth, scale_rows, global_stride;
+  i64 lines, depth, scale_rows, global_stride, matrix_global_stride;
   Divisor depth_tiles, edge, global_edge, global_height;
+
+  DEVICE Tiles of_matrix(i64 matrix) const {
+    const i64 band = matrix * ((lines + TILE_N - 1) / TILE_N);
+    const i64 global_bytes = GRID ? matrix * matrix_global_stride * size_of(global_type()) : 0;
+    const auto skip = [](void*& array, i64 bytes) { array = (void*)((u64)array + bytes); };
+    Tiles one = *this;
+    one.stored.words = (u32*)tile(band, 0);
+    skip(one.stored.scales, band * scale_rows * grid_bytes(SCALE));
+    skip(one.stored.affine, band * scale_rows * grid_bytes(affine_type()));
+    skip(one.stored.global_scale, global_bytes);
+    skip(one.stored.global_offset, global_bytes);
+    return one;
+  }
 
   DEVICE Vector* tile(i64 band, i64 along) const {
     return (Vector*)stored.words + (band * depth_tiles.value + along) * tile_vectors();

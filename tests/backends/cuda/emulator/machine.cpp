@@ -47,6 +47,7 @@ static void prepare(Context& context, char* stack, size_t size, void (*entry)())
 Dim3 blockIdx, blockDim, gridDim;
 int emulated_arch;
 int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID, TWO_LEVEL;
+int STAGES, STAGE_STEPS, HELD_STEPS, GATHERS;
 
 namespace {
 

@@ -21,6 +21,7 @@ extern Dim3 blockIdx, blockDim, gridDim;
 extern int emulated_arch;  // which decides how sums are cut
 // The fields of `Traits`. They are variables here, so that one build serves every scheme.
 extern int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID, TWO_LEVEL;
+extern int STAGES, STAGE_STEPS, HELD_STEPS, GATHERS;
 
 Dim3 current_thread();
 uint8_t* shared_memory();

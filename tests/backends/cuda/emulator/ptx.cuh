@@ -9,8 +9,6 @@
 #define __shared__ static
 #define threadIdx current_thread()
 
-constexpr int ARCH = 90;
-
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -36,6 +34,8 @@ inline void __syncwarp() { barrier(WARP_BARRIER); }
 inline i64 __shfl_sync(u32, i64 value, int lane) { return shuffle_from(value, lane); }
 inline void __threadfence() {}  // thread blocks run one at a time
 inline void atomicOr(u32* target, u32 value) { __atomic_fetch_or(target, value, __ATOMIC_RELAXED); }
+
+inline int atomicAdd(int* target, int value) { return __atomic_fetch_add(target, value, __ATOMIC_RELAXED); }
 
 inline void atomicMax(u32* target, u32 value) {
   if (value > __atomic_load_n(target, __ATOMIC_RELAXED)) {  // no other fiber runs in between
@@ -75,6 +75,8 @@ inline u32 and_xor(u32 bits, u32 mask, u32 flip) { return (bits & mask) ^ flip; 
 
 inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
 
+inline u64 opaque(u64 bits) { return bits; }
+
 constexpr bool HAS_E4M3 = true;
 inline u16 to_e4m3(float value) {
   const float size = fminf(fabsf(value), 448);
@@ -82,7 +84,8 @@ inline u16 to_e4m3(float value) {
   return __float_as_uint(value) >> 31 << 7 | (8 * (exponent + 6) + (int)rintf(__builtin_ldexpf(size, 3 - exponent)));
 }
 
-inline Vector load_past_cache(const Vector* global) { return *global; }
+template <class T>
+T load_past_cache(const T* global) { return *global; }
 
 #include "turing.cuh"
 

@@ -37,6 +37,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     stream: int
     device: int
+    layers: int = 1
 
 
 class Function:
@@ -257,7 +258,7 @@ class Runtime:
         assert shared <= function.shared_limit and (depth, *flat) == (1, 1, 1)
         assert threads % 32 == 0 and 0 < threads <= library.thread_limit()
         job = ctypes.string_at(ctypes.c_size_t.from_address(parameters).value, size)
-        self.launches.append(Launch(kernel, stream, function.device))
+        self.launches.append(Launch(kernel, stream, function.device, layers))
         self._queue(
             stream, partial(self._run, kernel, library, job, blocks, layers, threads, shared)
         )
