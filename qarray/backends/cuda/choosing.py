@@ -11,7 +11,7 @@ from ..._common import unknown_name
 from . import compiler, disk
 from .gpu import Gpu
 
-PATHS = ("fused", "tensor", "general", "cublas")
+PATHS = ("fused", "tensor", "scaled", "general", "cublas")
 ROUNDS, CALLS = 2, 3
 MARGIN = 1.05  # by which a path must beat the estimate, so that noise seldom decides
 

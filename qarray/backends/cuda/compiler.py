@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import disk
+from .architectures import architecture_of
 
 KERNELS = Path(__file__).with_name("kernels")
 # CuPy's own compile path forces -ftz=true, which would flush subnormal scales to zero.
@@ -40,6 +41,7 @@ class Traits(NamedTuple):
     stage_steps: int = 0  # of 16 columns
     held_steps: int = 0  # whose weights are in registers at once
     gathers: int = 0  # whether the rows of a tile come from anywhere
+    x_form: int = 0  # scaled_rows.cuh's Form
 
 
 class Kernel(NamedTuple):
@@ -66,6 +68,13 @@ def traits_header(kernel: Kernel) -> str:
     return "\n".join(["#pragma once", *lines, ""])
 
 
+def newest_known(arch: int) -> int:
+    """The newest architecture, up to this one, that NVRTC compiles for."""
+    from cupy.cuda import nvrtc
+
+    return max((each for each in nvrtc.getSupportedArchs() if each <= arch), default=arch)
+
+
 def compile_source(text: str, kernel: Kernel, arch: int) -> Compiled:
     """Compile `text`, which may include the kernels' headers, for `sm_<arch>`.
 
@@ -73,8 +82,8 @@ def compile_source(text: str, kernel: Kernel, arch: int) -> Compiled:
     """
     from cupy.cuda import nvrtc
 
-    known = max((each for each in nvrtc.getSupportedArchs() if each <= arch), default=arch)
-    target = f"sm_{arch}" if known == arch else f"compute_{known}"
+    known, suffix = newest_known(arch), "a" * architecture_of(arch).block_scaled
+    target = f"sm_{arch}{suffix}" if known == arch else f"compute_{known}"
     headers = {name: source for name, source in sources().items() if name.endswith(".cuh")}
     headers["traits.cuh"] = traits_header(kernel)
     names, texts = [name.encode() for name in headers], [h.encode() for h in headers.values()]

@@ -73,7 +73,7 @@ class Gpu:
         self.architecture = architecture_of(self.arch)
         self.pinned = os.environ.get("QARRAY_CUDA_MATMUL") or "measure"  # see `choosing`
         self.choices: dict[Any, str] = {}
-        self.verdicts: dict[Kernel, bool] = {}  # of the tensor-core kernels' self-checks
+        self.verdicts: dict[Any, bool] = {}  # of the tensor-core kernels' self-checks
         self._functions: dict[Kernel, Any] = {}
         self._shared_limits: dict[Kernel, int] = {}
         self._codebooks: dict[bytes, Array] = {}  # never dropped, since a graph may read one

@@ -10,8 +10,19 @@ from ..._common import BFLOAT16, FLOAT32, FLOAT64, KERNEL_DTYPES, Array, DType
 from ..._parts import Layout, Parts
 from ..._parts.spans import spans
 from ..protocol import length_class
-from . import choosing, codec, experts, geometry, matvec, self_check, stacks, tensor_cores
+from . import (
+    block_scaled,
+    choosing,
+    codec,
+    experts,
+    geometry,
+    matvec,
+    self_check,
+    stacks,
+    tensor_cores,
+)
 from .arguments import traits_for
+from .block_scaled import ScaledForm
 from .geometry import TILE_N
 from .gpu import Gpu, blas_layout
 from .programs import Program, locate, record
@@ -33,6 +44,10 @@ def prepare(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
     paths: dict[str, Callable[..., None]] = {"general": _in_general, "cublas": _by_cublas}
     if form:
         paths["tensor"] = partial(_on_tensor_cores, form=form)
+    scaled = block_scaled.form_of(gpu, a, w.layout)
+    if scaled and self_check.is_sound_scaled(gpu, a.layout, w.layout, scaled):
+        paths["scaled"] = partial(_block_scaled, form=scaled)
+        names.insert(int(names[0] in ("fused", "general")), "scaled")  # which need no tiling
     if isinstance(w, Parts) and matvec.suits(w):
         paths["fused"] = _fused
     program = cache(lambda name: record(gpu, paths[name], operands))
@@ -139,13 +154,23 @@ def _in_general(
 
 def _on_tensor_cores(gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array, form: Form) -> None:
     for rows, x in _row_chunks(a, tensor_cores.reads_in_place(gpu, a, form)):
-        if isinstance(w, Tiled):
-            tensor_cores.multiply(gpu, x, w, out[rows], form)
-            continue
-        for start, stop in spans(w, 0, _slab_lines(w)):
-            slab = Tiled(None, gpu, w.window(0, start, stop))
-            tensor_cores.multiply(gpu, x, slab, out[rows, start:stop], form)
-            del slab  # so that the next one takes its memory
+        _on_tiles(gpu, partial(tensor_cores.multiply, gpu, x, form=form), w, out[rows])
+
+
+def _block_scaled(gpu: Gpu, a: Parts, w: Parts | Tiled, out: Array, form: ScaledForm) -> None:
+    for rows, x in _row_chunks(a, in_place=False):
+        _on_tiles(gpu, partial(block_scaled.multiply, gpu, x, form=form), w, out[rows])
+
+
+def _on_tiles(
+    gpu: Gpu, multiply: Callable[[Tiled, Array], None], w: Parts | Tiled, out: Array
+) -> None:
+    """Plain weights are tiled a slab at a time."""
+    if isinstance(w, Tiled):
+        multiply(w, out)
+        return
+    for start, stop in spans(w, 0, _slab_lines(w)):
+        multiply(Tiled(None, gpu, w.window(0, start, stop)), out[:, start:stop])
 
 
 def _for_cublas(gpu: Gpu, a: Array | Parts, wide: bool) -> Array:

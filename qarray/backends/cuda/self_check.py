@@ -1,4 +1,4 @@
-"""Trying each specialization of the tensor-core kernel on a small product before it is trusted."""
+"""Trying each specialization of a tensor-core kernel on a small product before it is trusted."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from ..._common import FLOAT32, FLOAT64, Array, Shape, warn
 from ..._parts import Layout, Parts
 from ..._parts.packing import pack
 from ..._scheme import Scheme
-from . import codec, experts, tensor_cores
+from . import block_scaled, codec, experts, tensor_cores
+from .block_scaled import ScaledForm
 from .compiler import Kernel
 from .geometry import TILE_K, TILE_N
 from .gpu import Gpu
@@ -28,7 +29,14 @@ def is_sound(gpu: Gpu, w: Layout, form: Form) -> bool:
     return _verdict(gpu, kernel, partial(agrees_with_dequantize, gpu, w, form))
 
 
-def _verdict(gpu: Gpu, kernel: Kernel, check: Callable[[], bool]) -> bool:
+def is_sound_scaled(gpu: Gpu, a: Layout, w: Layout, form: ScaledForm) -> bool:
+    """The same for the pair of kernels of a block-scaled product."""
+    product = block_scaled.kernel_of(w, form, gpu.architecture)
+    kernels = block_scaled.arranging_kernel(a, form), product
+    return _verdict(gpu, kernels, partial(scaled_agrees_with_dequantize, gpu, a, w, form))
+
+
+def _verdict(gpu: Gpu, kernel: Kernel | tuple[Kernel, Kernel], check: Callable[[], bool]) -> bool:
     if kernel not in gpu.verdicts:
         gpu.check_can_wait("the first use of a tensor-core kernel")
         gpu.verdicts[kernel] = check()
@@ -41,7 +49,7 @@ def _verdict(gpu: Gpu, kernel: Kernel, check: Callable[[], bool]) -> bool:
 
 
 def _at_random(gpu: Gpu, layout: Layout) -> Parts:
-    rng, element = np.random.default_rng(0), layout.element
+    rng, element = np.random.default_rng(layout.shape), layout.element
     codes = rng.choice(np.flatnonzero(np.isfinite(element.table)), layout.shape).astype(np.uint8)
     arrays = {"words": pack(codes, element.bits)}
     for name, (shape, dtype) in list(layout.stored().items())[1:]:
@@ -93,3 +101,9 @@ def agrees_with_dequantize(gpu: Gpu, like: Layout, form: Form) -> bool:
         return _agrees(gpu, x, values, partial(tensor_cores.multiply, gpu, a, w, form=form))
     multiply = partial(experts.multiply, gpu, a, w, indices=gpu.upload(CHOSEN), form=form)
     return _agrees(gpu, x, values[CHOSEN], multiply)
+
+
+def scaled_agrees_with_dequantize(gpu: Gpu, a: Layout, w: Layout, form: ScaledForm) -> bool:
+    rows, plain = _at_random(gpu, a._replace(shape=(form.height - 3, DEPTH))), _weights_like(gpu, w)
+    multiply = partial(block_scaled.multiply, gpu, rows, Tiled(None, gpu, plain), form=form)
+    return _agrees(gpu, _decoded(gpu, rows), _decoded(gpu, plain), multiply)

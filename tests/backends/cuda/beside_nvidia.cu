@@ -5,6 +5,7 @@
 
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/mma_sm80.hpp>
+#include <cute/arch/mma_sm120.hpp>
 #include <cutlass/functional.h>
 
 #include "ptx.cuh"
@@ -34,6 +35,23 @@ BOTH(mma_bfloat16, AROUND_MMA(float, f, mma_bfloat16(c, a, b0, b1)),
      AROUND_MMA(float, f, CUTE_MMA(SM80_16x8x16_F32BF16BF16F32_TN)))
 BOTH(mma_int8, AROUND_MMA(u32, (p + 8), mma_int8(c, a, b0, b1)),
      AROUND_MMA(u32, (p + 8), CUTE_MMA(SM80_16x8x32_S32S8S8S32_TN)))
+
+#ifdef __CUDA_ARCH_FEAT_SM120_ALL
+#define SCALED(name, Scales, ...)                                                                  \
+  BOTH(name, AROUND_MMA(float, f, name(c, a, b0, b1, (Scales)p[6], (Scales)p[7])),                 \
+       AROUND_MMA(float, f,                                                                        \
+                  cute::SM120::BLOCKSCALED::__VA_ARGS__::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], \
+                                                             b0, b1, c[0], c[1], c[2], c[3], (Scales)p[6], (Scales)p[7])))
+#define TYPE(name) cute::float_##name##_t
+SCALED(mma_nvfp4, u32, SM120_16x8x64_TN_VS<TYPE(e2m1), TYPE(e2m1), float, TYPE(ue4m3), 16>)
+SCALED(mma_mxfp4, u16, SM120_16x8x64_TN_VS<TYPE(e2m1), TYPE(e2m1), float, TYPE(ue8m0), 32>)
+#define MX(a, b) SCALED(mma_##a##_##b, u8, SM120_16x8x32_TN_VS<TYPE(a), TYPE(b), float, TYPE(ue8m0), 32>)
+MX(e2m1, e4m3) MX(e2m1, e5m2)
+MX(e2m3, e4m3) MX(e2m3, e5m2)
+MX(e3m2, e4m3) MX(e3m2, e5m2)
+MX(e4m3, e4m3) MX(e4m3, e5m2)
+MX(e5m2, e4m3) MX(e5m2, e5m2)
+#endif
 
 typedef cute::uint128_t Wide;
 BOTH(copy_async,

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 
@@ -113,6 +113,15 @@ def emulating(arch, processors=2):
         gpu.pinned, gpu.verdicts = usual.gpu.pinned, Trusting()
         patch.setattr(usual, "gpu", gpu)
         yield gpu
+
+
+def with_block_scales():
+    """A context in which the GPU has the block-scaled mma. A real one may not."""
+    if not HAS_GPU:
+        return emulating(120)
+    if not cuda().gpu.architecture.block_scaled:
+        pytest.skip("needs the block-scaled mma.sync of sm_120")
+    return nullcontext()
 
 
 @contextmanager

@@ -86,7 +86,7 @@ def test_nothing_is_timed_or_stored_during_a_capture(cuda, timer, tmp_path):
     assert not timer.timed and not list(tmp_path.glob("qarray-choice-*"))
 
 
-@pytest.mark.parametrize("path", choosing.PATHS)
+@pytest.mark.parametrize("path", KERNELS)
 @pytest.mark.parametrize("rows", [1, 18])
 def test_each_path_can_be_forced(timer, path, rows):
     with taking(path):

@@ -12,7 +12,7 @@ import pytest
 import qarray as qa
 from qarray._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from qarray._parts import Layout
-from qarray.backends.cuda import compiler
+from qarray.backends.cuda import block_scaled, compiler
 from qarray.backends.cuda.architectures import architecture_of
 from qarray.backends.cuda.arguments import traits_of
 from qarray.backends.cuda.compiler import Kernel
@@ -28,6 +28,9 @@ TILED = ("tensor_matmul", "shuffle", "dequantize_tiles")  # which sm_75 never ta
 AFFINE = qa.Scheme("uint4", block=32, scale="float16", affine="zero_point")
 ODD = qa.Scheme("int3", block=8, scale="bfloat16", affine="offset")
 EXPERTS = ("int4_g128", BFLOAT16, 128), ("nvfp4", FLOAT16, 16), ("q8_0", INT8, 64)
+SCALED_PAIRS = [
+    ("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp4"), ("mxfp6_e3m2", "mxfp8"),
+]  # fmt: skip
 # The presets that each kernel is compiled for by default.
 SAMPLES = {
     "quantize_blocks": "q4_0 nvfp4 fp8_row nf4 q4_k mxfp6_e2m3",
@@ -96,6 +99,15 @@ def of_presets(sm):
         yield Kernel("stack_matmul", traits_of(scheme, dtype), (2, 8)[i % 2]), False
 
 
+def block_scaled_kernels(sm):
+    for i, (left, right) in enumerate(SCALED_PAIRS):
+        for j, rows in enumerate((16, 32, 64, 128)):
+            a, w = (Layout.in_rows(qa.presets[n], (rows, 512), FLOAT32) for n in (left, right))
+            form, sampled = block_scaled.form_for(a, w, sm), (i + 3) % 4 == j
+            yield block_scaled.kernel_of(w, form, sm), sampled
+            yield block_scaled.arranging_kernel(a, form), sampled
+
+
 def cases():
     sampled = {}
     for arch in ARCHS:
@@ -105,6 +117,8 @@ def cases():
             if arch in archs:
                 in_turn = in_sample and archs[turn % len(archs)] == arch
                 sampled[kernel, arch] = sampled.get((kernel, arch)) or in_turn
+        if sm.block_scaled:
+            sampled |= {(kernel, arch): in_turn for kernel, in_turn in block_scaled_kernels(sm)}
     for (kernel, arch), in_turn in sampled.items():
         label = f"{kernel.name}-{'.'.join(map(str, kernel.traits))}-{kernel.tile}-sm_{arch}"
         yield pytest.param(kernel, arch, id=label, marks=[] if in_turn else [pytest.mark.slow])
@@ -118,6 +132,8 @@ def expected_instructions(kernel, arch):
     copy = r"LDGSTS\S*\.128" if arch >= 80 else r"LDG?\.E\S*\.128"
     if kernel.name == "tensor_matmul":
         return [r"IMMA\.16832" if kernel.traits.dtype > 2 else r"HMMA\.16816\.F32", copy]
+    if kernel.name == "scaled_matmul":
+        return [r"QMMA\.SF\.16832" if kernel.traits.x_form else r"OMMA\.SF\.16864", copy]
     if not kernel.traits.vector:
         return [r"LDS\S*\.128"] * (kernel.name == "stack_matmul")
     by_name = {"dequantize": [r"STG\S*\.128"], "matvec": [r"LDG\S*\.128", r"LDS\S*\.128"]}
@@ -129,7 +145,7 @@ def register_budget(kernel):
     """The most registers that leave room for the threads that each kernel counts on for an SM."""
     threads = {"dequantize": 1024}
     threads["matvec"] = 256 if kernel.tile > 1 else 384 if kernel.traits.grid else 512
-    threads["tensor_matmul"] = 384 if kernel.tile == 16 else 256
+    threads["tensor_matmul"] = threads["scaled_matmul"] = 384 if kernel.tile == 16 else 256
     threads["stack_matmul"] = 256 if kernel.tile > 2 else 384
     return 65536 // threads.get(kernel.name, 512)
 
@@ -180,7 +196,9 @@ def in_one_spelling(listing):
     return [re.sub(logical, by_table, text) for text in instructions(listing)]
 
 
-@pytest.mark.parametrize("arch", [90, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "arch", [120, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 90))]
+)
 def test_each_ptx_wrapper_compiles_as_nvidias_own_does(arch, monkeypatch):
     monkeypatch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, *include_options()))
     source = Path(__file__).with_name("beside_nvidia.cu").read_text()
@@ -192,7 +210,8 @@ def test_each_ptx_wrapper_compiles_as_nvidias_own_does(arch, monkeypatch):
         assert code[f"{name}_ours"] == code[f"{name}_theirs"], name
     header = compiler.sources()["ptx.cuh"]
     inline = re.findall(r"^DEVICE \w+ (\w+)\([^{]*{[^}]*\basm|^DEFINE_\w+\((\w+)", header, re.M)
-    assert {"".join(names) for names in inline} == {*wrappers, "commit_copies", "wait_for_copies"}
+    untried = {"".join(names) for names in inline} - {*wrappers, "commit_copies", "wait_for_copies"}
+    assert len(untried) == (0 if architecture_of(arch).block_scaled else 12)
 
 
 def test_all_inline_ptx_is_in_one_header():

@@ -26,7 +26,7 @@ def nvidia():
 def test_fragment_layouts_and_16_bit_floats(nvidia):
     compared = ctypes.c_int()
     assert nvidia.count_differences(ctypes.byref(compared)) == 0
-    assert compared.value == 2 * 32 * 16 + 32 * 28 + 65536 * 21
+    assert compared.value == 2 * 32 * (16 + 28 + 52) + 3 * 24 + 65536 * 21
 
 
 @pytest.mark.parametrize("element", ["e4m3", "e5m2"])

@@ -49,4 +49,4 @@ def test_the_benchmarks_check_can_fail(cuda, place):
 def test_the_kernels_keep_to_their_instruction_budgets(cuda):
     command = [sys.executable, "-m", "benchmarks.gpu_static", "--only", "instructions"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.count("| Instructions per") == 9, done
+    assert done.returncode == 0 and done.stdout.count("| Instructions per") == 16, done

@@ -117,6 +117,18 @@ def tall_tiles_and_half_stages(cuda):
         cuda.check_matmul(x, w.T, dtype=np.float32, preshuffle=True)
 
 
+def block_scaled(cuda):
+    if targets.HAS_GPU and not cuda.gpu.architecture.block_scaled:
+        return
+    with targets.with_block_scales(), taking("scaled"):
+        for left, right in ("nvfp4", "nvfp4"), ("mxfp6_e2m3", "mxfp8"):
+            x, w = (
+                REFERENCE.quantize(varied(3, 201), left),
+                REFERENCE.quantize(varied(9, 201), right),
+            )
+            cuda.check_matmul(x, w.T, preshuffle=True)
+
+
 # name: the sanitizer, the workload, the file, its text, the fault, and what is then printed
 FAULTS = {
     "ring barrier": (
@@ -165,7 +177,7 @@ FAULTS = {
 
 def main(mode, fault=None):
     workloads = [one_pass, three_passes, search, rounding, few_rows, ring, tensor_cores, stacks]
-    workloads += [captured_upload, experts, tall_tiles_and_half_stages]
+    workloads += [captured_upload, experts, tall_tiles_and_half_stages, block_scaled]
     targets.prepare(sanitizer=None if mode == "plain" else mode)
     cuda = targets.cuda()
     if targets.HAS_GPU:

@@ -143,3 +143,34 @@ DEFINE_MMA(mma_bfloat16, float, "+f", "m16n8k16", "f32.bf16.bf16.f32")
 DEFINE_MMA(mma_int8, u32, "+r", "m16n8k32", "s32.s8.s8.s32")
 
 #endif
+
+#if defined(__CUDA_ARCH_FEAT_SM120_ALL) || defined(__CUDA_ARCH_FEAT_SM121_ALL)
+
+// The same, where each block of a row of a, and of a column of b, is multiplied by a scale. Those
+// are the low bytes of `a_scales` in the first two lanes of each four, and of `b_scales` in the first.
+#define DEFINE_SCALED_MMA(name, kind, shape, types)                                               \
+  DEVICE void name(float (&sums)[4], const u32(&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales) { \
+    asm volatile("mma.sync.aligned.kind::" kind "." shape ".row.col.f32." types " "               \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, "               \
+                 "{%10}, {%12, %12}, {%11}, {%12, %12};"                                          \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(a_scales),   \
+                   "r"(b_scales), "h"((u16)0));                                                   \
+  }
+DEFINE_SCALED_MMA(mma_nvfp4, "mxf4nvf4.block_scale.scale_vec::4X", "m16n8k64", "e2m1.e2m1.f32.ue4m3")
+DEFINE_SCALED_MMA(mma_mxfp4, "mxf4nvf4.block_scale.scale_vec::2X", "m16n8k64", "e2m1.e2m1.f32.ue8m0")
+
+#define DEFINE_MX_MMA(name, types) \
+  DEFINE_SCALED_MMA(name, "mxf8f6f4.block_scale.scale_vec::1X", "m16n8k32", types ".f32.ue8m0")
+DEFINE_MX_MMA(mma_e2m1_e4m3, "e2m1.e4m3")
+DEFINE_MX_MMA(mma_e2m1_e5m2, "e2m1.e5m2")
+DEFINE_MX_MMA(mma_e2m3_e4m3, "e2m3.e4m3")
+DEFINE_MX_MMA(mma_e2m3_e5m2, "e2m3.e5m2")
+DEFINE_MX_MMA(mma_e3m2_e4m3, "e3m2.e4m3")
+DEFINE_MX_MMA(mma_e3m2_e5m2, "e3m2.e5m2")
+DEFINE_MX_MMA(mma_e4m3_e4m3, "e4m3.e4m3")
+DEFINE_MX_MMA(mma_e4m3_e5m2, "e4m3.e5m2")
+DEFINE_MX_MMA(mma_e5m2_e4m3, "e5m2.e4m3")
+DEFINE_MX_MMA(mma_e5m2_e5m2, "e5m2.e5m2")
+
+#endif

@@ -22,3 +22,13 @@ constexpr Entry entry_of_byte_a(int lane, int i) {
 constexpr Entry entry_of_byte_b(int lane, int i) {
   return {lane / 4, lane % 4 * 4 + i % 4 + i / 4 * 16};
 }
+// And for the nibbles of mma.m16n8k64.
+constexpr Entry entry_of_nibble_a(int lane, int i) {
+  return {lane / 4 + i / 8 % 2 * 8, lane % 4 * 8 + i % 8 + i / 16 * 32};
+}
+constexpr Entry entry_of_nibble_b(int lane, int i) {
+  return {lane / 4, lane % 4 * 8 + i % 8 + i / 8 * 32};
+}
+// The lane whose scales a block-scaled mma takes for a row of a, or of b, with selectors of 0.
+constexpr int lane_of_a_scales(int row) { return row % 8 * 4 + row / 8; }
+constexpr int lane_of_b_scales(int row) { return row * 4; }

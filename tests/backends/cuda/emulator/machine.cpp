@@ -47,7 +47,7 @@ static void prepare(Context& context, char* stack, size_t size, void (*entry)())
 Dim3 blockIdx, blockDim, gridDim;
 int emulated_arch;
 int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID, TWO_LEVEL;
-int STAGES, STAGE_STEPS, HELD_STEPS, GATHERS;
+int STAGES, STAGE_STEPS, HELD_STEPS, GATHERS, X_FORM;
 
 namespace {
 
@@ -75,6 +75,9 @@ struct Exchange {
   uint64_t value[32];
   Factors<16> a[16], b[8];
   int8_t byte_a[16][32], byte_b[8][32];
+  Factors<32> small_a[16], small_b[8];
+  float nibble_a[16][64], nibble_b[8][64];
+  uint32_t a_scales[32], b_scales[32];
 };
 
 Thread threads[MAX_THREADS];
@@ -241,6 +244,54 @@ void multiply_byte_fragments(uint32_t* sums, const uint32_t* a, uint32_t b0, uin
     int sum = 0;
     for (int k = 0; k < 32; k++) sum += exchange.byte_a[entry.row][k] * exchange.byte_b[entry.column][k];
     sums[i] += sum;
+  }
+}
+
+static Exchange& exchange_with_scales(const ScaledFragments& mine) {
+  if (emulated_arch / 10 != 12) fail("this architecture has no block-scaled mma.sync");
+  Exchange& exchange = next_exchange();
+  exchange.a_scales[current % 32] = mine.a_scales, exchange.b_scales[current % 32] = mine.b_scales;
+  return exchange;
+}
+
+void multiply_scaled_nibbles(float* sums, const ScaledFragments& mine, int block) {
+  Exchange& exchange = exchange_with_scales(mine);
+  const int lane = current % 32;
+  const SmallFloat e2m1 = {2, 1};
+  for (int i = 0; i < 32; i++) {
+    const Entry in_a = entry_of_nibble_a(lane, i), in_b = entry_of_nibble_b(lane, i);
+    exchange.nibble_a[in_a.row][in_a.column] = e2m1.value(mine.a[i / 8] >> i % 8 * 4);
+    if (i < 16) exchange.nibble_b[in_b.row][in_b.column] = e2m1.value(mine.b[i / 8] >> i % 8 * 4);
+  }
+  meet(MMA);
+  for (int i = 0; i < 4; i++) {
+    const auto [row, column] = entry_of_sums(lane, i);
+    sums[i] = add_scaled_nibbles(sums[i], exchange.nibble_a[row], exchange.nibble_b[column],
+                                 exchange.a_scales[lane_of_a_scales(row)],
+                                 exchange.b_scales[lane_of_b_scales(column)], block);
+  }
+}
+
+void multiply_scaled_bytes(float* sums, const ScaledFragments& mine, int a_exponent_bits,
+                           int a_mantissa_bits, int b_exponent_bits, int b_mantissa_bits) {
+  Exchange& exchange = exchange_with_scales(mine);
+  const int lane = current % 32;
+  const SmallFloat a = {a_exponent_bits, a_mantissa_bits}, b = {b_exponent_bits, b_mantissa_bits};
+  const int a_bits = 1 + a_exponent_bits + a_mantissa_bits;
+  const uint32_t padding = a_bits == 4 ? 0xc3c3c3c3 : a_bits == 6 ? 0xc0c0c0c0 : 0;
+  for (int i = 0; i < 16; i++) {
+    if (mine.a[i / 4] & padding) fail("the bits around an element in its byte must be zeros");
+    const Entry in_a = entry_of_byte_a(lane, i), in_b = entry_of_byte_b(lane, i);
+    exchange.small_a[in_a.row].set(in_a.column, a.value_in_byte(mine.a[i / 4] >> i % 4 * 8), a.least());
+    if (i >= 8) continue;
+    exchange.small_b[in_b.row].set(in_b.column, b.value_in_byte(mine.b[i / 4] >> i % 4 * 8), b.least());
+  }
+  meet(MMA);
+  for (int i = 0; i < 4; i++) {
+    const auto [row, column] = entry_of_sums(lane, i);
+    sums[i] = add_scaled_bytes(sums[i], exchange.small_a[row], exchange.small_b[column],
+                               exchange.a_scales[lane_of_a_scales(row)],
+                               exchange.b_scales[lane_of_b_scales(column)]);
   }
 }
 

@@ -119,3 +119,19 @@ inline void mma_float16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 inline void mma_bfloat16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   multiply_fragments(sums, a, b0, b1, true);
 }
+
+#define DEFINE_SCALED_MMA(name, function, ...)                                                       \
+  inline void name(float (&sums)[4], const u32(&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales) { \
+    function(sums, {a, {b0, b1}, a_scales, b_scales}, __VA_ARGS__);                                  \
+  }
+DEFINE_SCALED_MMA(mma_nvfp4, multiply_scaled_nibbles, 16)
+DEFINE_SCALED_MMA(mma_mxfp4, multiply_scaled_nibbles, 32)
+
+#define DEFINE_MX_MMAS(element, exponent_bits, mantissa_bits)                                        \
+  DEFINE_SCALED_MMA(mma_##element##_e4m3, multiply_scaled_bytes, exponent_bits, mantissa_bits, 4, 3) \
+  DEFINE_SCALED_MMA(mma_##element##_e5m2, multiply_scaled_bytes, exponent_bits, mantissa_bits, 5, 2)
+DEFINE_MX_MMAS(e2m1, 2, 1)
+DEFINE_MX_MMAS(e2m3, 2, 3)
+DEFINE_MX_MMAS(e3m2, 3, 2)
+DEFINE_MX_MMAS(e4m3, 4, 3)
+DEFINE_MX_MMAS(e5m2, 5, 2)
