@@ -34,6 +34,8 @@ PRODUCTS = {  # the activations' scheme, if they are quantized, and the weights'
     "fp8_row": (None, "fp8_row"),
     "fp8_row × int4_g128_e4m3": ("fp8_row", "int4_g128_e4m3"),
     "int8_row × int8_row": ("int8_row", "int8_row"),
+    "nvfp4 × nvfp4": ("nvfp4", "nvfp4"),
+    "mxfp8 × mxfp4": ("mxfp8", "mxfp4"),
 }
 SAMPLED = 48  # rows and columns of a result that are checked
 
@@ -146,7 +148,9 @@ class Bench:
                 layouts[f"{name}, plain"] = [each.T for each in turns]
             for (label, turns), (rows, x) in ((a, b) for a in layouts.items() for b in xs.items()):
                 a, out = qa.quantize(x, activations) if activations else x, outs[rows]
-                for path in self.paths(rows, label.endswith("plain")):
+                for path in self.paths(
+                    rows, label.endswith("plain"), activations in ("nvfp4", "mxfp8")
+                ):
                     self.gpu.pinned = path
                     out.data.memset_async(0xFF, out.nbytes)
                     calls = [partial(qa.matmul, a, b, out=out) for b in turns]
@@ -165,11 +169,12 @@ class Bench:
                     continue
                 row(rows, name, "", *spelled(times), f"{baselines[rows] / times[1]:.2f}×", "")
 
-    def paths(self, rows, plain):
+    def paths(self, rows, plain, scaled):
         if not self.options.paths:
             return ["measure"]
         # The kernels on CUDA cores would take seconds for many rows.
         able = {"fused": plain and rows <= 256, "general": plain and rows <= 64}
+        able["scaled"] = scaled and self.gpu.architecture.block_scaled
         return ["measure", *(path for path in PATHS if able.get(path, True))]
 
     def peer(self, prepare, rows, shape):

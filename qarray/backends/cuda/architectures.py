@@ -20,8 +20,7 @@ class Architecture(NamedTuple):
     shared_grain: int = 128
     tensor_cores: bool = True  # mma.m16n8k16, cp.async and bfloat16
     block_scaled: bool = False  # the mma.sync that takes scales, which needs the target sm_NNa
-    # How many registers NVRTC spends on the tall tensor-core kernels, from 0 to 2. As compiled.
-    register_pressure: int = 1
+    tight_registers: bool = False  # whether NVRTC spends more of them on the same kernel
 
     @property
     def block_shared_bytes(self) -> int:
@@ -47,16 +46,16 @@ ARCHITECTURES = {
     86: Architecture(100 * KIB, 1536, 16),
     87: Architecture(164 * KIB, 1536, 16),
     89: Architecture(100 * KIB, 1536, 24),
-    90: Architecture(228 * KIB, 2048, 32, register_pressure=0),
-    100: Architecture(228 * KIB, 2048, 32, register_pressure=2),
-    103: Architecture(228 * KIB, 2048, 32, register_pressure=2),
-    110: Architecture(228 * KIB, 1536, 24, register_pressure=2),
-    120: Architecture(100 * KIB, 1536, 24, block_scaled=True, register_pressure=2),
-    121: Architecture(100 * KIB, 1536, 24, block_scaled=True, register_pressure=2),
+    90: Architecture(228 * KIB, 2048, 32),
+    100: Architecture(228 * KIB, 2048, 32, tight_registers=True),
+    103: Architecture(228 * KIB, 2048, 32, tight_registers=True),
+    110: Architecture(228 * KIB, 1536, 24, tight_registers=True),
+    120: Architecture(100 * KIB, 1536, 24, block_scaled=True, tight_registers=True),
+    121: Architecture(100 * KIB, 1536, 24, block_scaled=True, tight_registers=True),
 }
 OLDEST = min(ARCHITECTURES)
 # What every GPU with tensor cores has had so far, and so what one that is not listed is taken for.
-MODEST = Architecture(100 * KIB, 1536, 16, register_pressure=2)
+MODEST = Architecture(100 * KIB, 1536, 16, tight_registers=True)
 
 
 def architecture_of(arch: int) -> Architecture:

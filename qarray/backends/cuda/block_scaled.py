@@ -88,7 +88,10 @@ def ring_of(w: Layout, form: ScaledForm, sm: Architecture) -> Ring:
 def kernel_of(w: Layout, form: ScaledForm, sm: Architecture) -> Kernel:
     ring = ring_of(w, form, sm)
     traits = tile_traits(w, FLOAT32)._replace(
-        stages=ring.stages, stage_steps=ring.depth // STEP, x_form=form.codes
+        stages=ring.stages,
+        stage_steps=ring.depth // STEP,
+        x_form=form.codes,
+        run_octets=4 if form.height > 64 else 8,
     )
     return Kernel("scaled_matmul", traits, form.height)
 

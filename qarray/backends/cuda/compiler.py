@@ -40,6 +40,7 @@ class Traits(NamedTuple):
     stages: int = 0  # of ring.cuh
     stage_steps: int = 0  # of 16 columns
     held_steps: int = 0  # whose weights are in registers at once
+    run_octets: int = 0  # of rows, that are multiplied with no branch among them
     gathers: int = 0  # whether the rows of a tile come from anywhere
     x_form: int = 0  # scaled_rows.cuh's Form
 

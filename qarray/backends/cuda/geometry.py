@@ -251,7 +251,7 @@ def ring_of(height: int, tile: TileBytes, x_bytes: Callable[[int], int], sm: Arc
 
 def ring_for_rows(height: int, x_size: int, tile: TileBytes, sm: Architecture) -> Ring:
     """That of `tensor_matmul.cu`, whose rows of `x_size` bytes a value are padded."""
-    return ring_of(height, tile, lambda depth: height * (depth + 16) * x_size, sm)
+    return ring_of(height, tile, lambda depth: height * (depth * x_size + VECTOR_BYTES), sm)
 
 
 def ring_bytes(height: int, x_size: int, tile: TileBytes, sm: Architecture = MODEST) -> int:

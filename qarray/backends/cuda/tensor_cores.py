@@ -119,29 +119,31 @@ def ring_of(w: Layout, form: Form, sm: Architecture) -> Ring:
     return geometry.ring_for_rows(form.height, form.dtype.itemsize, tile, sm)
 
 
-def _tallest(w: Layout, sm: Architecture) -> int:
-    """Beyond this height a kernel would spill registers, as `test_compile.py` would show."""
-    grid, group, offsets = tile_traits(w, FLOAT32).grid, group_of(w), w.scheme.affine == "offset"
-    if w.scheme.affine and grid:
+# These three keep kernels from spilling registers, which `test_compile.py` would show.
+
+
+def _tallest(w: Layout) -> int:
+    if w.scheme.affine and tile_traits(w, FLOAT32).grid:
         return 32
-    if group == TILE_K:
-        return 64 if grid or offsets else 128
-    if sm.register_pressure > 1 and (grid or group == STEP):
-        return 32
-    return 32 if sm.register_pressure > 0 and offsets else 64
+    return 64 if w.scheme.affine == "offset" or grid_of(w) else 128
 
 
 def _held_steps(w: Layout, form: Form, sm: Architecture) -> int:
-    """A whole tile's, or half as many where that would spill registers."""
     narrow, integers = w.element.bits <= 4, form.dtype == INT8
     if form.height <= 32:
         whole = True
     elif group_of(w) == TILE_K:
         whole = narrow or integers
     else:
-        plain = w.element.is_integer and not w.scheme.affine and not grid_of(w)
-        whole = narrow and plain and not integers and sm.register_pressure == 0
+        plain = narrow and w.element.is_integer and not w.scheme.affine and not grid_of(w)
+        whole = plain and not integers and form.height == 64 and not sm.tight_registers
     return TILE_K // STEP // (1 if whole else 2)
+
+
+def _run_octets(w: Layout, form: Form, held_steps: int, sm: Architecture) -> int:
+    if form.height == 128:
+        return 2 if held_steps * STEP == TILE_K else 4
+    return 8 if group_of(w) == STEP and not grid_of(w) and not sm.tight_registers else 4
 
 
 def with_height(form: Form, rows: int, w: Layout, sm: Architecture) -> Form:
@@ -149,7 +151,7 @@ def with_height(form: Form, rows: int, w: Layout, sm: Architecture) -> Form:
     for height in HEIGHTS:
         taller = form._replace(height=height)
         crowded = height > 64 and ring_of(w, taller, sm).blocks < geometry.wanted_blocks(height)
-        if crowded or height > _tallest(w, sm):
+        if crowded or height > _tallest(w):
             break
         form = taller
         if height >= rows * form.terms:
@@ -180,11 +182,12 @@ def form_of(a: DType | Layout, w: Layout, result: DType) -> Form | None:
 
 def kernel_of(w: Layout, form: Form, sm: Architecture) -> Kernel:
     ring = ring_of(w, form, sm)
-    steps = ring.depth // STEP
+    held_steps = min(_held_steps(w, form, sm), ring.depth // STEP)
     traits = tile_traits(w, form.dtype)._replace(
         stages=ring.stages,
-        stage_steps=steps,
-        held_steps=min(_held_steps(w, form, sm), steps),
+        stage_steps=ring.depth // STEP,
+        held_steps=held_steps,
+        run_octets=_run_octets(w, form, held_steps, sm),
         gathers=int(form.gathers),
     )
     if form.dtype == INT8:

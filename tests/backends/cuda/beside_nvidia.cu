@@ -3,6 +3,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/mma_sm80.hpp>
 #include <cute/arch/mma_sm120.hpp>
@@ -58,6 +59,10 @@ BOTH(copy_async,
      (copy_async(shared, f, p[1] ? 16 : 0); commit_copies(); wait_for_copies<2>(); p[0] = *(u32*)shared),
      (cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Wide>::copy(*(Wide*)f, *(Wide*)shared, p[1]);
       cute::cp_async_fence(); cute::cp_async_wait<2>(); p[0] = *(u32*)shared))
+
+BOTH(load_matrices, (*(Vector*)p = load_matrices(shared)),
+     (Vector v; cute::SM75_U32x4_LDSM_N::copy(*(Wide*)shared, v.word[0], v.word[1], v.word[2], v.word[3]);
+      *(Vector*)p = v))
 
 BOTH(from_float16, (f[0] = from_float16(p[0])), (f[0] = __half2float(__ushort_as_half(p[0]))))
 BOTH(to_float16, (p[0] = to_float16(f[0])), (p[0] = __half_as_ushort(__float2half_rn(f[0]))))

@@ -131,7 +131,7 @@ def compiled(kernel, arch):
 def expected_instructions(kernel, arch):
     copy = r"LDGSTS\S*\.128" if arch >= 80 else r"LDG?\.E\S*\.128"
     if kernel.name == "tensor_matmul":
-        return [r"IMMA\.16832" if kernel.traits.dtype > 2 else r"HMMA\.16816\.F32", copy]
+        return [r"IMMA\.16832" if kernel.traits.dtype > 2 else r"HMMA\.16816\.F32", "LDSM", copy]
     if kernel.name == "scaled_matmul":
         return [r"QMMA\.SF\.16832" if kernel.traits.x_form else r"OMMA\.SF\.16864", copy]
     if not kernel.traits.vector:
@@ -155,8 +155,7 @@ def test_machine_code(kernel, arch):
     cubin, log = compiled(kernel, arch)
     assert "warning" not in log
     used = resources(log)
-    # Tiles of 128 rows fill the registers. A few spilled addresses cost less than lower tiles.
-    assert used.stack_bytes <= (32 if kernel.tile == 128 else 0)
+    assert used.stack_bytes == 0
     assert used.registers <= register_budget(kernel)
     code = disassemble(cubin)
     for instruction in expected_instructions(kernel, arch):

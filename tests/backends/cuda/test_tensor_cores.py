@@ -61,6 +61,8 @@ def test_the_tallest_tile_takes_a_stage_in_halves(cuda, left, right):
         (97, 1030, FLOAT16, GPTQ),
         (45, 130, np.float32, "fp8_row"),
         (100, 256, "int8_row", "int8_row"),
+        (70, 150, BFLOAT16, "nvfp4"),
+        (66, 150, "int8_b32", "q4_0"),
     ],
     ids=str,
 )

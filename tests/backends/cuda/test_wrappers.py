@@ -30,7 +30,7 @@ def probe(monkeypatch):
     monkeypatch.setattr(compiler, "sources", lambda: sources)
 
     def run(given):
-        given, results = gpu.upload(given.view(np.uint32)), gpu.empty((32, 32), np.dtype(np.uint32))
+        given, results = gpu.upload(given.view(np.uint32)), gpu.empty((32, 36), np.dtype(np.uint32))
         gpu.launch(KERNEL, Probe(gpu.address(given), gpu.address(results)), 1, 32, 1024)
         return gpu.download(results)
 
@@ -93,6 +93,11 @@ def test_copy_async_fills_with_zeros(probe):
 
 def test_load_past_cache(probe):
     assert_same_bits(probe(FLOATS)[:, 12:16], FLOATS.view(np.uint32))
+
+
+def test_load_matrices(probe):
+    matrices = FLOATS.view(np.uint32)[::-1].reshape(4, 32)
+    assert_same_bits(probe(FLOATS)[:, 32:36], matrices.T)
 
 
 def test_integer_mma(probe):

@@ -3,13 +3,13 @@
 
 struct Probe {
   const u32* given;  // [32][4]
-  u32* results;      // [32][32]
+  u32* results;      // [32][36]
 };
 
 KERNEL(32, 1) wrappers(ARGUMENT Probe job) {
   const int lane = threadIdx.x;
   const u32* given = job.given + 4 * lane;
-  u32* results = job.results + 32 * lane;
+  u32* results = job.results + 36 * lane;
   const u32 a[4] = {given[0], given[1], given[2], given[3]};
   results[0] = __float_as_uint(from_float16(a[0]));
   results[1] = to_float16(__uint_as_float(a[0]));
@@ -27,6 +27,11 @@ KERNEL(32, 1) wrappers(ARGUMENT Probe job) {
   wait_for_copies<0>();
   const Vector loaded = load_past_cache((const Vector*)given);
   for (int i = 0; i < 4; i++) results[8 + i] = rows[lane].word[i], results[12 + i] = loaded.word[i];
+  __syncwarp();
+  rows[lane] = loaded;
+  __syncwarp();
+  const Vector matrices = load_matrices(rows + 31 - lane);
+  for (int i = 0; i < 4; i++) results[32 + i] = matrices.word[i];
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
   results[6] = fma_float16_pairs(a[0], a[1], a[2]);

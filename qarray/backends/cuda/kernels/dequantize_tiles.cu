@@ -20,10 +20,13 @@ KERNEL(THREADS, 3) dequantize_tiles(ARGUMENT DequantizeTiles job) {
   const Codec codec(tiles.stored);
   const int slab = threadIdx.x / 32, lane = threadIdx.x % 32;
   const i64 band = blockIdx.x / tiles.depth_tiles, along = blockIdx.x - band * tiles.depth_tiles.value;
-  const Vector* source = tiles.tile(job.first_band + band, along) + slab * 32 * lane_vectors() + lane;
-  Vector vectors[4];
+  const Vector* source = tiles.tile(job.first_band + band, along) + slab * 32 * lane_vectors();
+  const int skipped_bits = lane & 2 ? Field(0, 0, 2).shift : 0;
+  Vector vectors[2][4];
 #pragma unroll
-  for (int i = 0; i < lane_vectors(); i++) vectors[i] = source[32 * i];
+  for (int i = 0; i < 2 * lane_vectors(); i++) {
+    vectors[i % 2][i / 2] = source[i / 2 * 32 + source_of_quad(lane) + i % 2];
+  }
 
 #pragma unroll
   for (int upper = 0; upper < 2; upper++) {
@@ -38,8 +41,9 @@ KERNEL(THREADS, 3) dequantize_tiles(ARGUMENT DequantizeTiles job) {
       u32 bits[4];
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const Field field(step, upper, i);
-        const float value = codec.value(vectors[field.word / 4].word[field.word % 4], field.shift);
+        const Field field(step, upper, i % 2);
+        const u32 word = vectors[i / 2][field.word / 4].word[field.word % 4] >> skipped_bits;
+        const float value = codec.value(word, field.shift);
         bits[i] = to_bits(codec.decode(value, scaling), DTYPE);
       }
       store_quad(job.out, first + 16 * step, bits);

@@ -103,12 +103,23 @@ DEVICE void decode_floats(Operand& operand, const Vector* vectors, int step, con
   }
 }
 
-// Two steps as signed bytes. A nibble stays at the top of its byte, and so is 16 times its code.
-DEVICE void decode_bytes(Operand& operand, const Vector* vectors, int step) {
+// The integer mma wants four neighbouring columns in a lane. `first` and `second` are the vectors
+// of the two lanes that have them. A byte holds one column, of one line or of both.
+DEVICE Vector in_quads(const Vector& first, const Vector& second) {
+  const u32 mine = threadIdx.x & 2 ? 0x7531 : 0x6420;
+  Vector quads;
+#pragma unroll
+  for (int i = 0; i < 4; i++) quads.word[i] = __byte_perm(first.word[i], second.word[i], mine);
+  return quads;
+}
+
+// Two steps of those as signed bytes. A nibble stays at the top of its byte, and so is 16 times its
+// code.
+DEVICE void decode_bytes(Operand& operand, const Vector* quads, int step) {
 #pragma unroll
   for (int reg = 0; reg < 4; reg++) {
     const Field field(step + reg / 2, reg % 2, 0);
-    const u32 in_order = __byte_perm(word_of(vectors, field.word), 0, 0x3120);
-    operand[reg] = field_bits() == 8 ? in_order : in_order << (4 - field.shift) & 0xf0f0f0f0;
+    const u32 word = word_of(quads, field.word);
+    operand[reg] = field_bits() == 8 ? word : word << (4 - field.shift) & 0xf0f0f0f0;
   }
 }

@@ -73,6 +73,16 @@ DEVICE Vector load_past_cache(const Vector* global) {
 
 DEVICE float load_past_cache(const float* global) { return __ldcg(global); }
 
+// Four 8x8 matrices of 16-bit items, across a warp. Lane 8i + g names row g of matrix i, and lane
+// 4g + t gets word t of that row of each.
+DEVICE Vector load_matrices(const void* shared) {
+  Vector words;
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.word[0]), "=r"(words.word[1]), "=r"(words.word[2]), "=r"(words.word[3])
+               : "r"(shared_address(shared)));
+  return words;
+}
+
 #if __CUDA_ARCH__ < 800
 #include "turing.cuh"
 

@@ -30,7 +30,7 @@ struct Weights {
 // The mma wants a block of 16 in two lanes, where tiles.cuh spreads it over four. So a lane takes
 // two steps' words from a pair of lanes. Their even nibbles are the lower line's.
 DEVICE void load_nibbles(Weights& weights, const Stage& stage, int slab, int sheet) {
-  const int lane = threadIdx.x % 32, source = lane / 4 * 4 + lane % 2 * 2;
+  const int lane = threadIdx.x % 32, source = source_of_quad(lane);
   const Vector first = stage.vector(slab, sheet, source), second = stage.vector(slab, sheet, source + 1);
 #pragma unroll
   for (int i = 0; i < 2; i++) {
@@ -86,7 +86,7 @@ DEVICE void multiply_sheet(float (&sums)[4], const Weights& w, const u32* x, u32
   }
 }
 
-DEVICE void add_stage(Sums& totals, const Stage& stage) {
+DEVICE void add_stage(Sums& totals, int rows, const Stage& stage) {
   Weights weights[MOST_SHEETS][SLABS];
 #pragma unroll
   for (int sheet = 0; sheet < stage_sheets(); sheet++) {
@@ -101,6 +101,7 @@ DEVICE void add_stage(Sums& totals, const Stage& stage) {
   Vector codes[MOST_SHEETS], scales[MOST_SHEETS];  // each serves one octet or more
 #pragma unroll
   for (int octet = 0; octet < OCTETS; octet++) {
+    if (is_past(octet, rows)) break;
     float sums[SLABS][4] = {};
 #pragma unroll
     for (int sheet = 0; sheet < stage_sheets(); sheet++) {
@@ -132,10 +133,12 @@ DEVICE float careful_product(const ScaledMatmul& job, const Codec& codec, i64 ro
   const int bits = x_field_bits(), mantissa = X_FORM == NIBBLES ? 1 : X_FORM == E4M3_BYTES ? 3 : 2;
   float sum = 0.0f;
 #pragma unroll 1
-  for (i64 k = 0; k < job.w.depth && sum == sum; k++) {
-    const u32* sheet = sheets_of(job, row_tile, 0) + k / SHEET_DEPTH * sheet_words();
-    const int column = k % SHEET_DEPTH, shift = place_in_word(column % x_word_codes()) * bits;
-    const u32 code = sheet[word_of_codes(row, column / x_word_codes())] >> shift & ((1 << bits) - 1);
+  for (i64 turn = 0; turn < job.w.depth_tiles.value * TILE_K && sum == sum; turn++) {
+    const u32* sheet = sheets_of(job, row_tile, 0) + turn / SHEET_DEPTH * sheet_words();
+    const int piece = turn % SHEET_DEPTH / x_word_codes(), i = turn % x_word_codes();
+    const int column = column_of(piece, i);
+    const i64 k = turn / SHEET_DEPTH * SHEET_DEPTH + column;
+    const u32 code = sheet[word_of_codes(row, piece)] >> i * bits & ((1 << bits) - 1);
     const float scale = from_bits(sheet[word_of_scales(row)] >> column / GROUP * 8 & 255, SCALE);
     const float x = from_small_float(code, bits, mantissa) * (scale * global_scale_of_x(job));
     const float weight = codec.decode(codec.value(job.w.code(line, k)), job.w.scaling(codec, line, k));
@@ -163,7 +166,7 @@ KERNEL(THREADS, TILE <= 16 ? 3 : 2) scaled_matmul(ARGUMENT ScaledMatmul job) {
   };
   Sums totals = {};
   go_around(splits.share_of(job.w.depth_tiles.value) * stages_per_tile(), fetch,
-            [&](const Stage& stage, int) { add_stage(totals, stage); });
+            [&](const Stage& stage, int) { add_stage(totals, place.rows, stage); });
 
   place = aside;
   if (!join_splits(totals, job.results, place.rows)) return;

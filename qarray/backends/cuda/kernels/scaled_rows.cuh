@@ -5,8 +5,8 @@
 //           [4]             words: each octet's in turn, 2 of nibbles or 4 of bytes
 //   scales  [8][octets]     for row g of each octet, a word with a byte for each block
 //
-// Word i of lane t has the columns from (4i + t) times its number of codes. Within it they lie in
-// the order of their reversed bits, which is how tiles.cuh has the weights' columns.
+// Word i of lane t is piece 4i + t of its row. A sum does not depend on the order of its terms, so
+// within each 16 columns the codes lie in whatever order the weights' come from tiles.cuh.
 #pragma once
 #include "numbers.cuh"
 
@@ -22,11 +22,14 @@ DEVICE int octet_words() { return SHEET_DEPTH / 4 / x_word_codes(); }  // for ea
 DEVICE int sheet_code_words() { return TILE / 8 * octet_words() * 32; }
 DEVICE int sheet_words() { return sheet_code_words() + 8 * SCALE_OCTETS; }
 
-DEVICE int place_in_word(int column) {
-  return X_FORM == NIBBLES ? column % 2 * 4 + (column & 2) + column / 4 : column % 2 * 2 + column / 2;
+DEVICE int sheet_pieces() { return SHEET_DEPTH / x_word_codes(); }
+
+// The column of the sheet that field `i` of a piece holds.
+DEVICE int column_of(int piece, int i) {
+  if (X_FORM == NIBBLES) return piece / 2 * 16 + piece % 2 * 4 + i % 2 * 2 + i / 2 % 2 * 8 + i / 4;
+  return piece / 4 * 16 + piece % 4 * 2 + i % 2 * 8 + i / 2;
 }
 
-// The word of a sheet that has a row's `piece`-th run of columns.
 DEVICE int word_of_codes(int row, int piece) {
   const int i = row / 8 * octet_words() + piece / 4, lane = row % 8 * 4 + piece % 4;
   return (i / 4 * 32 + lane) * 4 + i % 4;

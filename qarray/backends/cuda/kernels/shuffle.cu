@@ -17,18 +17,13 @@ struct Shuffle {
   int inverse;
 };
 
-// Four neighbouring codes, and zeros after the end of a line.
-DEVICE u32 load_quad(const Shuffle& job, i64 line, i64 column) {
+// Two neighbouring codes, and zeros after the end of a line.
+DEVICE u32 load_pair(const Shuffle& job, i64 line, i64 column) {
   const i64 left = job.tiles.depth - column;
   if (line >= job.tiles.lines || left <= 0) return 0;
   const u32* words = job.plain.words + line * job.stride.words;
-  if (32 % BITS == 0 || left >= 4) return load_fields(words, column, 4);
-  u32 quad = 0;
-#pragma unroll 1
-  for (int i = 0; i < left; i++) {
-    quad |= (load_fields(words, column + i, 1) & ((1 << BITS) - 1)) << i * BITS;
-  }
-  return quad;
+  if (32 % BITS == 0 || left >= 2) return load_fields(words, column, 2);
+  return load_fields(words, column, 1) & ((1 << BITS) - 1);
 }
 
 DEVICE u32 widened(u32 code) {
@@ -39,16 +34,17 @@ DEVICE u32 widened(u32 code) {
 
 DEVICE void tile_words(const Shuffle& job, i64 band, i64 along) {
   const int slab = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const i64 line = band * TILE_N + 16 * slab + lane / 4, column = along * TILE_K + lane % 4 * 4;
+  const i64 line = band * TILE_N + 16 * slab + lane / 4, column = along * TILE_K + lane % 4 * 2;
   Vector vectors[4] = {};
 #pragma unroll
   for (int turn = 0; turn < 2 * STEPS; turn++) {
     const int step = turn / 2, upper = turn % 2;
-    const u32 quad = load_quad(job, line + 8 * upper, column + 16 * step);
+    const u32 pairs[2] = {load_pair(job, line + 8 * upper, column + 16 * step),
+                          load_pair(job, line + 8 * upper, column + 16 * step + 8)};
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const Field field(step, upper, i);
-      vectors[field.word / 4].word[field.word % 4] |= widened(quad >> i * BITS) << field.shift;
+      vectors[field.word / 4].word[field.word % 4] |= widened(pairs[i / 2] >> i % 2 * BITS) << field.shift;
     }
   }
   Vector* target = job.tiles.tile(band, along) + slab * 32 * lane_vectors() + lane;

@@ -5,9 +5,6 @@
 //
 // The mma sees exact, unscaled values; the sum over each GROUP codes is scaled afterwards. An offset
 // multiplies the group's sum of x, which one more mma finds.
-//
-// A sum does not depend on the order of its terms' columns, so a lane takes 4 neighbours in each
-// step, of both operands, where the mma would give it two pairs.
 #include "choices.cuh"
 #include "operands.cuh"
 #include "totals.cuh"
@@ -35,7 +32,7 @@ DEVICE u32* gathered_rows() {
 }
 
 // Padded, so that the rows of x which a warp reads together lie in different banks.
-DEVICE int x_row_bytes() { return (stage_depth() + 16) * size_of(DTYPE); }
+DEVICE int x_row_bytes() { return stage_depth() * size_of(DTYPE) + 16; }
 DEVICE int x_stage_bytes() { return TILE * x_row_bytes(); }
 
 // This thread's share of each stage of x in turn. Eight threads copy 128 bytes of a row at a time.
@@ -139,21 +136,22 @@ DEVICE void load_scalings(Scaling (&scalings)[LINES], const Stage& stage, int gr
   }
 }
 
-DEVICE const u8* x_of_lane(const Stage& stage, int octet, int step) {
-  const int lane = threadIdx.x % 32;
-  return stage.x + (8 * octet + lane / 4) * x_row_bytes() + (16 * step + lane % 4 * 4) * size_of(DTYPE);
+// The mma's second operand from `step` on: two words for an even octet, and two for the next.
+DEVICE Vector load_rows(const Stage& stage, int octet, int step) {
+  const int lane = threadIdx.x % 32, row = 8 * octet + lane / 16 * 8 + lane % 8;
+  return load_matrices(stage.x + row * x_row_bytes() + 16 * step * size_of(DTYPE) + lane / 8 % 2 * 16);
 }
 
-DEVICE void multiply_floats(float (&sums)[4], const Operand& weights, Pair x) {
-  if (DTYPE == FLOAT16) mma_float16(sums, weights, x.word[0], x.word[1]);
-  else mma_bfloat16(sums, weights, x.word[0], x.word[1]);
+DEVICE void multiply_floats(float (&sums)[4], const Operand& weights, const u32* x) {
+  if (DTYPE == FLOAT16) mma_float16(sums, weights, x[0], x[1]);
+  else mma_bfloat16(sums, weights, x[0], x[1]);
 }
 
 // The steps that are summed before they are scaled.
 DEVICE int group_steps() { return lesser(GROUP / 16, HELD_STEPS); }
 
 // Adds a group, from step `first` on.
-DEVICE void add_floats(Sums& totals, const Vector (&words)[SLABS][4], const Stage& stage, int first,
+DEVICE void add_floats(Sums& totals, int rows, const Vector (&words)[SLABS][4], const Stage& stage, int first,
                        const Scaling (&scalings)[LINES], const Table& table, bool with_offsets) {
   u32 corrections[LINES];
 #pragma unroll
@@ -169,20 +167,27 @@ DEVICE void add_floats(Sums& totals, const Vector (&words)[SLABS][4], const Stag
   const u32 one = with_offsets ? pair_of_ones() : 0;
   const Operand ones = {one, one, one, one};
 #pragma unroll
-  for (int octet = 0; octet < OCTETS; octet++) {
-    float sums[SLABS][4] = {}, sums_of_x[4] = {};
+  for (int even = 0; even < OCTETS; even += 2) {
+    if (is_past(even, rows)) break;
+    float sums[2][SLABS][4] = {}, sums_of_x[2][4] = {};
 #pragma unroll
     for (int step = 0; step < group_steps(); step++) {
-      const Pair x = *(const Pair*)x_of_lane(stage, octet, first + step);
+      const Vector x = load_rows(stage, even, first + step);
 #pragma unroll
-      for (int slab = 0; slab < SLABS; slab++) multiply_floats(sums[slab], weights[step][slab], x);
-      if (AFFINE == OFFSET) multiply_floats(sums_of_x, ones, x);
+      for (int i = 0; i < 2 * SLABS; i++) {
+        const int odd = i / SLABS, slab = i % SLABS;
+        multiply_floats(sums[odd][slab], weights[step][slab], x.word + 2 * odd);
+        if (AFFINE == OFFSET && slab == 0) multiply_floats(sums_of_x[odd], ones, x.word + 2 * odd);
+      }
     }
 #pragma unroll
-    for (int i = 0; i < 4 * SLABS; i++) {
-      float& total = totals[i / 4][octet][i % 4];
-      total = __fmaf_rn(sums[i / 4][i % 4], scalings[i / 2].scale, total);
-      if (AFFINE == OFFSET) total = __fmaf_rn(sums_of_x[i % 2], scalings[i / 2].shift, total);
+    for (int odd = 0; odd < 2; odd++) {
+#pragma unroll
+      for (int i = 0; i < 4 * SLABS; i++) {
+        float& total = totals[i / 4][even + odd][i % 4];
+        total = __fmaf_rn(sums[odd][i / 4][i % 4], scalings[i / 2].scale, total);
+        if (AFFINE == OFFSET) total = __fmaf_rn(sums_of_x[odd][i % 2], scalings[i / 2].shift, total);
+      }
     }
   }
 }
@@ -197,7 +202,7 @@ DEVICE Pair scales_of_rows(const float* scales, int octet) {
 }
 
 // Adds a group on the integer mma. `x_scales` is null if x has none for each block.
-DEVICE void add_integers(Sums& totals, const Vector (&words)[SLABS][4], const Stage& stage,
+DEVICE void add_integers(Sums& totals, int rows, const Vector (&words)[SLABS][4], const Stage& stage,
                          int first, const Scaling (&scalings)[LINES], const float* x_scales) {
   Operand weights[STEPS / 2][SLABS];
 #pragma unroll
@@ -206,17 +211,19 @@ DEVICE void add_integers(Sums& totals, const Vector (&words)[SLABS][4], const St
   }
   // Sums start from the bits of a float whose last place is a code's 1, and so need no conversion.
   const float anchor = field_bits() == 8 ? 0x1.8p23f : 0x1.8p19f;
+  Vector x[STEPS / 2];
 #pragma unroll
   for (int octet = 0; octet < OCTETS; octet++) {
+    if (is_past(octet, rows)) break;
     const Pair of_rows = scales_of_rows(x_scales, octet);
     const u32 start = __float_as_uint(anchor);
     u32 sums[SLABS][4] = {{start, start, start, start}, {start, start, start, start}};
 #pragma unroll
     for (int i = 0; i < group_steps() / 2; i++) {
-      const u32 early = *(const u32*)x_of_lane(stage, octet, first + 2 * i);
-      const u32 late = *(const u32*)x_of_lane(stage, octet, first + 2 * i + 1);
+      if (octet % 2 == 0) x[i] = load_rows(stage, octet, first + 2 * i);
+      const u32* mine = x[i].word + octet % 2 * 2;
 #pragma unroll
-      for (int slab = 0; slab < SLABS; slab++) mma_int8(sums[slab], weights[i][slab], early, late);
+      for (int slab = 0; slab < SLABS; slab++) mma_int8(sums[slab], weights[i][slab], mine[0], mine[1]);
     }
 #pragma unroll
     for (int i = 0; i < 4 * SLABS; i++) {
@@ -236,21 +243,23 @@ DEVICE const float* block_scales_of_x(const TensorMatmul& job, i64 row, i64 colu
 
 // Adds the first HELD_STEPS of a stage.
 template <class ScalesOfX>
-DEVICE void add_steps(Sums& totals, const Stage& stage, const Codec& codec,
+DEVICE void add_steps(Sums& totals, int rows, const Stage& stage, const Codec& codec,
                       const Globals (&globals)[LINES], const Lookups& lookups, bool with_offsets,
                       ScalesOfX scales_of_x) {
   Vector words[SLABS][4];
 #pragma unroll
   for (int i = 0; i < SLABS * lane_vectors() * HELD_STEPS / STEPS; i++) {
-    words[i % SLABS][i / SLABS] = stage.vector(i % SLABS, i / SLABS, threadIdx.x % 32);
+    const auto of_lane = [&](int lane) { return stage.vector(i % SLABS, i / SLABS, lane); };
+    const int lane = threadIdx.x % 32, source = source_of_quad(lane);
+    words[i % SLABS][i / SLABS] = in_integers() ? in_quads(of_lane(source), of_lane(source + 1)) : of_lane(lane);
   }
 #pragma unroll
   for (int first = 0; first < HELD_STEPS; first += group_steps()) {
     if (TILE > 32 && first > 0) __syncwarp();  // which loads of later groups do not pass
     Scaling scalings[LINES];
     load_scalings(scalings, stage, 16 * first / GROUP, codec, globals, lookups);
-    if (in_integers()) add_integers(totals, words, stage, first, scalings, scales_of_x(first));
-    else add_floats(totals, words, stage, first, scalings, lookups.table, with_offsets);
+    if (in_integers()) add_integers(totals, rows, words, stage, first, scalings, scales_of_x(first));
+    else add_floats(totals, rows, words, stage, first, scalings, lookups.table, with_offsets);
   }
 }
 
@@ -284,7 +293,7 @@ DEVICE void add_pass(Sums& totals, const TensorMatmul& job, const Tiles& w, cons
       globals[j] = next[j], next[j] = load_globals(w.stored, global_rows[j] + global_column);
     }
     const auto add_held = [&](int done) {
-      add_steps(totals, stage, codec, globals, lookups, with_offsets, [&](int step) {
+      add_steps(totals, place.rows * job.terms, stage, codec, globals, lookups, with_offsets, [&](int step) {
         return block_scales_of_x(job, GATHERS ? 0 : place.first_row, column + 16 * (done + step));
       });
     };

@@ -4,7 +4,7 @@
 //           [8]                  a slab of 16 lines
 //           [2 or 4]             a vector for each lane
 //           [32]                 lane 4g + t, which has lines g and g + 8 of the slab
-//           [4]                  words: of each step of 16 codes, those from 4t to 4t + 3
+//           [4]                  words: of each step of 16 codes, 2t, 2t + 1, 2t + 8 and 2t + 9
 //   scales  [N / 128][blocks along K][128], and zero points or offsets alike
 //
 // All are padded with zeros to whole tiles. Global terms stay as they are stored. In a stack, each
@@ -36,6 +36,10 @@ struct Field {
   }
 };
 
+// The first of the two neighbouring lanes that have the columns from 4t to 4t + 3 of each step,
+// as their codes 0 and 1 if t < 2, and otherwise as 2 and 3.
+DEVICE int source_of_quad(int lane) { return lane / 4 * 4 + lane % 2 * 2; }
+
 // The four lines that a lane has in two neighbouring slabs lie together in a row of scales.
 DEVICE int place_in_grid(int line) { return line / 32 * 32 + line % 8 * 4 + line / 8 % 4; }
 
@@ -62,8 +66,8 @@ struct Tiles {
   }
 
   DEVICE u32 code(i64 line, i64 column) const {
-    const int n = line % TILE_N, k = column % TILE_K, lane = n % 8 * 4 + k / 4 % 4;
-    const Field field(k / 16, n / 8 % 2, k % 4);
+    const int n = line % TILE_N, k = column % TILE_K, lane = n % 8 * 4 + k / 2 % 4;
+    const Field field(k / 16, n / 8 % 2, k % 2 + k / 8 % 2 * 2);
     const Vector* slab = tile(line / TILE_N, column / TILE_K) + n / 16 * 32 * lane_vectors();
     return slab[field.word / 4 * 32 + lane].word[field.word % 4] >> field.shift & ((1 << BITS) - 1);
   }

@@ -13,6 +13,13 @@ typedef float Sums[SLABS][OCTETS][4];
 DEVICE int line_of_lane(int j) { return threadIdx.x / 32 * 32 + 8 * j + threadIdx.x % 32 / 4; }
 DEVICE int row_of_lane(int octet) { return 8 * octet + threadIdx.x % 4 * 2; }
 
+// Whether a tile of `rows` rows has none from this octet on, which is asked after each RUN_OCTETS.
+// Besides the work that it saves, the branch keeps the compiler from starting more loads and
+// products than it has registers for.
+DEVICE bool is_past(int octet, int rows) {
+  return octet > 0 && octet % RUN_OCTETS == 0 && 8 * octet >= rows;
+}
+
 struct Results {
   Matrix out;
   Splits splits;  // in tiles; partials are [thread blocks in a layer][splits][row_pairs][64] vectors

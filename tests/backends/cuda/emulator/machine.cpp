@@ -47,7 +47,7 @@ static void prepare(Context& context, char* stack, size_t size, void (*entry)())
 Dim3 blockIdx, blockDim, gridDim;
 int emulated_arch;
 int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID, TWO_LEVEL;
-int STAGES, STAGE_STEPS, HELD_STEPS, GATHERS, X_FORM;
+int STAGES, STAGE_STEPS, HELD_STEPS, RUN_OCTETS, GATHERS, X_FORM;
 
 namespace {
 
@@ -184,6 +184,7 @@ Dim3 current_thread() { return {current, 0, 0}; }
 uint8_t* shared_memory() { return shared; }
 void barrier(Collective kind) { meet(kind); }
 uint64_t shuffle_from(uint64_t value, int lane) { return gather(value, SHUFFLE)[lane]; }
+const uint64_t* values_of_warp(uint64_t value) { return gather(value, SHUFFLE); }
 
 void check_shared(const void* address) {
   const uint8_t* bytes = (const uint8_t*)address;

@@ -26,13 +26,14 @@ extern Dim3 blockIdx, blockDim, gridDim;
 extern int emulated_arch;  // which decides how sums are cut
 // The fields of `Traits`. They are variables here, so that one build serves every scheme.
 extern int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID, TWO_LEVEL;
-extern int STAGES, STAGE_STEPS, HELD_STEPS, GATHERS, X_FORM;
+extern int STAGES, STAGE_STEPS, HELD_STEPS, RUN_OCTETS, GATHERS, X_FORM;
 
 Dim3 current_thread();
 uint8_t* shared_memory();
 void check_shared(const void* address);
 void barrier(Collective kind);
 uint64_t shuffle_from(uint64_t value, int lane);
+const uint64_t* values_of_warp(uint64_t value);
 uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c, bool brain);
 void multiply_byte_fragments(uint32_t* sums, const uint32_t* a, uint32_t b0, uint32_t b1);
 void multiply_fragments(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, bool brain);

@@ -87,6 +87,14 @@ inline u16 to_e4m3(float value) {
 template <class T>
 T load_past_cache(const T* global) { return *global; }
 
+inline Vector load_matrices(const void* shared) {
+  check_shared(shared);
+  const uint64_t* rows = values_of_warp((uint64_t)shared);
+  Vector words;
+  for (int i = 0; i < 4; i++) words.word[i] = ((const u32*)rows[8 * i + threadIdx.x % 32 / 4])[threadIdx.x % 4];
+  return words;
+}
+
 #include "turing.cuh"
 
 // The kernels ask only for results that float32 holds, so its own rounding does not show.
