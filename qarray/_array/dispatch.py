@@ -10,8 +10,10 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .. import backends
 from .._common import Floats
 from .._ops.inputs import is_torch_tensor
+from .._ops.matmul import repeat_on_gpu
 from .._ops.operand import Quantized, parts_of
 from . import contractions, structure
 from .decoding import ACCUMULATING, IMMUTABLE, accumulated, is_arithmetic, on_decoded
@@ -61,7 +63,10 @@ class Dispatching(Quantized):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if ufunc is np.matmul and method == "__call__" and not options:  # `ndarray @ q`
-            return matmul(*inputs)
+            a, b = inputs
+            if type(a) in backends.device_types and (repeat := repeat_on_gpu(a, self._operand)):
+                return repeat(a, self._operand, None)
+            return matmul(a, b)
         written = inputs[:1] if method == "at" else options.get("out", ())
         if any(isinstance(array, Quantized) for array in written):
             raise TypeError(IMMUTABLE)

@@ -18,7 +18,8 @@ _OUTPUT_DTYPE_SET = frozenset(OUTPUT_DTYPES.values())
 
 def real_array(value: Any, argument: str) -> Array:
     """`value` as an array of real numbers on its own device, without a copy where possible."""
-    if type(value) is not np.ndarray and not backends.is_device_array(value):
+    usual = type(value) is np.ndarray or type(value) in backends.device_types
+    if not usual and not backends.is_device_array(value):
         value = _to_array(value, argument)
     dtype = value.dtype
     if dtype.kind in "fiub" or dtype is BFLOAT16:

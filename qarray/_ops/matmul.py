@@ -27,7 +27,7 @@ from .deep_matmul import multiply_in_pieces, piece_depth
 from .indexing import in_bounds, index_array
 from .inputs import check_out, check_same_device, output_dtype
 from .operand import Oriented, backend_of
-from .plans import planned
+from .plans import known, planned
 from .wide_matmul import plan_by_decoding
 
 View = Callable[[Any], Any]
@@ -46,6 +46,12 @@ def _multiply(left: Any, right: Any, dtype: DType | None, indices: Array | None)
     chosen = None if indices is None else indices.shape
     key = ("matmul", _key(left), _key(right), dtype, chosen, True)
     return planned(key, _plan, left, right, dtype, chosen, True)(left, right, indices)
+
+
+def repeat_on_gpu(left: Array, right: Any) -> Any:
+    """The plan of a CuPy array's `left @ right`, if such operands have been checked before."""
+    dense = backends.for_array(left), left.shape, left.strides, left.dtype
+    return known(("matmul", dense, _key(right), None, None, True))
 
 
 def _multiply_into(left: Any, right: Any, dtype: Any, out: Array, indices: Array | None) -> Array:

@@ -15,6 +15,11 @@ _Planned = TypeVar("_Planned")
 _plans: dict[Any, Any] = {}
 
 
+def known(key: Any) -> Any:
+    """The plan, or None if there is none yet."""
+    return _plans.get(key)
+
+
 def planned(key: Any, plan: Callable[..., _Planned], *arguments: Any) -> _Planned:
     """`plan(*arguments)`, unless it is known. `key` holds all that it depends on, and no array."""
     found = _plans.get(key)

@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from .protocol import Backend
 
 _host: Backend | None = None
 _gpus: dict[int, Backend] = {}  # an import statement would be much of a small call
+device_types: set[type] = set()  # of their arrays, which is quicker to ask than `is_device_array`
 
 
 def host() -> Backend:
@@ -51,9 +53,11 @@ def _gpu(index: int | None) -> Backend:
     from .cuda import devices
 
     backend = devices.backend(index)
+    device_types.add(backend.xp.ndarray)
     return _gpus.setdefault(backend.gpu.index, backend)
 
 
+@cache
 def torch_bridge() -> Any:
     """The module that serves torch's CUDA tensors."""
     from .cuda import torch_bridge

@@ -4,5 +4,6 @@
 grids without touching a device. It sizes them by the records of `architectures`. `codec` launches
 the quantizers and decoders. `matvec`, `tensor_cores`, `block_scaled`, `experts` and `stacks` launch
 the products, and `matmul` chooses among them. `programs` records their launches, so that a repeated
-call only patches addresses, and `backend` presents those to the front end.
+call is one of `replays`, which only patches addresses.
+`backend` presents those to the front end.
 """

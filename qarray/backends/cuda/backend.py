@@ -72,15 +72,12 @@ class CudaBackend:
 
     def plan_quantize(self, problem: QuantizeProblem) -> Quantize:
         gpu, checked = self.gpu, problem.checked
-        plan = cache(
-            lambda axis: recorded(gpu, partial(codec.quantize, rule=problem.rule, axis=axis))
-        )
-        unchecked = plan(0)
+        encode = partial(codec.quantize, rule=problem.rule)
+        if not checked and problem.rule.rounding != "stochastic":
+            return recorded(gpu, partial(encode, flags=None, keys=None))
+        plan = cache(lambda axis: recorded(gpu, partial(encode, axis=axis)))
 
         def run(x: Array, out: Parts, importance: Array | None, noise: Noise | None = None) -> int:
-            if not (checked or noise):
-                unchecked(x, out, importance, None, None)
-                return 0
             with gpu.active():
                 if checked:
                     gpu.check_can_wait("checking that x is finite")

@@ -16,7 +16,7 @@ ROUNDS, CALLS = 2, 3
 MARGIN = 1.05  # by which a path must beat the estimate, so that noise seldom decides
 
 
-def milliseconds(gpu: Gpu, run: Callable[[], None]) -> float:
+def milliseconds(gpu: Gpu, run: Callable[[], object]) -> float:
     """The least time of a few calls in a row. Waits."""
     run()
     events = [gpu.xp.cuda.Event() for _ in range(ROUNDS + 1)]
@@ -36,7 +36,7 @@ def pinned_path(gpu: Gpu) -> str | None:
 
 
 def choose(
-    gpu: Gpu, kind: object, rivals: Sequence[str], runner: Callable[[str], Callable[[], None]]
+    gpu: Gpu, kind: object, rivals: Sequence[str], runner: Callable[[str], Callable[[], object]]
 ) -> str:
     """The fastest of `rivals` for products of this `kind`. The estimate is the first."""
     if len(rivals) == 1 or gpu.pinned != "measure":

@@ -51,6 +51,20 @@ def blas_layout(matrix: Array) -> tuple[bool, int] | None:
     return None
 
 
+def _readiness(cupy: Any, index: int) -> Callable[[], int | None]:
+    """A function for callers in a hurry: the current stream, if `active()` would change nothing."""
+    current_device, is_capturing = cupy.cuda.runtime.getDevice, cupy.cuda.runtime.streamIsCapturing
+    current_stream = cupy.cuda.get_current_stream
+
+    def ready_stream() -> int | None:
+        if current_device() != index:
+            return None
+        stream = current_stream(index).ptr
+        return None if stream and is_capturing(stream) else stream
+
+    return ready_stream
+
+
 class Gpu:
     """What queues work expects to be called inside `active()`.
 
@@ -78,17 +92,12 @@ class Gpu:
         self._shared_limits: dict[Kernel, int] = {}
         self._codebooks: dict[bytes, Array] = {}  # never dropped, since a graph may read one
         self.workspaces = Workspaces(cupy)
-        self._current_device, self._is_capturing = runtime.getDevice, runtime.streamIsCapturing
+        self._is_capturing, self.ready_stream = runtime.streamIsCapturing, _readiness(cupy, index)
         self.stream: Callable[[], Any] = partial(cupy.cuda.get_current_stream, index)
 
     def is_capturing(self) -> bool:
         stream = self.stream().ptr
         return bool(stream and self._is_capturing(stream))
-
-    def is_ready(self) -> bool:
-        """Whether `active()` would change nothing, so that a hurried caller can do without it."""
-        stream = self.stream().ptr
-        return self._current_device() == self.index and not (stream and self._is_capturing(stream))
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -101,17 +110,19 @@ class Gpu:
                 yield
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
-        return self.allocator(shape, dtype)()
+        if self.ready_stream() is not None:
+            return self.xp.ndarray(shape, dtype)
+        with self.active():
+            return self.xp.ndarray(shape, dtype)
 
     def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
-        size, is_ready = math.prod(shape) * np.dtype(dtype).itemsize, self.is_ready
+        size, ready_stream = math.prod(shape) * np.dtype(dtype).itemsize, self.ready_stream
         ndarray, allocate = self.xp.ndarray, self.xp.cuda.alloc
 
         def empty() -> Array:
-            if is_ready():
+            if ready_stream() is not None:
                 return ndarray(shape, dtype, allocate(size))
-            with self.active():
-                return ndarray(shape, dtype)
+            return self.empty(shape, dtype)
 
         return empty
 
@@ -202,7 +213,9 @@ class Gpu:
             driver.funcSetAttribute(function.ptr, attribute, shared_bytes)
             self._shared_limits[kernel] = shared_bytes
         by_value = self.xp.cuda.function.CPointer(ctypes.addressof(job))
-        return partial(function, (blocks, layers, 1), (threads, 1, 1), (by_value,), shared_bytes)
+        launch = partial(function, (blocks, layers, 1), (threads, 1, 1), (by_value,), shared_bytes)
+        vars(launch)["job"] = job  # which it otherwise knows only by its address
+        return launch
 
     def function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:

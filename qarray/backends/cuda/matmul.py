@@ -25,7 +25,8 @@ from .arguments import traits_for
 from .block_scaled import ScaledForm
 from .geometry import TILE_N
 from .gpu import Gpu, blas_layout
-from .programs import Program, locate, record
+from .programs import record
+from .replays import Replay
 from .shuffled import Tiled, can_tile
 from .tensor_cores import Form
 
@@ -34,7 +35,7 @@ ONE_READ_ROWS = 4  # for which the fused kernel reads the weights once
 FEW_ROWS, SOME_ROWS, MANY_ROWS = 16, 64, 256
 
 
-def prepare(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
+def prepare(gpu: Gpu, operands: Sequence[Any]) -> Replay:
     """A program for `out = a @ w.T`. It may run now, to be timed."""
     a, w, out = operands
     form = _form_of(gpu, a, w.layout, out.dtype)
@@ -51,14 +52,13 @@ def prepare(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
     if isinstance(w, Parts) and matvec.suits(w):
         paths["fused"] = _fused
     program = cache(lambda name: record(gpu, paths[name], operands))
-    addresses = locate(operands)[1]
     kind = _kind(a), _kind(w), form and form[:3]
     rivals = [pinned] if pinned and pinned in paths else names
-    name = choosing.choose(gpu, kind, rivals, lambda name: partial(program(name), addresses))
+    name = choosing.choose(gpu, kind, rivals, lambda name: partial(program(name), None, operands))
     if name != "cublas":
         return program(name)
     return _unless_capturing(
-        program(name), program(next((n for n in names if n != name), "general"))
+        gpu, program(name), program(next((n for n in names if n != name), "general"))
     )
 
 
@@ -69,7 +69,7 @@ def _form_of(gpu: Gpu, a: Array | Parts, w: Layout, result: DType) -> Form | Non
     return form and tensor_cores.with_height(form, a.shape[0], w, gpu.architecture)
 
 
-def prepare_experts(gpu: Gpu, operands: Sequence[Any]) -> Program:
+def prepare_experts(gpu: Gpu, operands: Sequence[Any]) -> Replay:
     """A program for a batch of products with a tiled stack, and then any indices."""
     a, w, out, *indices = operands
     form = None
@@ -80,17 +80,17 @@ def prepare_experts(gpu: Gpu, operands: Sequence[Any]) -> Program:
     return record(gpu, _in_general, operands)
 
 
-def prepare_float64(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
+def prepare_float64(gpu: Gpu, operands: Sequence[Any]) -> Replay:
     """The same, summed in float64."""
     kernel = record(gpu, stacks.multiply_in_float64, operands)
     if operands[0].shape[0] <= FEW_ROWS:
         return kernel
-    return _unless_capturing(record(gpu, partial(_by_cublas, wide=True), operands), kernel)
+    return _unless_capturing(gpu, record(gpu, partial(_by_cublas, wide=True), operands), kernel)
 
 
-def _unless_capturing(usual: Program, captured: Program) -> Callable[[list[int]], None]:
+def _unless_capturing(gpu: Gpu, usual: Replay, captured: Replay) -> Replay:
     """CuPy refuses to call cuBLAS during a capture."""
-    return lambda addresses: (captured if usual.gpu.is_capturing() else usual)(addresses)
+    return lambda *call: (captured if gpu.is_capturing() else usual)(*call)
 
 
 def _kind(operand: Any) -> object:

@@ -37,20 +37,20 @@ class Workspaces:
 
     def __init__(self, cupy: Any) -> None:
         self._cupy, self._lock = cupy, threading.Lock()
-        self._of_streams: dict[Any, Workspace] = {}
+        self.of_streams: dict[Any, Workspace] = {}
         self._reserve: Any = None
         self._reserved = 0
 
     def of_stream(self, stream: int, size: int) -> Workspace:
         """For a stream that is not capturing. The first call on a GPU waits."""
         key = (stream, threading.get_ident()) if stream == PER_THREAD_STREAM else stream
-        found = self._of_streams.get(key)
+        found = self.of_streams.get(key)
         if found is None or found.size < size:
             self._make_reserve()
             memory = lasting(self._cupy, COUNTER_BYTES + size)
             memory.memset_async(0, COUNTER_BYTES)
             found = Workspace(memory.ptr, memory.ptr + COUNTER_BYTES, size, (memory,))
-            self._of_streams[key] = found
+            self.of_streams[key] = found
         return found
 
     def _make_reserve(self) -> None:

@@ -9,23 +9,20 @@ from __future__ import annotations
 
 import ctypes
 import math
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ..._common import Array, DType, Shape, round_up
-from ..._parts import Parts
 from .compiler import Kernel
 from .geometry import VECTOR_BYTES
 from .gpu import Gpu
 from .memory import Workspace
-from .shuffled import Tiled
+from .replays import COUNTERS, FIRST_OPERAND, PARTIALS, SCRATCH, Program, Replay, replay_of
 
 # A made-up address is MADE_UP | slot << SLOT_SHIFT | ORIGIN + offset, far above any real one.
 MADE_UP, SLOT_SHIFT, ORIGIN = 1 << 62, 52, 1 << 51
-SCRATCH, COUNTERS, PARTIALS, FIRST_OPERAND = range(4)  # slots
 SCRATCH_ALIGNMENT = 256
 MOST_PROGRAMS = 64  # for each plan
 
@@ -62,32 +59,6 @@ def _array_at(gpu: Gpu, address: int, kind: _Kind, owner: Any = None) -> Array:
     return gpu.xp.ndarray(kind.shape, kind.dtype, pointer, kind.strides)
 
 
-class Program:
-    """Call it with the address of each array of the operands, after three for its own use."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
-        self.scratch_bytes = self.counter_bytes = self.partial_bytes = 0
-        self.steps: list[Callable[[], None]] = []
-        self.patches: list[tuple[Any, int, int, int]] = []  # words, which, slot, offset
-        self.jobs: list[Any] = []  # which the steps know only by their addresses
-        self._one_caller, self._allocate = threading.Lock(), gpu.xp.cuda.alloc
-
-    def __call__(self, addresses: list[int]) -> None:
-        # The pool has an arena for each stream, so other work gets this memory only behind ours.
-        if self.scratch_bytes:
-            scratch = self._allocate(self.scratch_bytes)
-            addresses[SCRATCH] = scratch.ptr
-        if self.partial_bytes:
-            workspace = self.gpu.workspace(self.counter_bytes, self.partial_bytes)
-            addresses[COUNTERS], addresses[PARTIALS] = workspace[:2]
-        with self._one_caller:
-            for words, which, slot, offset in self.patches:
-                words[which] = addresses[slot] + offset
-            for step in self.steps:
-                step()
-
-
 class _Lease:
     """Part of a program's scratch, which is free again when no array refers to this."""
 
@@ -100,7 +71,7 @@ class Recorder(Gpu):
 
     def __init__(self, gpu: Gpu) -> None:
         vars(self).update(vars(gpu))
-        self.program, self._leases = Program(gpu), weakref.WeakSet[_Lease]()
+        self.gpu, self.program, self._leases = gpu, Program(), weakref.WeakSet[_Lease]()
 
     def made_up(self, slot: int, offset: int, kind: _Kind, owner: Any = None) -> Array:
         return _array_at(self, _start_of(slot) + offset, kind, owner)
@@ -129,7 +100,7 @@ class Recorder(Gpu):
         return Workspace(_start_of(COUNTERS), _start_of(PARTIALS), size, ())
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
-        gpu = self.program.gpu
+        gpu = self.gpu
         words = self._relocated(
             [x.data.ptr if isinstance(x, gpu.xp.ndarray) else 0 for x in arguments]
         )
@@ -152,7 +123,7 @@ class Recorder(Gpu):
     ) -> None:
         words = memoryview(bytearray(job)).cast("Q")  # a copy, since the caller may go on with it
         self._patch(words, [offset // 8 for offset in _pointer_offsets(job.__class__)])
-        self.program.jobs.append(job := type(job).from_buffer(words))
+        job = type(job).from_buffer(words)
         self.program.steps.append(
             self._launcher(kernel, job, blocks, threads, shared_bytes, layers)
         )
@@ -168,8 +139,8 @@ class Recorder(Gpu):
                 self.program.patches.append((words, which, slot, place - ORIGIN))
 
 
-def record(gpu: Gpu, function: Callable[..., Any], operands: Sequence[Any]) -> Program:
-    """What `function(gpu, *operands)` does, to any operands that `locate` gives the same key."""
+def record(gpu: Gpu, function: Callable[..., Any], operands: Sequence[Any]) -> Replay:
+    """What `function(gpu, *operands)` does, for dense arrays, `Parts` or `Tiled` weights."""
     recorder, slots = Recorder(gpu), iter(range(FIRST_OPERAND, 1 << 10))
 
     def stand_in(array: Array) -> Array:
@@ -182,58 +153,24 @@ def record(gpu: Gpu, function: Callable[..., Any], operands: Sequence[Any]) -> P
         return operand if operand is None else operand.converted(stand_in)
 
     function(recorder, *map(converted, operands))
-    # An operand's address is given whole, so take off the skew that its stand-in began with.
-    skews = [0] * FIRST_OPERAND + [at % VECTOR_BYTES for at in locate(operands)[1][FIRST_OPERAND:]]
-    patches = recorder.program.patches
-    patches[:] = [(words, i, slot, offset - skews[slot]) for words, i, slot, offset in patches]
-    return recorder.program
+    return replay_of(gpu, recorder.program, operands)
 
 
-def locate(operands: Sequence[Any]) -> tuple[list[Any], list[int]]:
-    """The strides and alignment of dense arrays, `Parts` or `Tiled` weights, and the addresses.
-
-    Grids are read an item at a time, so their alignment does not matter.
-    """
-    key: list[Any] = []
-    addresses = [0, 0, 0]
-    for operand in operands:
-        kind = type(operand)
-        if kind is Tiled:
-            key.append(operand.global_strides)
-            addresses += operand.addresses
-        elif kind is Parts:
-            key += operand.scale_bits.strides, operand.words.strides
-            addresses += (address := operand.words.data.ptr), operand.scale_bits.data.ptr
-            key.append(address % VECTOR_BYTES)
-            for grid in operand.affine, operand.global_scale, operand.global_offset:
-                if grid is not None:
-                    key.append(grid.strides)
-                    addresses.append(grid.data.ptr)
-        elif operand is not None:
-            addresses.append(address := operand.data.ptr)
-            key += operand.strides, address % VECTOR_BYTES
-    return key, addresses
-
-
-def replaying(
-    gpu: Gpu, prepare: Callable[[Sequence[Any]], Callable[..., Any]]
-) -> Callable[..., Any]:
-    """A plan, for operands of one description. `prepare` makes a program from the first of them."""
-    programs: dict[Any, Callable[..., Any]] = {}
+def replaying(gpu: Gpu, prepare: Callable[[Sequence[Any]], Replay]) -> Callable[..., Any]:
+    """A plan, for operands of one description. `prepare` records what they need, if it is new."""
+    known: dict[str, tuple[Replay, ...]] = {}  # by the path that is pinned, the newest first
+    ready_stream = gpu.ready_stream
 
     def run(*operands: Any) -> None:
-        details, addresses = locate(operands)
-        details.append(gpu.pinned)
-        program = programs.get(key := tuple(details))
-        if program and gpu.is_ready():
-            program(addresses)
-            return
+        replays = known.get(gpu.pinned, ())
+        if (stream := ready_stream()) is not None:
+            for replay in replays:
+                if replay(stream, operands):
+                    return
         with gpu.active():
-            if program is None:
-                if len(programs) >= MOST_PROGRAMS:
-                    programs.clear()
-                program = programs[key] = prepare(operands)
-            program(addresses)
+            if not any(replay(None, operands) for replay in replays):
+                known[gpu.pinned] = (replay := prepare(operands)), *replays[: MOST_PROGRAMS - 1]
+                replay(None, operands)
 
     return run
 

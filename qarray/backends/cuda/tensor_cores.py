@@ -131,7 +131,7 @@ def _tallest(w: Layout) -> int:
 def _held_steps(w: Layout, form: Form, sm: Architecture) -> int:
     narrow, integers = w.element.bits <= 4, form.dtype == INT8
     if form.height <= 32:
-        whole = True
+        whole = form.height == 16 or not (sm.tight_registers and w.scheme.affine)
     elif group_of(w) == TILE_K:
         whole = narrow or integers
     else:

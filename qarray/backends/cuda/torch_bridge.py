@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ..._common import Array
+from ..._common import Array, DType
 from . import devices, graphs
 from .gpu import Gpu
 from .memory import lasting
@@ -98,11 +98,16 @@ def anonymous(array: Array) -> Array:
     return _loaned(devices.backend(array.data.device_id).gpu, array)
 
 
+@cache
+def _torch_type(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)  # a name takes NumPy microseconds
+
+
 def lend(array: Array, like: Any) -> Any:
     """A tensor on an array's memory, for torch's current stream."""
     torch, memory, size = sys.modules["torch"], array.data.mem, array.itemsize
     gpu, ours, theirs = _streams(like)
-    if any(stride < 0 for stride in array.strides):  # which torch does not have
+    if min(array.strides, default=0) < 0:  # which torch does not have
         with gpu.active():
             return lend(array.copy(), like)
     _order(gpu, ours, theirs)
@@ -112,7 +117,7 @@ def lend(array: Array, like: Any) -> Any:
         [step // size for step in array.strides],
         (array.data.ptr - memory.ptr) // size,
     )
-    items = memory.tensor.view(getattr(torch, array.dtype.name))
+    items = memory.tensor.view(_torch_type(array.dtype))
     return items.as_strided(array.shape, strides, offset)
 
 

@@ -160,3 +160,15 @@ def test_indexes_past_32_bits():
     q = qa.quantize(x, "q4_0")
     x[-64:] = 1
     assert q.dequantize(out=x)[-64:].get().tolist() == [0] * 63 + [-8]
+
+
+def test_a_repeated_product_follows_its_operands_and_still_refuses_wrong_ones(cuda):
+    x, w = normal(2, 64), qa.quantize(varied(9, 64), "q4_0")
+    there = cuda.put(w)
+    for weights in there, qa.preshuffle(there):
+        for rows in x, 2 * x, x[::-1], x[:1], x.astype(np.float16), x:
+            assert_obeys_law((cuda.put(rows) @ weights.T).get(), rows, w.T)
+        with pytest.raises(ValueError, match="inner sizes differ"):
+            cuda.put(x) @ weights
+    with pytest.raises(ValueError, match="cuda:0 and cpu"):
+        cuda.put(x) @ w.T

@@ -118,7 +118,7 @@ def test_sums_of_block_scaled_nibbles(ours, torch, model, block, scale, least, m
 def test_a_contrived_product_needs_the_wider_bound_before_hopper(cuda):
     """One term is 1. Each 8 others lose almost a last place each, and their sum one more."""
     under = 2**-13 * (1 - 2**-11)
-    x = np.float16([[under, 2 * under, 2 * under, *[under] * 13] * 8])
+    x = np.float16([[*[under] * 7, 2 * under] * 16])
     x[0, 0] = 1
     values = np.float32([[1] + [2**-11] * 127])
     w = REFERENCE.quantize(values, qa.Scheme("e5m2", block=128), scales=1.0)

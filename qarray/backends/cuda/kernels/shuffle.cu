@@ -92,7 +92,7 @@ DEVICE Shuffle of_matrix(Shuffle job, i64 matrix) {
   return job;
 }
 
-KERNEL(THREADS, 3) shuffle(ARGUMENT Shuffle job) {
+KERNEL(THREADS, 2) shuffle(ARGUMENT Shuffle job) {
   const Shuffle one = of_matrix(job, blockIdx.y);
   const Stored &plain = one.plain, &tiled = one.tiles.stored;
   const i64 band = blockIdx.x / one.tiles.depth_tiles;
