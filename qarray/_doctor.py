@@ -99,6 +99,9 @@ def _faults(backend: Backend, preset: str) -> Iterator[str]:
         got = backend.to_host(matmul(backend.from_host(x), weights.T, dtype=FLOAT32))
         if not _obeys_the_law(got, x.astype(FLOAT64), decoded.astype(FLOAT64)):
             yield f"matmul of {rows} {dtype} rows"
+    got = backend.to_host(matmul(w[1:], preshuffle(w).T))  # which a GPU may take undecoded
+    if not _obeys_the_law(got, decoded[1:].astype(FLOAT64), decoded.astype(FLOAT64)):
+        yield "matmul of quantized rows"
 
 
 def _obeys_the_law(got: Array, x: Array, w: Array) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ..._common import Array, ceil_div
-from ..._parts import Parts
+from ..._parts import Layout, Parts
 from ..._scheme import element_of
 from . import arguments
+from .architectures import Architecture
 from .arguments import divisor, grid_of, traits_for
 from .codec import matrix, stored, with_globals_alike
 from .compiler import Kernel
@@ -28,11 +29,16 @@ def suits(w: Parts) -> bool:
     return _edge(w) % 16 == 0 and (outer >= w.shape[1] or outer % RUN == 0)
 
 
+def tile_height(rows: int, w: Layout, sm: Architecture) -> int:
+    would_spill = grid_of(w) or (w.scheme.affine and sm.tight_registers)
+    return min(rows, 2) if rows <= 2 or would_spill else 4
+
+
 def multiply(gpu: Gpu, x: Array, w: Parts, out: Array) -> None:
     """`out = x @ w.T`, for float16, bfloat16 or float32 `x` and weights that it `suits`."""
     (rows, depth), edge, w = x.shape, _edge(w), with_globals_alike(gpu, w)
     outer = [divisor(min(size, WHOLE)) for size in w.layout.global_shape or (WHOLE, WHOLE)]
-    tile = min(rows, 2) if rows <= 2 or grid_of(w.layout) else 4  # 4 under a grid would spill
+    tile = tile_height(rows, w.layout, gpu.architecture)
     row_tiles = ceil_div(rows, tile)
     bands = ceil_div(w.shape[0], WARPS * 16 // element_of(w.scheme).bits)
     blocks = bands * row_tiles

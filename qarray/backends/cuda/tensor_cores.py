@@ -1,4 +1,16 @@
-"""Launching the tensor-core kernel, on activations in a form that it takes exactly."""
+"""Launching the tensor-core kernel, on activations in a form that it takes exactly.
+
+| Activations | Go through the mma as |
+|---|---|
+| float16, bfloat16 | They are |
+| Signed integers, by signed integer weights in groups of 32 or more | int8; see `_suits_integers` |
+| Others with a scale for each row | Their table's values in 16 bits |
+| float32, and other quantized ones | Three bfloat16 terms |
+
+The fp8 mma is not used, since on sm_89 it sums in 13 bits. Before sm_90 the 16-bit one adds 8
+products at a time, and may lose 2^-24 of the greatest term for each and 2^-23 for their sum. Hence
+the factor of 1.25 in the bound of docs/gpu.md.
+"""
 
 from __future__ import annotations
 
@@ -131,7 +143,7 @@ def _tallest(w: Layout) -> int:
 def _held_steps(w: Layout, form: Form, sm: Architecture) -> int:
     narrow, integers = w.element.bits <= 4, form.dtype == INT8
     if form.height <= 32:
-        whole = form.height == 16 or not (sm.tight_registers and w.scheme.affine)
+        whole = not (w.scheme.affine and group_of(w) == STEP)
     elif group_of(w) == TILE_K:
         whole = narrow or integers
     else:
@@ -141,6 +153,8 @@ def _held_steps(w: Layout, form: Form, sm: Architecture) -> int:
 
 
 def _run_octets(w: Layout, form: Form, held_steps: int, sm: Architecture) -> int:
+    if form.height == 32 and w.scheme.affine:
+        return 2
     if form.height == 128:
         return 2 if held_steps * STEP == TILE_K else 4
     return 8 if group_of(w) == STEP and not grid_of(w) and not sm.tight_registers else 4

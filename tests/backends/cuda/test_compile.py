@@ -12,7 +12,7 @@ import pytest
 import qarray as qa
 from qarray._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from qarray._parts import Layout
-from qarray.backends.cuda import block_scaled, compiler
+from qarray.backends.cuda import block_scaled, compiler, matvec
 from qarray.backends.cuda.architectures import architecture_of
 from qarray.backends.cuda.arguments import traits_of
 from qarray.backends.cuda.compiler import Kernel
@@ -85,7 +85,9 @@ def of_presets(sm):
             Kernel("dequantize", traits._replace(group=32)),
         ]
         if traits.bits in (4, 8):
-            kernels.append(Kernel("matvec", traits, 4 if i % 3 == 0 and not traits.grid else 1))
+            kernels.append(
+                Kernel("matvec", traits, matvec.tile_height(1 if i % 3 else 4, layout, sm))
+            )
         if keeps_size(layout):
             kernels.append(Kernel("dequantize_tiles", tile_traits(layout, dtype)))
         kernels.append(Kernel("shuffle", tile_traits(layout, FLOAT32)))

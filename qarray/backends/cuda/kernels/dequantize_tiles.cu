@@ -15,7 +15,7 @@ DEVICE void store_quad(void* out, i64 index, const u32 (&bits)[4]) {
   else *(Pair*)((u16*)out + index) = {{bits[0] | bits[1] << 16, bits[2] | bits[3] << 16}};
 }
 
-KERNEL(THREADS, 3) dequantize_tiles(ARGUMENT DequantizeTiles job) {
+KERNEL(THREADS, 2) dequantize_tiles(ARGUMENT DequantizeTiles job) {
   const Tiles& tiles = job.tiles;
   const Codec codec(tiles.stored);
   const int slab = threadIdx.x / 32, lane = threadIdx.x % 32;

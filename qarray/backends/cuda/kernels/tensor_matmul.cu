@@ -255,7 +255,7 @@ DEVICE void add_steps(Sums& totals, int rows, const Stage& stage, const Codec& c
   }
 #pragma unroll
   for (int first = 0; first < HELD_STEPS; first += group_steps()) {
-    if (TILE > 32 && first > 0) __syncwarp();  // which loads of later groups do not pass
+    if ((TILE > 32 || HELD_STEPS < STEPS && AFFINE) && first > 0) __syncwarp();  // which loads of later groups do not pass
     Scaling scalings[LINES];
     load_scalings(scalings, stage, 16 * first / GROUP, codec, globals, lookups);
     if (in_integers()) add_integers(totals, rows, words, stage, first, scalings, scales_of_x(first));
