@@ -156,7 +156,7 @@ def test_split_sums_have_the_same_bits_each_time(cuda):
 
 @every_preset
 def test_no_pair_of_presets_goes_to_cublas_and_preshuffling_saves_work(cuda, preset):
-    x, w = cuda.put(weights(17, 64, "mxfp8")), cuda.put(weights(20, 64, preset))
+    x, w = cuda.put(weights(17, 64, "nf4")), cuda.put(weights(20, 64, preset))
     p = qa.preshuffle(w)
     with taking("measure"):
         x @ w.T, x @ p.T  # a first use runs the self-check too

@@ -59,13 +59,13 @@ def captured_upload(cuda):
 
 
 def few_rows(cuda):
-    cuda.check_matmul(normal(3, 2100), REFERENCE.quantize(varied(5, 2100), "nvfp4").T)
+    cuda.check_matmul(normal(3, 4200), REFERENCE.quantize(varied(5, 4200), "nvfp4").T)
     cuda.check_matmul(normal(2, 96), REFERENCE.quantize(varied(5, 96), "q8_0").T)
     cuda.check_matmul(normal(1, 300), REFERENCE.quantize(varied(5, 300), "q4_k", method="peak").T)
 
 
 def ring(cuda):
-    x, w = normal(3, 1100).astype(BFLOAT16), REFERENCE.quantize(varied(9, 1100), "q4_0")
+    x, w = normal(3, 1100).astype(BFLOAT16), REFERENCE.quantize(varied(35, 1100), "q4_0")
     cuda.check_matmul(x, w.T, dtype=np.float32, preshuffle=True)
 
 
