@@ -143,7 +143,7 @@ FAULTS = {
     ),
     "endings barrier": (
         "thread", ring, "totals.cuh",
-        "__syncthreads();  // the sums", "__syncwarp();  //", "data race",
+        "__syncthreads();  // the sums", "__syncwarp();  //", "ThreadSanitizer",
     ),
     "rows barrier": (
         "thread", experts, "tensor_matmul.cu", "__syncthreads();  // the rows", "//", "data race",
