@@ -7,14 +7,26 @@ from functools import cache, partial
 from typing import Any
 
 from ..._common import BFLOAT16, FLOAT32, FLOAT64, KERNEL_DTYPES, Array, DType
-from ..._parts import Parts
+from ..._parts import Layout, Parts
 from ..._parts.spans import spans
 from ..protocol import length_class
-from . import choosing, codec, geometry, matvec, self_check, stacks, tensor_cores
+from . import (
+    block_scaled,
+    choosing,
+    codec,
+    experts,
+    geometry,
+    matvec,
+    self_check,
+    stacks,
+    tensor_cores,
+)
 from .arguments import traits_for
+from .block_scaled import ScaledForm
 from .geometry import TILE_N
-from .gpu import AMPERE, Gpu, blas_layout
-from .programs import Program, locate, record
+from .gpu import Gpu, blas_layout
+from .programs import record
+from .replays import Replay
 from .shuffled import Tiled, can_tile
 from .tensor_cores import Form
 
@@ -23,42 +35,62 @@ ONE_READ_ROWS = 4  # for which the fused kernel reads the weights once
 FEW_ROWS, SOME_ROWS, MANY_ROWS = 16, 64, 256
 
 
-def prepare(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
+def prepare(gpu: Gpu, operands: Sequence[Any]) -> Replay:
     """A program for `out = a @ w.T`. It may run now, to be timed."""
     a, w, out = operands
-    tiles = can_tile(gpu, w.layout)
-    form = tensor_cores.form_of(a, w.layout, out.dtype, gpu.arch) if tiles else None
+    form = _form_of(gpu, a, w.layout, out.dtype)
     pinned, names = choosing.pinned_path(gpu), _rivals(a, w, out.dtype, form)
     if form and "tensor" in (pinned, *names) and not self_check.is_sound(gpu, w.layout, form):
         form, names = None, _rivals(a, w, out.dtype, None)
     paths: dict[str, Callable[..., None]] = {"general": _in_general, "cublas": _by_cublas}
     if form:
         paths["tensor"] = partial(_on_tensor_cores, form=form)
+    scaled = block_scaled.form_of(gpu, a, w.layout)
+    if scaled and self_check.is_sound_scaled(gpu, a.layout, w.layout, scaled):
+        paths["scaled"] = partial(_block_scaled, form=scaled)
+        names.insert(int(names[0] in ("fused", "general")), "scaled")  # which need no tiling
     if isinstance(w, Parts) and matvec.suits(w):
         paths["fused"] = _fused
     program = cache(lambda name: record(gpu, paths[name], operands))
-    addresses = locate(operands)[1]
     kind = _kind(a), _kind(w), form and form[:3]
     rivals = [pinned] if pinned and pinned in paths else names
-    name = choosing.choose(gpu, kind, rivals, lambda name: partial(program(name), addresses))
+    name = choosing.choose(gpu, kind, rivals, lambda name: partial(program(name), None, operands))
     if name != "cublas":
         return program(name)
     return _unless_capturing(
-        program(name), program(next((n for n in names if n != name), "general"))
+        gpu, program(name), program(next((n for n in names if n != name), "general"))
     )
 
 
-def prepare_float64(gpu: Gpu, operands: Sequence[Any]) -> Callable[[list[int]], None]:
+def _form_of(gpu: Gpu, a: Array | Parts, w: Layout, result: DType) -> Form | None:
+    if not can_tile(gpu, w):
+        return None
+    form = tensor_cores.form_of(a.layout if isinstance(a, Parts) else a.dtype, w, result)
+    return form and tensor_cores.with_height(form, a.shape[0], w, gpu.architecture)
+
+
+def prepare_experts(gpu: Gpu, operands: Sequence[Any]) -> Replay:
+    """A program for a batch of products with a tiled stack, and then any indices."""
+    a, w, out, *indices = operands
+    form = None
+    if choosing.pinned_path(gpu) != "general":
+        form = experts.form_of(gpu, a, w, out, *indices)
+    if form and self_check.is_sound(gpu, w.layout, form):
+        return record(gpu, partial(experts.multiply, form=form), operands)
+    return record(gpu, _in_general, operands)
+
+
+def prepare_float64(gpu: Gpu, operands: Sequence[Any]) -> Replay:
     """The same, summed in float64."""
     kernel = record(gpu, stacks.multiply_in_float64, operands)
     if operands[0].shape[0] <= FEW_ROWS:
         return kernel
-    return _unless_capturing(record(gpu, partial(_by_cublas, wide=True), operands), kernel)
+    return _unless_capturing(gpu, record(gpu, partial(_by_cublas, wide=True), operands), kernel)
 
 
-def _unless_capturing(usual: Program, captured: Program) -> Callable[[list[int]], None]:
+def _unless_capturing(gpu: Gpu, usual: Replay, captured: Replay) -> Replay:
     """CuPy refuses to call cuBLAS during a capture."""
-    return lambda addresses: (captured if usual.gpu.is_capturing() else usual)(addresses)
+    return lambda *call: (captured if gpu.is_capturing() else usual)(*call)
 
 
 def _kind(operand: Any) -> object:
@@ -114,27 +146,39 @@ def _fused(gpu: Gpu, a: Array | Parts, w: Parts, out: Array) -> None:
         matvec.multiply(gpu, codec.dense(gpu, x), w, out[rows])
 
 
-def _in_general(gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array) -> None:
-    stacks.multiply(gpu, a, w.untiled(gpu) if isinstance(w, Tiled) else w, out)
+def _in_general(
+    gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array, indices: Array | None = None
+) -> None:
+    stacks.multiply(gpu, a, w.untiled(gpu) if isinstance(w, Tiled) else w, out, indices)
 
 
 def _on_tensor_cores(gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array, form: Form) -> None:
     for rows, x in _row_chunks(a, tensor_cores.reads_in_place(gpu, a, form)):
-        if isinstance(w, Tiled):
-            tensor_cores.multiply(gpu, x, w, out[rows], form)
-            continue
-        for start, stop in spans(w, 0, _slab_lines(w)):
-            slab = Tiled(None, gpu, w.window(0, start, stop))
-            tensor_cores.multiply(gpu, x, slab, out[rows, start:stop], form)
-            del slab  # so that the next one takes its memory
+        _on_tiles(gpu, partial(tensor_cores.multiply, gpu, x, form=form), w, out[rows])
+
+
+def _block_scaled(gpu: Gpu, a: Parts, w: Parts | Tiled, out: Array, form: ScaledForm) -> None:
+    for rows, x in _row_chunks(a, in_place=False):
+        _on_tiles(gpu, partial(block_scaled.multiply, gpu, x, form=form), w, out[rows])
+
+
+def _on_tiles(
+    gpu: Gpu, multiply: Callable[[Tiled, Array], None], w: Parts | Tiled, out: Array
+) -> None:
+    """Plain weights are tiled a slab at a time."""
+    if isinstance(w, Tiled):
+        multiply(w, out)
+        return
+    for start, stop in spans(w, 0, _slab_lines(w)):
+        multiply(Tiled(None, gpu, w.window(0, start, stop)), out[:, start:stop])
 
 
 def _for_cublas(gpu: Gpu, a: Array | Parts, wide: bool) -> Array:
     x = codec.dense(gpu, a, FLOAT64 if wide else FLOAT32)
     if x.dtype == FLOAT64:
         return x if blas_layout(x) else codec.copied(gpu, x, FLOAT64)
-    # On Turing, cuBLAS may not have bfloat16.
-    dtype = FLOAT64 if wide else FLOAT32 if x.dtype == BFLOAT16 and gpu.arch < AMPERE else x.dtype
+    lacking = x.dtype == BFLOAT16 and not gpu.architecture.tensor_cores  # as cuBLAS may be too
+    dtype = FLOAT64 if wide else FLOAT32 if lacking else x.dtype
     fits = dtype == x.dtype and blas_layout(x)
     return x if fits else codec.convert(gpu, x, gpu.empty(x.shape, dtype))
 
@@ -143,7 +187,8 @@ def _by_cublas(
     gpu: Gpu, a: Array | Parts, w: Parts | Tiled, out: Array, wide: bool = False
 ) -> None:
     lines, step = w.shape[0], _slab_lines(w)
-    for rows, chunk in _row_chunks(a, _is_plain_floats(a) and gpu.arch >= AMPERE and not wide):
+    in_place = _is_plain_floats(a) and gpu.architecture.tensor_cores and not wide
+    for rows, chunk in _row_chunks(a, in_place):
         x = _for_cublas(gpu, chunk, wide)
         if isinstance(w, Parts):
             for start, stop in spans(w, 0, step):

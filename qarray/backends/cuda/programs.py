@@ -9,24 +9,20 @@ from __future__ import annotations
 
 import ctypes
 import math
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..._common import Array, DType, Shape, round_up
-from ..._parts import Parts
 from .compiler import Kernel
 from .geometry import VECTOR_BYTES
 from .gpu import Gpu
-from .shuffled import Tiled
+from .memory import Workspace
+from .replays import COUNTERS, FIRST_OPERAND, PARTIALS, SCRATCH, Program, Replay, replay_of
 
 # A made-up address is MADE_UP | slot << SLOT_SHIFT | ORIGIN + offset, far above any real one.
 MADE_UP, SLOT_SHIFT, ORIGIN = 1 << 62, 52, 1 << 51
-SCRATCH, WORKSPACE, FIRST_OPERAND = range(3)  # slots
 SCRATCH_ALIGNMENT = 256
 MOST_PROGRAMS = 64  # for each plan
 
@@ -53,35 +49,14 @@ class _Kind(NamedTuple):
         return cls(array.shape, array.dtype, array.strides)
 
 
+def _start_of(slot: int) -> int:
+    return MADE_UP | slot << SLOT_SHIFT | ORIGIN
+
+
 def _array_at(gpu: Gpu, address: int, kind: _Kind, owner: Any = None) -> Array:
     cuda = gpu.xp.cuda
     pointer = cuda.MemoryPointer(cuda.UnownedMemory(address, ORIGIN, owner, gpu.index), 0)
     return gpu.xp.ndarray(kind.shape, kind.dtype, pointer, kind.strides)
-
-
-class Program:
-    """Call it with the address of each array of the operands, after two for its own use."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.scratch_bytes, self.workspace_bytes = gpu, 0, 0
-        self.steps: list[Callable[[], None]] = []
-        self.patches: list[tuple[Any, int, int, int]] = []  # words, which, slot, offset
-        self.jobs: list[Any] = []  # which the steps know only by their addresses
-        self._one_caller, self._allocate = threading.Lock(), gpu.xp.cuda.alloc
-
-    def __call__(self, addresses: list[int]) -> None:
-        # The pool has an arena for each stream, so other work gets this memory only behind ours.
-        if self.scratch_bytes:
-            scratch = self._allocate(self.scratch_bytes)
-            addresses[SCRATCH] = scratch.ptr
-        if self.workspace_bytes:
-            workspace = self.gpu.workspace(self.workspace_bytes)
-            addresses[WORKSPACE] = workspace.data.ptr
-        with self._one_caller:
-            for words, which, slot, offset in self.patches:
-                words[which] = addresses[slot] + offset
-            for step in self.steps:
-                step()
 
 
 class _Lease:
@@ -96,10 +71,10 @@ class Recorder(Gpu):
 
     def __init__(self, gpu: Gpu) -> None:
         vars(self).update(vars(gpu))
-        self.program, self._leases = Program(gpu), weakref.WeakSet[_Lease]()
+        self.gpu, self.program, self._leases = gpu, Program(), weakref.WeakSet[_Lease]()
 
     def made_up(self, slot: int, offset: int, kind: _Kind, owner: Any = None) -> Array:
-        return _array_at(self, (MADE_UP | slot << SLOT_SHIFT | ORIGIN) + offset, kind, owner)
+        return _array_at(self, _start_of(slot) + offset, kind, owner)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         size, start = round_up(math.prod(shape) * dtype.itemsize, SCRATCH_ALIGNMENT), 0
@@ -118,12 +93,14 @@ class Recorder(Gpu):
         self.program.steps.append(lambda: fill(words[0], 0, size, stream().ptr))
         return array
 
-    def workspace(self, size: int) -> Array:
-        self.program.workspace_bytes = max(self.program.workspace_bytes, size)
-        return self.made_up(WORKSPACE, 0, _Kind((size,), np.dtype(np.uint8)))
+    def workspace(self, counter_bytes: int, size: int) -> Workspace:
+        program = self.program
+        program.counter_bytes = max(program.counter_bytes, counter_bytes)
+        program.partial_bytes = max(program.partial_bytes, size)
+        return Workspace(_start_of(COUNTERS), _start_of(PARTIALS), size, ())
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
-        gpu = self.program.gpu
+        gpu = self.gpu
         words = self._relocated(
             [x.data.ptr if isinstance(x, gpu.xp.ndarray) else 0 for x in arguments]
         )
@@ -146,7 +123,7 @@ class Recorder(Gpu):
     ) -> None:
         words = memoryview(bytearray(job)).cast("Q")  # a copy, since the caller may go on with it
         self._patch(words, [offset // 8 for offset in _pointer_offsets(job.__class__)])
-        self.program.jobs.append(job := type(job).from_buffer(words))
+        job = type(job).from_buffer(words)
         self.program.steps.append(
             self._launcher(kernel, job, blocks, threads, shared_bytes, layers)
         )
@@ -162,8 +139,8 @@ class Recorder(Gpu):
                 self.program.patches.append((words, which, slot, place - ORIGIN))
 
 
-def record(gpu: Gpu, function: Callable[..., Any], operands: Sequence[Any]) -> Program:
-    """What `function(gpu, *operands)` does, to any operands that `locate` gives the same key."""
+def record(gpu: Gpu, function: Callable[..., Any], operands: Sequence[Any]) -> Replay:
+    """What `function(gpu, *operands)` does, for dense arrays, `Parts` or `Tiled` weights."""
     recorder, slots = Recorder(gpu), iter(range(FIRST_OPERAND, 1 << 10))
 
     def stand_in(array: Array) -> Array:
@@ -176,58 +153,24 @@ def record(gpu: Gpu, function: Callable[..., Any], operands: Sequence[Any]) -> P
         return operand if operand is None else operand.converted(stand_in)
 
     function(recorder, *map(converted, operands))
-    # An operand's address is given whole, so take off the skew that its stand-in began with.
-    skews = [0] * FIRST_OPERAND + [at % VECTOR_BYTES for at in locate(operands)[1][FIRST_OPERAND:]]
-    patches = recorder.program.patches
-    patches[:] = [(words, i, slot, offset - skews[slot]) for words, i, slot, offset in patches]
-    return recorder.program
+    return replay_of(gpu, recorder.program, operands)
 
 
-def locate(operands: Sequence[Any]) -> tuple[list[Any], list[int]]:
-    """The strides and alignment of dense arrays, `Parts` or `Tiled` weights, and the addresses.
-
-    Grids are read an item at a time, so their alignment does not matter.
-    """
-    key: list[Any] = []
-    addresses = [0, 0]
-    for operand in operands:
-        kind = type(operand)
-        if kind is Tiled:
-            key.append(operand.global_strides)
-            addresses += operand.addresses
-        elif kind is Parts:
-            key += operand.scale_bits.strides, operand.words.strides
-            addresses += (address := operand.words.data.ptr), operand.scale_bits.data.ptr
-            key.append(address % VECTOR_BYTES)
-            for grid in operand.affine, operand.global_scale, operand.global_offset:
-                if grid is not None:
-                    key.append(grid.strides)
-                    addresses.append(grid.data.ptr)
-        elif operand is not None:
-            addresses.append(address := operand.data.ptr)
-            key += operand.strides, address % VECTOR_BYTES
-    return key, addresses
-
-
-def replaying(
-    gpu: Gpu, prepare: Callable[[Sequence[Any]], Callable[..., Any]]
-) -> Callable[..., Any]:
-    """A plan, for operands of one description. `prepare` makes a program from the first of them."""
-    programs: dict[Any, Callable[..., Any]] = {}
+def replaying(gpu: Gpu, prepare: Callable[[Sequence[Any]], Replay]) -> Callable[..., Any]:
+    """A plan, for operands of one description. `prepare` records what they need, if it is new."""
+    known: dict[str, tuple[Replay, ...]] = {}  # by the path that is pinned, the newest first
+    ready_stream = gpu.ready_stream
 
     def run(*operands: Any) -> None:
-        details, addresses = locate(operands)
-        details.append(gpu.pinned)
-        program = programs.get(key := tuple(details))
-        if program and gpu.is_ready():
-            program(addresses)
-            return
+        replays = known.get(gpu.pinned, ())
+        if (stream := ready_stream()) is not None:
+            for replay in replays:
+                if replay(stream, operands):
+                    return
         with gpu.active():
-            if program is None:
-                if len(programs) >= MOST_PROGRAMS:
-                    programs.clear()
-                program = programs[key] = prepare(operands)
-            program(addresses)
+            if not any(replay(None, operands) for replay in replays):
+                known[gpu.pinned] = (replay := prepare(operands)), *replays[: MOST_PROGRAMS - 1]
+                replay(None, operands)
 
     return run
 

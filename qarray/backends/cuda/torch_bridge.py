@@ -12,13 +12,14 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ..._common import Array
+from ..._common import Array, DType
 from . import devices, graphs
 from .gpu import Gpu
+from .memory import lasting
 
 LEGACY_STREAM = 1  # the default one, under a name that never means a stream for each thread
 
@@ -97,11 +98,16 @@ def anonymous(array: Array) -> Array:
     return _loaned(devices.backend(array.data.device_id).gpu, array)
 
 
+@cache
+def _torch_type(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)  # a name takes NumPy microseconds
+
+
 def lend(array: Array, like: Any) -> Any:
     """A tensor on an array's memory, for torch's current stream."""
     torch, memory, size = sys.modules["torch"], array.data.mem, array.itemsize
     gpu, ours, theirs = _streams(like)
-    if any(stride < 0 for stride in array.strides):  # which torch does not have
+    if min(array.strides, default=0) < 0:  # which torch does not have
         with gpu.active():
             return lend(array.copy(), like)
     _order(gpu, ours, theirs)
@@ -111,7 +117,7 @@ def lend(array: Array, like: Any) -> Any:
         [step // size for step in array.strides],
         (array.data.ptr - memory.ptr) // size,
     )
-    items = memory.tensor.view(getattr(torch, array.dtype.name))
+    items = memory.tensor.view(_torch_type(array.dtype))
     return items.as_strided(array.shape, strides, offset)
 
 
@@ -130,3 +136,9 @@ def on_stream_of(tensor: Any, hands_back: bool) -> Iterator[None]:
             yield
     if hands_back:
         _order(gpu, theirs, ours)
+
+
+def outside_pools() -> AbstractContextManager[Any]:
+    """Allocate what must outlive a call of torch's. `memory` says why."""
+    cupy = devices.import_cupy()
+    return cupy.cuda.using_allocator(partial(lasting, cupy))

@@ -12,20 +12,25 @@ import pytest
 import qarray as qa
 from qarray._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from qarray._parts import Layout
-from qarray.backends.cuda import compiler
+from qarray.backends.cuda import block_scaled, compiler, matvec
+from qarray.backends.cuda.architectures import architecture_of
 from qarray.backends.cuda.arguments import traits_of
 from qarray.backends.cuda.compiler import Kernel
 from qarray.backends.cuda.shuffled import group_of, keeps_size, tile_traits
-from qarray.backends.cuda.tensor_cores import INT8, Form, kernel_of, tile_height
+from qarray.backends.cuda.tensor_cores import INT8, Form, kernel_of, with_height
 
-from .toolkit import disassemble, include_options, instructions
+from .toolkit import disassemble, include_options, instructions, resources
 
 pytest.importorskip("cupy")
 
-ARCHS = (75, 80, 89, 90, 100, 120)
+ARCHS = (75, 80, 86, 89, 90, 100, 120)
 TILED = ("tensor_matmul", "shuffle", "dequantize_tiles")  # which sm_75 never takes
 AFFINE = qa.Scheme("uint4", block=32, scale="float16", affine="zero_point")
 ODD = qa.Scheme("int3", block=8, scale="bfloat16", affine="offset")
+EXPERTS = ("int4_g128", BFLOAT16, 128), ("nvfp4", FLOAT16, 16), ("q8_0", INT8, 64)
+SCALED_PAIRS = [
+    ("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp4"), ("mxfp6_e3m2", "mxfp8"),
+]  # fmt: skip
 # The presets that each kernel is compiled for by default.
 SAMPLES = {
     "quantize_blocks": "q4_0 nvfp4 fp8_row nf4 q4_k mxfp6_e2m3",
@@ -37,12 +42,14 @@ SAMPLES = {
 }
 
 
-def other_paths():
+def other_paths(sm):
     for name in (
         "convert",
+        "write_bytes",
         "split_terms",
         "float64_matmul",
         "sort_choices",
+        "group_rows",
         "choose_scales",
         "choose_global_scale",
     ):
@@ -62,10 +69,13 @@ def other_paths():
     for name, tile in ("q8_0", 2), ("q4_k", 8):
         yield Kernel("stack_matmul", traits_of(qa.presets[name], BFLOAT16), tile)
     for scheme, dtype in (AFFINE, FLOAT16), (qa.presets["q4_0"], INT8), (qa.presets["q8_0"], INT8):
-        yield kernel_of(Layout.in_rows(scheme, (256, 512), FLOAT32), Form(dtype, 1, 1, 32))
+        yield kernel_of(Layout.in_rows(scheme, (256, 512), FLOAT32), Form(dtype, 1, 1, 32), sm)
+    for name, dtype, rows in EXPERTS:
+        layout = Layout.in_rows(qa.presets[name], (4, 256, 512), FLOAT32)
+        yield kernel_of(layout, with_height(Form(dtype, 1, 1, 16, True), rows, layout, sm), sm)
 
 
-def of_presets():
+def of_presets(sm):
     """The kernels that each preset takes on 16-bit input, and whether they are in the sample."""
     for i, (name, scheme) in enumerate(qa.presets.items()):
         layout, dtype = Layout.in_rows(scheme, (256, 512), FLOAT32), (BFLOAT16, FLOAT16)[i % 2]
@@ -75,34 +85,45 @@ def of_presets():
             Kernel("dequantize", traits._replace(group=32)),
         ]
         if traits.bits in (4, 8):
-            kernels.append(Kernel("matvec", traits, 4 if i % 3 == 0 and not traits.grid else 1))
+            kernels.append(
+                Kernel("matvec", traits, matvec.tile_height(1 if i % 3 else 4, layout, sm))
+            )
         if keeps_size(layout):
             kernels.append(Kernel("dequantize_tiles", tile_traits(layout, dtype)))
         kernels.append(Kernel("shuffle", tile_traits(layout, FLOAT32)))
-        heights = [tile_height(rows, layout, 90) for rows in (16, 32, 64)]
-        kernels += [kernel_of(layout, Form(dtype, 1, 1, height)) for height in heights]
         for kernel in kernels:
-            yield (
-                kernel,
-                name in SAMPLES[kernel.name].split() and kernel.tile in (0, 1, 4, *heights[::2]),
-            )
+            yield kernel, name in SAMPLES[kernel.name].split()
+        for rows in 16, 32, 64, 128:
+            form = with_height(Form(dtype, 1, 1, 16), rows, layout, sm)
+            sampled = name in SAMPLES["tensor_matmul"].split() and rows in (16, 128)
+            yield kernel_of(layout, form, sm), sampled
         yield Kernel("search_scales", traits_of(scheme, dtype)), False
         yield Kernel("stack_matmul", traits_of(scheme, dtype), (2, 8)[i % 2]), False
 
 
+def block_scaled_kernels(sm):
+    for i, (left, right) in enumerate(SCALED_PAIRS):
+        for j, rows in enumerate((16, 32, 64, 128)):
+            a, w = (Layout.in_rows(qa.presets[n], (rows, 512), FLOAT32) for n in (left, right))
+            form, sampled = block_scaled.form_for(a, w, sm), (i + 3) % 4 == j
+            yield block_scaled.kernel_of(w, form, sm), sampled
+            yield block_scaled.arranging_kernel(a, form), sampled
+
+
 def cases():
-    sampled = dict.fromkeys(other_paths(), True)
-    for kernel, in_sample in of_presets():
-        sampled[kernel] = sampled.get(kernel) or in_sample
-    turn = 0
-    for kernel, in_sample in sampled.items():
-        archs, turn = ARCHS[kernel.name in TILED :], turn + in_sample
-        if kernel.tile == 64 and kernel.traits.group < 128:  # see `tile_height`
-            archs = [arch for arch in archs if arch < 100]
-        for j, arch in enumerate(archs):
-            label = f"{kernel.name}-{'.'.join(map(str, kernel.traits))}-{kernel.tile}-sm_{arch}"
-            marks = [] if in_sample and turn % len(archs) == j else [pytest.mark.slow]
-            yield pytest.param(kernel, arch, id=label, marks=marks)
+    sampled = {}
+    for arch in ARCHS:
+        sm, turn = architecture_of(arch), 0
+        for kernel, in_sample in *((each, True) for each in other_paths(sm)), *of_presets(sm):
+            archs, turn = ARCHS[kernel.name in TILED :], turn + in_sample
+            if arch in archs:
+                in_turn = in_sample and archs[turn % len(archs)] == arch
+                sampled[kernel, arch] = sampled.get((kernel, arch)) or in_turn
+        if sm.block_scaled:
+            sampled |= {(kernel, arch): in_turn for kernel, in_turn in block_scaled_kernels(sm)}
+    for (kernel, arch), in_turn in sampled.items():
+        label = f"{kernel.name}-{'.'.join(map(str, kernel.traits))}-{kernel.tile}-sm_{arch}"
+        yield pytest.param(kernel, arch, id=label, marks=[] if in_turn else [pytest.mark.slow])
 
 
 def compiled(kernel, arch):
@@ -112,7 +133,9 @@ def compiled(kernel, arch):
 def expected_instructions(kernel, arch):
     copy = r"LDGSTS\S*\.128" if arch >= 80 else r"LDG?\.E\S*\.128"
     if kernel.name == "tensor_matmul":
-        return [r"IMMA\.16832" if kernel.traits.dtype > 2 else r"HMMA\.16816\.F32", copy]
+        return [r"IMMA\.16832" if kernel.traits.dtype > 2 else r"HMMA\.16816\.F32", "LDSM", copy]
+    if kernel.name == "scaled_matmul":
+        return [r"QMMA\.SF\.16832" if kernel.traits.x_form else r"OMMA\.SF\.16864", copy]
     if not kernel.traits.vector:
         return [r"LDS\S*\.128"] * (kernel.name == "stack_matmul")
     by_name = {"dequantize": [r"STG\S*\.128"], "matvec": [r"LDG\S*\.128", r"LDS\S*\.128"]}
@@ -124,7 +147,7 @@ def register_budget(kernel):
     """The most registers that leave room for the threads that each kernel counts on for an SM."""
     threads = {"dequantize": 1024}
     threads["matvec"] = 256 if kernel.tile > 1 else 384 if kernel.traits.grid else 512
-    threads["tensor_matmul"] = 384 if kernel.tile == 16 else 256
+    threads["tensor_matmul"] = threads["scaled_matmul"] = 384 if kernel.tile == 16 else 256
     threads["stack_matmul"] = 256 if kernel.tile > 2 else 384
     return 65536 // threads.get(kernel.name, 512)
 
@@ -133,8 +156,9 @@ def register_budget(kernel):
 def test_machine_code(kernel, arch):
     cubin, log = compiled(kernel, arch)
     assert "warning" not in log
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
-    assert int(re.search(r"Used (\d+) registers", log)[1]) <= register_budget(kernel)
+    used = resources(log)
+    assert used.stack_bytes == 0
+    assert used.registers <= register_budget(kernel)
     code = disassemble(cubin)
     for instruction in expected_instructions(kernel, arch):
         assert re.search(instruction, code), instruction
@@ -173,7 +197,9 @@ def in_one_spelling(listing):
     return [re.sub(logical, by_table, text) for text in instructions(listing)]
 
 
-@pytest.mark.parametrize("arch", [90, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "arch", [120, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 90))]
+)
 def test_each_ptx_wrapper_compiles_as_nvidias_own_does(arch, monkeypatch):
     monkeypatch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, *include_options()))
     source = Path(__file__).with_name("beside_nvidia.cu").read_text()
@@ -185,7 +211,8 @@ def test_each_ptx_wrapper_compiles_as_nvidias_own_does(arch, monkeypatch):
         assert code[f"{name}_ours"] == code[f"{name}_theirs"], name
     header = compiler.sources()["ptx.cuh"]
     inline = re.findall(r"^DEVICE \w+ (\w+)\([^{]*{[^}]*\basm|^DEFINE_\w+\((\w+)", header, re.M)
-    assert {"".join(names) for names in inline} == {*wrappers, "commit_copies", "wait_for_copies"}
+    untried = {"".join(names) for names in inline} - {*wrappers, "commit_copies", "wait_for_copies"}
+    assert len(untried) == (0 if architecture_of(arch).block_scaled else 12)
 
 
 def test_all_inline_ptx_is_in_one_header():

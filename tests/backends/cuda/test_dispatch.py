@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -129,6 +130,16 @@ def test_a_missing_driver_is_explained(monkeypatch):
         backends.for_device("cuda")
 
 
+def test_rocm_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(cupy.cuda.runtime, "is_hip", True)
+    with pytest.raises(RuntimeError, match=r"NVIDIA.*CuPy is built for AMD's ROCm.*'cpu'"):
+        backends.for_device("cuda")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(version=SimpleNamespace(hip="7.0")))
+    with pytest.raises(ImportError, match="torch is built for AMD's ROCm"):
+        backends.for_device("cuda")
+
+
 def test_without_cupy_asking_for_cuda_says_what_to_install():
     script = (
         "import sys; sys.modules['cupy'] = None; import qarray as qa;"
@@ -149,3 +160,15 @@ def test_indexes_past_32_bits():
     q = qa.quantize(x, "q4_0")
     x[-64:] = 1
     assert q.dequantize(out=x)[-64:].get().tolist() == [0] * 63 + [-8]
+
+
+def test_a_repeated_product_follows_its_operands_and_still_refuses_wrong_ones(cuda):
+    x, w = normal(2, 64), qa.quantize(varied(9, 64), "q4_0")
+    there = cuda.put(w)
+    for weights in there, qa.preshuffle(there):
+        for rows in x, 2 * x, x[::-1], x[:1], x.astype(np.float16), x:
+            assert_obeys_law((cuda.put(rows) @ weights.T).get(), rows, w.T)
+        with pytest.raises(ValueError, match="inner sizes differ"):
+            cuda.put(x) @ weights
+    with pytest.raises(ValueError, match="cuda:0 and cpu"):
+        cuda.put(x) @ w.T

@@ -6,6 +6,7 @@ On a GPU the sanitizer is compute-sanitizer, around the plain run.
 """
 
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -48,14 +49,23 @@ def rounding(cuda):
     assert_same_bits(cuda.get(qa.hadamard(cuda.put(x), 8)), qa.hadamard(x, 8))
 
 
+def captured_upload(cuda):
+    values = normal(1100)
+    with cuda.cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        there = cuda.gpu.upload(values)
+        stream.end_capture().launch()
+        assert_same_bits(there.get(), values)
+
+
 def few_rows(cuda):
-    cuda.check_matmul(normal(3, 2100), REFERENCE.quantize(varied(5, 2100), "nvfp4").T)
+    cuda.check_matmul(normal(3, 4200), REFERENCE.quantize(varied(5, 4200), "nvfp4").T)
     cuda.check_matmul(normal(2, 96), REFERENCE.quantize(varied(5, 96), "q8_0").T)
     cuda.check_matmul(normal(1, 300), REFERENCE.quantize(varied(5, 300), "q4_k", method="peak").T)
 
 
 def ring(cuda):
-    x, w = normal(3, 1100).astype(BFLOAT16), REFERENCE.quantize(varied(9, 1100), "q4_0")
+    x, w = normal(3, 1100).astype(BFLOAT16), REFERENCE.quantize(varied(35, 1100), "q4_0")
     cuda.check_matmul(x, w.T, dtype=np.float32, preshuffle=True)
 
 
@@ -93,10 +103,36 @@ def stacks(cuda):
     assert np.isnan(got[7:]).all()
 
 
+def experts(cuda):
+    w, chosen = REFERENCE.quantize(varied(2, 110, 125), "q4_0"), np.array([1, 2, -1, 0, 1])
+    p, x = qa.preshuffle(cuda.put(w)), normal(5, 1, 125)
+    got = cuda.get(qa.matmul(cuda.put(x), p.mT, indices=cuda.put(chosen)))
+    assert_obeys_law(got[2:], x[2:], w[chosen[2:]].mT)
+    assert np.isnan(got[1]).all()
+
+
+def tall_tiles_and_half_stages(cuda):
+    x, w = normal(70, 150).astype(BFLOAT16), REFERENCE.quantize(varied(9, 150), "int4_g128")
+    with nullcontext() if targets.HAS_GPU else targets.emulating(89), taking("tensor"):
+        cuda.check_matmul(x, w.T, dtype=np.float32, preshuffle=True)
+
+
+def block_scaled(cuda):
+    if targets.HAS_GPU and not cuda.gpu.architecture.block_scaled:
+        return
+    with targets.with_block_scales(), taking("scaled"):
+        for left, right in ("nvfp4", "nvfp4"), ("mxfp6_e2m3", "mxfp8"):
+            x, w = (
+                REFERENCE.quantize(varied(3, 201), left),
+                REFERENCE.quantize(varied(9, 201), right),
+            )
+            cuda.check_matmul(x, w.T, preshuffle=True)
+
+
 # name: the sanitizer, the workload, the file, its text, the fault, and what is then printed
 FAULTS = {
     "ring barrier": (
-        "thread", ring, "tensor_matmul.cu",
+        "thread", ring, "ring.cuh",
         "__syncthreads();  // this turn's", "//", "data race",
     ),
     "staging barrier": (
@@ -104,6 +140,13 @@ FAULTS = {
     ),
     "chunk barrier": (
         "thread", few_rows, "matvec.cu", "__syncthreads();  // and may", "//", "data race",
+    ),
+    "endings barrier": (
+        "thread", ring, "totals.cuh",
+        "__syncthreads();  // the sums", "__syncwarp();  //", "ThreadSanitizer",
+    ),
+    "rows barrier": (
+        "thread", experts, "tensor_matmul.cu", "__syncthreads();  // the rows", "//", "data race",
     ),
     "sum barrier": (
         "thread", search, "search_scales.cu", "__syncthreads();  // before", "//", "data race",
@@ -134,6 +177,7 @@ FAULTS = {
 
 def main(mode, fault=None):
     workloads = [one_pass, three_passes, search, rounding, few_rows, ring, tensor_cores, stacks]
+    workloads += [captured_upload, experts, tall_tiles_and_half_stages, block_scaled]
     targets.prepare(sanitizer=None if mode == "plain" else mode)
     cuda = targets.cuda()
     if targets.HAS_GPU:

@@ -6,8 +6,6 @@
 // Lets a kernel index its argument without first copying it to local memory.
 #define ARGUMENT const __grid_constant__
 
-constexpr int ARCH = __CUDA_ARCH__ / 10;
-
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -51,8 +49,14 @@ DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
   return result;
 }
 
+// The same number, of which the compiler then knows nothing.
+DEVICE u64 opaque(u64 bits) {
+  asm volatile("" : "+l"(bits));
+  return bits;
+}
+
 // To nearest, and at most the largest finite value. Only where HAS_E4M3.
-constexpr bool HAS_E4M3 = ARCH >= 89;
+constexpr bool HAS_E4M3 = __CUDA_ARCH__ >= 890;
 DEVICE u16 to_e4m3(float value) {
   u16 pair = 0;
 #if __CUDA_ARCH__ >= 890
@@ -65,6 +69,18 @@ DEVICE u16 to_e4m3(float value) {
 DEVICE Vector load_past_cache(const Vector* global) {
   const uint4 words = __ldcg((const uint4*)global);
   return {{words.x, words.y, words.z, words.w}};
+}
+
+DEVICE float load_past_cache(const float* global) { return __ldcg(global); }
+
+// Four 8x8 matrices of 16-bit items, across a warp. Lane 8i + g names row g of matrix i, and lane
+// 4g + t gets word t of that row of each.
+DEVICE Vector load_matrices(const void* shared) {
+  Vector words;
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.word[0]), "=r"(words.word[1]), "=r"(words.word[2]), "=r"(words.word[3])
+               : "r"(shared_address(shared)));
+  return words;
 }
 
 #if __CUDA_ARCH__ < 800
@@ -135,5 +151,36 @@ DEFINE_FMA(fma_bfloat16_pairs, "bf16x2")
 DEFINE_MMA(mma_float16, float, "+f", "m16n8k16", "f32.f16.f16.f32")
 DEFINE_MMA(mma_bfloat16, float, "+f", "m16n8k16", "f32.bf16.bf16.f32")
 DEFINE_MMA(mma_int8, u32, "+r", "m16n8k32", "s32.s8.s8.s32")
+
+#endif
+
+#if defined(__CUDA_ARCH_FEAT_SM120_ALL) || defined(__CUDA_ARCH_FEAT_SM121_ALL)
+
+// The same, where each block of a row of a, and of a column of b, is multiplied by a scale. Those
+// are the low bytes of `a_scales` in the first two lanes of each four, and of `b_scales` in the first.
+#define DEFINE_SCALED_MMA(name, kind, shape, types)                                               \
+  DEVICE void name(float (&sums)[4], const u32(&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales) { \
+    asm volatile("mma.sync.aligned.kind::" kind "." shape ".row.col.f32." types " "               \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, "               \
+                 "{%10}, {%12, %12}, {%11}, {%12, %12};"                                          \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(a_scales),   \
+                   "r"(b_scales), "h"((u16)0));                                                   \
+  }
+DEFINE_SCALED_MMA(mma_nvfp4, "mxf4nvf4.block_scale.scale_vec::4X", "m16n8k64", "e2m1.e2m1.f32.ue4m3")
+DEFINE_SCALED_MMA(mma_mxfp4, "mxf4nvf4.block_scale.scale_vec::2X", "m16n8k64", "e2m1.e2m1.f32.ue8m0")
+
+#define DEFINE_MX_MMA(name, types) \
+  DEFINE_SCALED_MMA(name, "mxf8f6f4.block_scale.scale_vec::1X", "m16n8k32", types ".f32.ue8m0")
+DEFINE_MX_MMA(mma_e2m1_e4m3, "e2m1.e4m3")
+DEFINE_MX_MMA(mma_e2m1_e5m2, "e2m1.e5m2")
+DEFINE_MX_MMA(mma_e2m3_e4m3, "e2m3.e4m3")
+DEFINE_MX_MMA(mma_e2m3_e5m2, "e2m3.e5m2")
+DEFINE_MX_MMA(mma_e3m2_e4m3, "e3m2.e4m3")
+DEFINE_MX_MMA(mma_e3m2_e5m2, "e3m2.e5m2")
+DEFINE_MX_MMA(mma_e4m3_e4m3, "e4m3.e4m3")
+DEFINE_MX_MMA(mma_e4m3_e5m2, "e4m3.e5m2")
+DEFINE_MX_MMA(mma_e5m2_e4m3, "e5m2.e4m3")
+DEFINE_MX_MMA(mma_e5m2_e5m2, "e5m2.e5m2")
 
 #endif

@@ -1,4 +1,5 @@
-// Moves weights into the layout of tiles.cuh, or back. A thread block takes one tile.
+// Moves weights into the layout of tiles.cuh, or back. A thread block takes one tile, and a layer of
+// the grid one matrix of a stack.
 //
 // Going in, codes are widened to their fields and scales are repeated for each line and each
 // stretch of `tiles.edge`. Only weights that need neither ever go back.
@@ -11,22 +12,18 @@ struct Shuffle {
   Tiles tiles;
   Stored plain;
   Offsets stride;  // between lines of the plain words, and rows of its grids
+  Offsets matrix_stride;
   Divisor height, edge;
   int inverse;
 };
 
-// Four neighbouring codes, and zeros after the end of a line.
-DEVICE u32 load_quad(const Shuffle& job, i64 line, i64 column) {
+// Two neighbouring codes, and zeros after the end of a line.
+DEVICE u32 load_pair(const Shuffle& job, i64 line, i64 column) {
   const i64 left = job.tiles.depth - column;
   if (line >= job.tiles.lines || left <= 0) return 0;
   const u32* words = job.plain.words + line * job.stride.words;
-  if (32 % BITS == 0 || left >= 4) return load_fields(words, column, 4);
-  u32 quad = 0;
-#pragma unroll 1
-  for (int i = 0; i < left; i++) {
-    quad |= (load_fields(words, column + i, 1) & ((1 << BITS) - 1)) << i * BITS;
-  }
-  return quad;
+  if (32 % BITS == 0 || left >= 2) return load_fields(words, column, 2);
+  return load_fields(words, column, 1) & ((1 << BITS) - 1);
 }
 
 DEVICE u32 widened(u32 code) {
@@ -37,16 +34,17 @@ DEVICE u32 widened(u32 code) {
 
 DEVICE void tile_words(const Shuffle& job, i64 band, i64 along) {
   const int slab = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const i64 line = band * TILE_N + 16 * slab + lane / 4, column = along * TILE_K + lane % 4 * 4;
+  const i64 line = band * TILE_N + 16 * slab + lane / 4, column = along * TILE_K + lane % 4 * 2;
   Vector vectors[4] = {};
 #pragma unroll
   for (int turn = 0; turn < 2 * STEPS; turn++) {
     const int step = turn / 2, upper = turn % 2;
-    const u32 quad = load_quad(job, line + 8 * upper, column + 16 * step);
+    const u32 pairs[2] = {load_pair(job, line + 8 * upper, column + 16 * step),
+                          load_pair(job, line + 8 * upper, column + 16 * step + 8)};
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const Field field(step, upper, i);
-      vectors[field.word / 4].word[field.word % 4] |= widened(quad >> i * BITS) << field.shift;
+      vectors[field.word / 4].word[field.word % 4] |= widened(pairs[i / 2] >> i % 2 * BITS) << field.shift;
     }
   }
   Vector* target = job.tiles.tile(band, along) + slab * 32 * lane_vectors() + lane;
@@ -85,12 +83,22 @@ DEVICE void move_grid(const Shuffle& job, void* plain, i64 stride, void* tiled, 
   }
 }
 
-KERNEL(THREADS, 3) shuffle(ARGUMENT Shuffle job) {
-  const Stored &plain = job.plain, &tiled = job.tiles.stored;
-  const i64 band = blockIdx.x / job.tiles.depth_tiles;
-  const i64 along = blockIdx.x - band * job.tiles.depth_tiles.value;
-  if (job.inverse) untile_words(job, band, along);
-  else tile_words(job, band, along);
-  move_grid(job, plain.scales, job.stride.scales, tiled.scales, SCALE, band, along);
-  move_grid(job, plain.affine, job.stride.affine, tiled.affine, affine_type(), band, along);
+DEVICE Shuffle of_matrix(Shuffle job, i64 matrix) {
+  const Offsets& stride = job.matrix_stride;
+  job.tiles = job.tiles.of_matrix(matrix);
+  job.plain.words += matrix * stride.words;
+  job.plain.scales = (void*)((u64)job.plain.scales + matrix * stride.scales * size_of(SCALE));
+  job.plain.affine = (void*)((u64)job.plain.affine + matrix * stride.affine * size_of(affine_type()));
+  return job;
+}
+
+KERNEL(THREADS, 2) shuffle(ARGUMENT Shuffle job) {
+  const Shuffle one = of_matrix(job, blockIdx.y);
+  const Stored &plain = one.plain, &tiled = one.tiles.stored;
+  const i64 band = blockIdx.x / one.tiles.depth_tiles;
+  const i64 along = blockIdx.x - band * one.tiles.depth_tiles.value;
+  if (one.inverse) untile_words(one, band, along);
+  else tile_words(one, band, along);
+  move_grid(one, plain.scales, one.stride.scales, tiled.scales, SCALE, band, along);
+  move_grid(one, plain.affine, one.stride.affine, tiled.affine, affine_type(), band, along);
 }

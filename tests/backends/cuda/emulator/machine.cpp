@@ -10,6 +10,7 @@
 
 #include "fragments.h"
 #include "halves.h"
+#include "sums.h"
 
 #ifdef DETECT_RACES
 #include <sanitizer/tsan_interface.h>
@@ -44,7 +45,9 @@ static void prepare(Context& context, char* stack, size_t size, void (*entry)())
 #endif
 
 Dim3 blockIdx, blockDim, gridDim;
+int emulated_arch;
 int KIND, BITS, MANTISSA, SCALE, AFFINE, DTYPE, VECTOR, GROUP, GRID, TWO_LEVEL;
+int STAGES, STAGE_STEPS, HELD_STEPS, RUN_OCTETS, GATHERS, X_FORM;
 
 namespace {
 
@@ -70,8 +73,11 @@ struct Thread {
 // Twice over, since a lane may reach the next collective while others still read this one.
 struct Exchange {
   uint64_t value[32];
-  float a[16][16], b[8][16];
+  Factors<16> a[16], b[8];
   int8_t byte_a[16][32], byte_b[8][32];
+  Factors<32> small_a[16], small_b[8];
+  float nibble_a[16][64], nibble_b[8][64];
+  uint32_t a_scales[32], b_scales[32];
 };
 
 Thread threads[MAX_THREADS];
@@ -178,6 +184,7 @@ Dim3 current_thread() { return {current, 0, 0}; }
 uint8_t* shared_memory() { return shared; }
 void barrier(Collective kind) { meet(kind); }
 uint64_t shuffle_from(uint64_t value, int lane) { return gather(value, SHUFFLE)[lane]; }
+const uint64_t* values_of_warp(uint64_t value) { return gather(value, SHUFFLE); }
 
 void check_shared(const void* address) {
   const uint8_t* bytes = (const uint8_t*)address;
@@ -209,23 +216,17 @@ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c, bool brain) {
 
 void multiply_fragments(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, bool brain) {
   Exchange& exchange = next_exchange();
-  const int lane = current % 32;
+  const int lane = current % 32, least = brain ? -126 : -14;
 #pragma GCC unroll 8
   for (int i = 0; i < 8; i++) {
     const Entry in_a = entry_of_a(lane, i), in_b = entry_of_b(lane, i);
-    exchange.a[in_a.row][in_a.column] = halves.of(a[i / 2], i, brain);
-    if (i < 4) exchange.b[in_b.row][in_b.column] = halves.of(i < 2 ? b0 : b1, i, brain);
+    exchange.a[in_a.row].set(in_a.column, halves.of(a[i / 2], i, brain), least);
+    if (i < 4) exchange.b[in_b.row].set(in_b.column, halves.of(i < 2 ? b0 : b1, i, brain), least);
   }
   meet(MMA);
   for (int i = 0; i < 4; i++) {
     const Entry entry = entry_of_sums(lane, i);
-    const float *row = exchange.a[entry.row], *column = exchange.b[entry.column];
-    double quarters[4] = {sums[i]};
-#pragma GCC unroll 16
-    for (int k = 0; k < 16; k++) quarters[k % 4] += (double)row[k] * column[k];
-    const double sum = quarters[0] + quarters[1] + (quarters[2] + quarters[3]);
-    // Tensor cores are reported to cut their sums short, where an adder would round.
-    sums[i] = __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, sum) >> 29 << 29);
+    sums[i] = add_halves(emulated_arch, sums[i], exchange.a[entry.row], exchange.b[entry.column]);
   }
 }
 
@@ -244,6 +245,54 @@ void multiply_byte_fragments(uint32_t* sums, const uint32_t* a, uint32_t b0, uin
     int sum = 0;
     for (int k = 0; k < 32; k++) sum += exchange.byte_a[entry.row][k] * exchange.byte_b[entry.column][k];
     sums[i] += sum;
+  }
+}
+
+static Exchange& exchange_with_scales(const ScaledFragments& mine) {
+  if (emulated_arch / 10 != 12) fail("this architecture has no block-scaled mma.sync");
+  Exchange& exchange = next_exchange();
+  exchange.a_scales[current % 32] = mine.a_scales, exchange.b_scales[current % 32] = mine.b_scales;
+  return exchange;
+}
+
+void multiply_scaled_nibbles(float* sums, const ScaledFragments& mine, int block) {
+  Exchange& exchange = exchange_with_scales(mine);
+  const int lane = current % 32;
+  const SmallFloat e2m1 = {2, 1};
+  for (int i = 0; i < 32; i++) {
+    const Entry in_a = entry_of_nibble_a(lane, i), in_b = entry_of_nibble_b(lane, i);
+    exchange.nibble_a[in_a.row][in_a.column] = e2m1.value(mine.a[i / 8] >> i % 8 * 4);
+    if (i < 16) exchange.nibble_b[in_b.row][in_b.column] = e2m1.value(mine.b[i / 8] >> i % 8 * 4);
+  }
+  meet(MMA);
+  for (int i = 0; i < 4; i++) {
+    const auto [row, column] = entry_of_sums(lane, i);
+    sums[i] = add_scaled_nibbles(sums[i], exchange.nibble_a[row], exchange.nibble_b[column],
+                                 exchange.a_scales[lane_of_a_scales(row)],
+                                 exchange.b_scales[lane_of_b_scales(column)], block);
+  }
+}
+
+void multiply_scaled_bytes(float* sums, const ScaledFragments& mine, int a_exponent_bits,
+                           int a_mantissa_bits, int b_exponent_bits, int b_mantissa_bits) {
+  Exchange& exchange = exchange_with_scales(mine);
+  const int lane = current % 32;
+  const SmallFloat a = {a_exponent_bits, a_mantissa_bits}, b = {b_exponent_bits, b_mantissa_bits};
+  const int a_bits = 1 + a_exponent_bits + a_mantissa_bits;
+  const uint32_t padding = a_bits == 4 ? 0xc3c3c3c3 : a_bits == 6 ? 0xc0c0c0c0 : 0;
+  for (int i = 0; i < 16; i++) {
+    if (mine.a[i / 4] & padding) fail("the bits around an element in its byte must be zeros");
+    const Entry in_a = entry_of_byte_a(lane, i), in_b = entry_of_byte_b(lane, i);
+    exchange.small_a[in_a.row].set(in_a.column, a.value_in_byte(mine.a[i / 4] >> i % 4 * 8), a.least());
+    if (i >= 8) continue;
+    exchange.small_b[in_b.row].set(in_b.column, b.value_in_byte(mine.b[i / 4] >> i % 4 * 8), b.least());
+  }
+  meet(MMA);
+  for (int i = 0; i < 4; i++) {
+    const auto [row, column] = entry_of_sums(lane, i);
+    sums[i] = add_scaled_bytes(sums[i], exchange.small_a[row], exchange.small_b[column],
+                               exchange.a_scales[lane_of_a_scales(row)],
+                               exchange.b_scales[lane_of_b_scales(column)]);
   }
 }
 

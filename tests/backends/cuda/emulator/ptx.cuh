@@ -9,8 +9,6 @@
 #define __shared__ static
 #define threadIdx current_thread()
 
-constexpr int ARCH = 90;
-
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -36,6 +34,8 @@ inline void __syncwarp() { barrier(WARP_BARRIER); }
 inline i64 __shfl_sync(u32, i64 value, int lane) { return shuffle_from(value, lane); }
 inline void __threadfence() {}  // thread blocks run one at a time
 inline void atomicOr(u32* target, u32 value) { __atomic_fetch_or(target, value, __ATOMIC_RELAXED); }
+
+inline int atomicAdd(int* target, int value) { return __atomic_fetch_add(target, value, __ATOMIC_RELAXED); }
 
 inline void atomicMax(u32* target, u32 value) {
   if (value > __atomic_load_n(target, __ATOMIC_RELAXED)) {  // no other fiber runs in between
@@ -75,6 +75,8 @@ inline u32 and_xor(u32 bits, u32 mask, u32 flip) { return (bits & mask) ^ flip; 
 
 inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
 
+inline u64 opaque(u64 bits) { return bits; }
+
 constexpr bool HAS_E4M3 = true;
 inline u16 to_e4m3(float value) {
   const float size = fminf(fabsf(value), 448);
@@ -82,7 +84,16 @@ inline u16 to_e4m3(float value) {
   return __float_as_uint(value) >> 31 << 7 | (8 * (exponent + 6) + (int)rintf(__builtin_ldexpf(size, 3 - exponent)));
 }
 
-inline Vector load_past_cache(const Vector* global) { return *global; }
+template <class T>
+T load_past_cache(const T* global) { return *global; }
+
+inline Vector load_matrices(const void* shared) {
+  check_shared(shared);
+  const uint64_t* rows = values_of_warp((uint64_t)shared);
+  Vector words;
+  for (int i = 0; i < 4; i++) words.word[i] = ((const u32*)rows[8 * i + threadIdx.x % 32 / 4])[threadIdx.x % 4];
+  return words;
+}
 
 #include "turing.cuh"
 
@@ -116,3 +127,19 @@ inline void mma_float16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 inline void mma_bfloat16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   multiply_fragments(sums, a, b0, b1, true);
 }
+
+#define DEFINE_SCALED_MMA(name, function, ...)                                                       \
+  inline void name(float (&sums)[4], const u32(&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales) { \
+    function(sums, {a, {b0, b1}, a_scales, b_scales}, __VA_ARGS__);                                  \
+  }
+DEFINE_SCALED_MMA(mma_nvfp4, multiply_scaled_nibbles, 16)
+DEFINE_SCALED_MMA(mma_mxfp4, multiply_scaled_nibbles, 32)
+
+#define DEFINE_MX_MMAS(element, exponent_bits, mantissa_bits)                                        \
+  DEFINE_SCALED_MMA(mma_##element##_e4m3, multiply_scaled_bytes, exponent_bits, mantissa_bits, 4, 3) \
+  DEFINE_SCALED_MMA(mma_##element##_e5m2, multiply_scaled_bytes, exponent_bits, mantissa_bits, 5, 2)
+DEFINE_MX_MMAS(e2m1, 2, 1)
+DEFINE_MX_MMAS(e2m3, 2, 3)
+DEFINE_MX_MMAS(e3m2, 3, 2)
+DEFINE_MX_MMAS(e4m3, 4, 3)
+DEFINE_MX_MMAS(e5m2, 5, 2)
