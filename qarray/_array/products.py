@@ -28,6 +28,7 @@ def matmul(
 
     Each output is within ``(K + 8) * 2**-24 * Σ|a||b|`` of the exact product before its last
     rounding, underflow and overflow aside. An affine operand's two terms count separately there.
+    On a GPU's tensor cores, which cut each product, read ``1.25 * K`` for ``K``.
     Ctrl-C stops a CPU kernel within about 0.2 s.
 
     Parameters

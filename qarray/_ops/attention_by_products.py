@@ -65,8 +65,8 @@ class _Softmax:
 
     def __init__(self, xp: Any, query: Array, scale: float, out: Array, length: int) -> None:
         wide = xp.broadcast_to(query, (*out.shape[:-1], query.shape[-1])).astype(FLOAT64) * scale
-        exponent = xp.maximum(xp.frexp(xp.abs(wide).sum(-1, keepdims=True))[1] + 2, 2)
-        self._xp, self._query = xp, xp.ldexp(wide, -exponent).astype(FLOAT32)
+        exponent = xp.maximum(xp.ceil(xp.log2(xp.abs(wide).sum(-1, keepdims=True))) + 2, 2)
+        self._xp, self._query = xp, (wide * xp.exp2(-exponent)).astype(FLOAT32)
         self._stretch = xp.exp2(xp.minimum(exponent, 126).astype(FLOAT32))
         self._peak = xp.full(self._stretch.shape, -FLOAT32_MAX, FLOAT32)
         self._total, self._sums = xp.zeros_like(self._peak), xp.zeros(out.shape, FLOAT32)
@@ -80,7 +80,9 @@ class _Softmax:
         return product.reshape(*left.shape[:-1], -1)
 
     def scores(self, keys: Any) -> Array:
-        return self._product(self._query, keys.swapped if isinstance(keys, Parts) else keys.mT)
+        return self._product(
+            self._query, keys.swapped if isinstance(keys, Parts) else keys.swapaxes(-1, -2)
+        )
 
     def masked(self, scores: Array, mask: Array) -> Array:
         xp = self._xp

@@ -14,7 +14,6 @@ import numpy as np
 
 from .._common import Array, ceil_div
 from .._scheme import Scheme
-from .._scheme.blocks import spread
 from .._scheme.trellises import BLOCK, LEVELS, START_BITS, TRELLISES, Trellis
 from .packing import pack, unpack
 from .parts import Parts
@@ -84,16 +83,23 @@ def places_at(
     return places & LEVELS - 1
 
 
-def places_of(lines: Parts) -> Array:
-    """Each value's place in the table, for host parts of any element with the packed axis last."""
-    fields = unpack(lines.words, lines.element.bits, lines.shape[-1])
-    if not (trellis := lines.element.trellis):
+def places_from(
+    fields: Array, lines: Parts, to_device: Callable[[Array], Array] = np.asarray
+) -> Array:
+    """Each value's place in the table, from the stored fields of lines of any element."""
+    if not (trellis := lines.element.trellis) or not lines.size:
         return fields
-    positions, headers = (
-        np.arange(lines.shape[-1]),
-        spread(lines.scale_bits, lines.shape, lines.block_shape),
-    )
-    return places_at(trellis, positions, lambda at: fields[..., at], headers)
+    headers = lines.scale_bits
+    for axis, (extent, edge) in enumerate(zip(lines.shape, lines.block_shape, strict=True)):
+        if edge > 1:
+            headers = headers[(*[slice(None)] * axis, to_device(np.arange(extent) // edge))]
+    positions = np.arange(lines.shape[-1])
+    return places_at(trellis, positions, lambda at: fields[..., to_device(at)], headers, to_device)
+
+
+def places_of(lines: Parts) -> Array:
+    """The same on the host, from the words."""
+    return places_from(unpack(lines.words, lines.element.bits, lines.shape[-1]), lines)
 
 
 def stream_of(trellis: Trellis, places: Array) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import qarray as qa
+from qarray._scheme.trellises import TRELLISES
 from qarray.testing import diff
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -21,6 +22,9 @@ needs_golden = pytest.mark.skipif(
 )
 needs_links = pytest.mark.skipif(os.name != "posix", reason="on Windows, links need privileges")
 every_preset = pytest.mark.parametrize("preset", list(qa.presets))
+every_scalar_preset = pytest.mark.parametrize(
+    "preset", [name for name, scheme in qa.presets.items() if scheme.element not in TRELLISES]
+)
 
 
 def normal(*shape, seed=0):

@@ -14,7 +14,7 @@ from ..._parts import Layout
 from ..._scheme import Scheme, element_of, scale_type_of
 from ..._scheme.candidates import MOST_CANDIDATES
 from ..._scheme.elements import SMALL_FLOATS
-from ..._scheme.scale_types import GLOBAL_TYPES, ByteFloat, ScaleType
+from ..._scheme.scale_types import GLOBAL_TYPES, HEADER, ByteFloat, ScaleType
 from .compiler import Traits
 
 TYPES = (
@@ -26,10 +26,11 @@ TYPES = (
     "ue4m3",
     "e8m0",
     "unit",
+    "header",
     "byte",
     "signed_byte",
 )
-KINDS = ("int", "uint", "float", "codebook")
+KINDS = ("int", "uint", "float", "codebook", "trellis")
 AFFINES = (None, "zero_point", "offset")
 READINGS = ("by_value", "lines_along_k", "lines_along_n")
 UNIT = TYPES.index("unit")
@@ -43,6 +44,8 @@ PAYLOAD_BYTES = 4064  # with the rest of `WriteBytes`, within the 4 KiB of any k
 
 
 def type_of(scale: ScaleType) -> int:
+    if scale is HEADER:
+        return TYPES.index("header")
     if scale.integers:
         return TYPES.index("signed_byte" if scale.signed else "byte")
     if isinstance(scale, ByteFloat):

@@ -11,10 +11,13 @@ import numpy as np
 
 from ..._common import UINT32, Array, DType, Shape
 from ..._parts import Layout, Parts
+from ..._parts.trellis import places_from
 from ..._scheme import Scheme
 from ..._scheme.noise import Noise
 from ..batches import each_matrix
 from ..protocol import (
+    Attention,
+    AttentionProblem,
     Dequantize,
     DequantizeProblem,
     Matmul,
@@ -26,7 +29,7 @@ from ..protocol import (
     Trials,
     Unshuffled,
 )
-from . import codec, matmul, rounding, stacks
+from . import attention, codec, matmul, rounding, stacks
 from .arguments import FLAG_WORDS
 from .gpu import Gpu
 from .programs import recorded, replaying
@@ -64,7 +67,7 @@ class CudaBackend:
             codes = self.gpu.empty(parts.shape, parts.element.code_dtype)
             if codes.size:
                 codec.decode_unscaled(self.gpu, parts, codes)
-            return codes
+            return places_from(codes, parts, self.gpu.upload)
 
     def widen(self, bits: Array, parts: Parts) -> Array:
         with self.active():
@@ -108,8 +111,8 @@ class CudaBackend:
     def plan_float64_matmul(self, problem: MatmulProblem) -> Matmul:
         return replaying(self.gpu, partial(matmul.prepare_float64, self.gpu))
 
-    def plan_attention(self, problem: Any) -> None:
-        return None
+    def plan_attention(self, problem: AttentionProblem) -> Attention | None:
+        return attention.plan_attention(self.gpu, problem)
 
     def round_with_feedback(
         self, scheme: Scheme, trials: Trials, rounded: Array, picks: Array

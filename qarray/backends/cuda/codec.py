@@ -10,6 +10,7 @@ from ..._common import FLOAT32, UINT32, Array, DType, Shape, ceil_div
 from ..._parts import Parts
 from ..._scheme.rules import GLOBAL_RANGES, LEAST_INTEGER_SCALE, Rule
 from ..._scheme.scale_types import ScaleType
+from ..._scheme.trellises import BLOCK
 from . import arguments, geometry
 from .arguments import DENSE_TYPES, UNIT, divisor, traits_for, type_of
 from .compiler import Kernel, Traits
@@ -75,9 +76,13 @@ def widen(gpu: Gpu, bits: Array, scale_type: ScaleType) -> Array:
 
 def _geometry(parts: Parts, dense: Array) -> Geometry:
     affine = (0,) * parts.ndim if parts.affine is None else item_strides(parts.affine)
+    # A trellis starts afresh every 64 values, so lines join only if they are blocks of their own.
+    apart = parts.element.trellis and (
+        parts.shape[-1] % BLOCK or max(parts.block_shape[:-1], default=1) > 1
+    )
     return geometry.simplified(
         parts.shape, parts.block_shape, parts.layout.global_shape or parts.shape,
-        parts.element.bits, item_strides(dense), item_strides(parts.words),
+        None if apart else parts.element.bits, item_strides(dense), item_strides(parts.words),
         item_strides(parts.scale_bits), affine, global_strides(parts),
     )  # fmt: skip
 

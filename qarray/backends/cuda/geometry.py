@@ -82,11 +82,12 @@ def _joined(inner: Axis, outer: Axis, words: int) -> Axis | None:
 
 @lru_cache(maxsize=1024)
 def simplified(
-    shape: Shape, block: Shape, global_block: Shape, bits: int, *strides: Shape
+    shape: Shape, block: Shape, global_block: Shape, bits: int | None, *strides: Shape
 ) -> Geometry:
     """The fewest axes that describe the arrays, whose strides are in `Axis`' order, packed last.
 
     A contiguous matrix of whole blocks becomes one long line, which needs no index division.
+    With no `bits`, lines are never joined.
     """
     edges = map(min, block, shape), map(min, global_block, shape)
     line, *others = reversed([Axis(*terms) for terms in zip(shape, *edges, *strides, strict=True)])
@@ -100,7 +101,11 @@ def simplified(
             if joined := _joined(outer[-1], axis, outer[-1].extent * outer[-1].words):
                 outer[-1] = joined
                 continue
-        elif line.extent % RUN == 0 and (joined := _joined(line, axis, line.extent // RUN * bits)):
+        elif (
+            bits
+            and not line.extent % RUN
+            and (joined := _joined(line, axis, line.extent * bits // RUN))
+        ):
             line = joined
             continue
         outer.append(axis)

@@ -167,7 +167,7 @@ class Gpu:
 
     def codebook(self, element: Element) -> Array | None:
         """codec.cuh's `Codebook`. The first call for an element waits, as any stream may use it."""
-        if element.kind != "codebook":
+        if element.kind not in ("codebook", "trellis"):
             return None
         if (key := element.table.tobytes()) not in self._codebooks:
             self.check_can_wait("the first use of a codebook")

@@ -23,7 +23,7 @@ def _edge(w: Parts) -> int:
 
 
 def suits(w: Parts) -> bool:
-    if w.axis != 1 or element_of(w.scheme).bits not in (4, 8):
+    if w.axis != 1 or element_of(w.scheme).bits not in (4, 8) or w.element.trellis:
         return False
     outer = (w.layout.global_shape or w.shape)[1]  # a lane's run has one global block
     return _edge(w) % 16 == 0 and (outer >= w.shape[1] or outer % RUN == 0)

@@ -64,7 +64,7 @@ def group_of(layout: Layout) -> int:
 def can_tile(gpu: Gpu, layout: Layout) -> bool:
     if not (gpu.architecture.tensor_cores and layout.size and layout.axis == layout.ndim - 1):
         return False
-    if layout.ndim != 2 and not _is_stack_of_tiles(layout):
+    if layout.element.trellis or (layout.ndim != 2 and not _is_stack_of_tiles(layout)):
         return False
     return group_of(layout) >= 16 and _edge(layout, layout.global_shape) % TILE_K == 0
 

@@ -12,6 +12,7 @@ import pytest
 import qarray as qa
 from qarray._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from qarray._parts import Layout
+from qarray._scheme.trellises import TRELLISES
 from qarray.backends.cuda import block_scaled, compiler, matvec
 from qarray.backends.cuda.architectures import architecture_of
 from qarray.backends.cuda.arguments import traits_of
@@ -63,6 +64,11 @@ def other_paths(sm):
     for name in "cb4", "q4_k":
         yield Kernel("search_scales", traits_of(qa.presets[name], BFLOAT16))
     yield Kernel("hadamard")
+    yield Kernel("join_attention")
+    for name, tile in ("q8_0", 4), ("nvfp4", 1), ("q4_k", 4):
+        yield Kernel("attention", traits_of(qa.presets[name], FLOAT32, group=8), tile)
+    yield Kernel("dequantize", traits_of(qa.presets["tq3"], BFLOAT16, True))
+    yield Kernel("stack_matmul", traits_of(qa.presets["tq4"], BFLOAT16), 2)
     yield Kernel("feedback", traits_of(AFFINE, FLOAT32))
     yield Kernel("encode_again", traits_of(qa.presets["q4_0"], BFLOAT16, True))
     yield Kernel("matvec", traits_of(AFFINE, FLOAT32), 2)
@@ -78,6 +84,8 @@ def other_paths(sm):
 def of_presets(sm):
     """The kernels that each preset takes on 16-bit input, and whether they are in the sample."""
     for i, (name, scheme) in enumerate(qa.presets.items()):
+        if name in TRELLISES:  # which have only the kernels of `other_paths`
+            continue
         layout, dtype = Layout.in_rows(scheme, (256, 512), FLOAT32), (BFLOAT16, FLOAT16)[i % 2]
         traits = traits_of(scheme, dtype, True, min(group_of(layout), 32))
         kernels = [
@@ -145,7 +153,7 @@ def expected_instructions(kernel, arch):
 
 def register_budget(kernel):
     """The most registers that leave room for the threads that each kernel counts on for an SM."""
-    threads = {"dequantize": 1024}
+    threads = {"dequantize": 1024, "attention": 256}
     threads["matvec"] = 256 if kernel.tile > 1 else 384 if kernel.traits.grid else 512
     threads["tensor_matmul"] = threads["scaled_matmul"] = 384 if kernel.tile == 16 else 256
     threads["stack_matmul"] = 256 if kernel.tile > 2 else 384

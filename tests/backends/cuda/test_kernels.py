@@ -7,7 +7,7 @@ import qarray as qa
 from qarray._scheme import element_of
 from qarray.backends.cuda import geometry
 
-from ...support.helpers import BFLOAT16, assert_same_bits, every_preset, normal, varied
+from ...support.helpers import BFLOAT16, assert_same_bits, every_scalar_preset, normal, varied
 from ...support.targets import REFERENCE, exact
 from .targets import emulator, kernels_run, taking
 
@@ -80,7 +80,7 @@ def test_codes_and_scales_are_read_on_the_device(cuda, scheme):
     assert_same_bits(scales, q.scales)
 
 
-@every_preset
+@every_scalar_preset
 def test_presets_take_the_fused_kernels(preset):
     scheme, x = qa.presets[preset], varied(70, 256)
     passes = ["block_ranges", "choose_global_scale"] * scheme.two_level

@@ -8,9 +8,10 @@ import pytest
 import qarray as qa
 from qarray._parts import Layout
 from qarray.backends.cuda import self_check
+from qarray.backends.cuda.arguments import TYPES
 from qarray.backends.cuda.tensor_cores import INT8, Form
 
-from ...support.helpers import BFLOAT16, assert_same_bits, every_preset, normal, varied
+from ...support.helpers import BFLOAT16, assert_same_bits, every_scalar_preset, normal, varied
 from ...support.targets import REFERENCE, exact
 from .targets import HAS_GPU, emulator, kernels_run, last_kernel, needs_tensor_cores, taking
 from .test_kernels import weights
@@ -118,7 +119,7 @@ def test_row_scales_are_fused(cuda, activations):
 def test_integers_take_the_integer_mma(cuda, left, right):
     runtime = emulator()
     cuda.check_matmul(weights(19, 1072, left), weights(40, 1072, right).T, preshuffle=True)
-    assert runtime.launches[-1].kernel.traits.dtype == 9
+    assert runtime.launches[-1].kernel.traits.dtype == TYPES.index("signed_byte")
 
 
 def test_float32_activations_lose_no_bit_however_small(cuda):
@@ -154,9 +155,10 @@ def test_split_sums_have_the_same_bits_each_time(cuda):
         assert_same_bits(other, first)
 
 
-@every_preset
+@every_scalar_preset
 def test_no_pair_of_presets_goes_to_cublas_and_preshuffling_saves_work(cuda, preset):
-    x, w = cuda.put(weights(17, 64, "nf4")), cuda.put(weights(20, 64, preset))
+    x = cuda.put(weights(17, 64, qa.Scheme("e4m3", block=32, scale="float16")))
+    w = cuda.put(weights(20, 64, preset))
     p = qa.preshuffle(w)
     with taking("measure"):
         x @ w.T, x @ p.T  # a first use runs the self-check too

@@ -16,6 +16,7 @@ from qarray import backends
 
 from ...support.helpers import BFLOAT16, assert_same_array, assert_same_bits, normal, sqnr, varied
 from ...support.targets import REFERENCE, assert_obeys_law
+from ..conformance.test_attention import check as check_attention
 from . import targets
 from .targets import choosing, taking
 
@@ -47,6 +48,12 @@ def rounding(cuda):
     cuda.check_codec(x, "nf4", rounding="stochastic", seed=1)
     assert sqnr(x, cuda.roundtrip(x, "q4_0", hessian=inputs.T @ inputs)) > 10
     assert_same_bits(cuda.get(qa.hadamard(cuda.put(x), 8)), qa.hadamard(x, 8))
+
+
+def attention(cuda):
+    for scheme, width in ("q8_0", 40), ("tq3", 70):
+        keys = REFERENCE.quantize(varied(2, 260, width), scheme)
+        check_attention(cuda, normal(6, 3, width), keys, keys, normal(260) > 0, causal=True)
 
 
 def captured_upload(cuda):
@@ -177,7 +184,7 @@ FAULTS = {
 
 def main(mode, fault=None):
     workloads = [one_pass, three_passes, search, rounding, few_rows, ring, tensor_cores, stacks]
-    workloads += [captured_upload, experts, tall_tiles_and_half_stages, block_scaled]
+    workloads += [captured_upload, experts, tall_tiles_and_half_stages, block_scaled, attention]
     targets.prepare(sanitizer=None if mode == "plain" else mode)
     cuda = targets.cuda()
     if targets.HAS_GPU:

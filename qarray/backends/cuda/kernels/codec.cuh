@@ -2,11 +2,14 @@
 #pragma once
 #include "numbers.cuh"
 
-enum Kind { SIGNED, UNSIGNED, SMALL_FLOAT, CODEBOOK };
+enum Kind { SIGNED, UNSIGNED, SMALL_FLOAT, CODEBOOK, TRELLIS };
 enum Affine { NOT_AFFINE, ZERO_POINT, OFFSET };
 // How global terms are read. With no grid there is at most one float32 scale, which is read once.
 enum Grid { NO_GRID, FLOAT32_GRID, FLOAT16_GRID };
 
+// Of what `load_codes` gives for each value. A trellis's is a place in its 64 levels.
+DEVICE int code_bits() { return KIND == TRELLIS ? 6 : BITS; }
+DEVICE bool has_codebook() { return KIND == CODEBOOK || KIND == TRELLIS; }
 DEVICE int global_type() { return GRID == FLOAT16_GRID ? FLOAT16 : FLOAT32; }
 DEVICE bool has_global_offset() { return AFFINE == OFFSET && is_integer(SCALE); }
 
@@ -64,14 +67,25 @@ struct Codec {
 
   // Every thread of the block constructs it, since a codebook moves to shared memory.
   DEVICE Codec(const Stored& stored) : codebook(nullptr), bottom(stored.bottom), top(stored.top) {
+    read_global_scale(stored);
+    if (has_codebook()) stage_codebook(stored);
+  }
+
+  DEVICE void read_global_scale(const Stored& stored) {
     const bool one_global = TWO_LEVEL && !GRID && stored.global_scale;
     global_scale = one_global ? *(const float*)stored.global_scale : 1.0f;
-    if (KIND == CODEBOOK) stage_codebook(stored);
+  }
+
+  // For another array of the same scheme.
+  DEVICE Codec of_another(const Stored& stored) const {
+    Codec codec = *this;
+    codec.read_global_scale(stored);
+    return codec;
   }
 
   DEVICE void stage_codebook(const Stored& stored) {
     __shared__ Codebook nearby;
-    for (int i = threadIdx.x; i < 1 << BITS; i += blockDim.x) {
+    for (int i = threadIdx.x; i < 1 << code_bits(); i += blockDim.x) {
       nearby.values[i] = stored.codebook->values[i];
       nearby.thresholds[i] = stored.codebook->thresholds[i];
       nearby.codes[i] = stored.codebook->codes[i];
@@ -98,8 +112,8 @@ struct Codec {
 
   // The table's entry for the field at bit `at` of `word`.
   DEVICE float value(u32 word, int at = 0) const {
-    const u32 mask = (1 << BITS) - 1;
-    if (KIND == CODEBOOK) return codebook->values[word >> at & mask];
+    const u32 mask = (1 << code_bits()) - 1;
+    if (has_codebook()) return codebook->values[word >> at & mask];
     if (KIND == SMALL_FLOAT) return from_small_float(word >> at & mask, BITS, MANTISSA);
     // Integer-to-float conversion is a slow instruction. Instead the field becomes the mantissa
     // of a power of two at which its lowest bit is worth 1, and that power is subtracted.

@@ -23,7 +23,7 @@ DEVICE Vector decode_vector(u64 fields, const Codec& codec, const Scaling& scali
   Vector vector = {};
 #pragma unroll
   for (int i = 0; i < 16 / size; i++) {
-    const float value = codec.decode(codec.value(fields >> i * BITS), scaling);
+    const float value = codec.decode(codec.value(fields >> i * code_bits()), scaling);
     vector.word[i * size / 4] |= to_bits(value, DTYPE) << i * size % 4 * 8;
   }
   return vector;
@@ -47,9 +47,9 @@ KERNEL(THREADS, 4) dequantize(ARGUMENT Dequantize job) {
   for (int turn = 0; turn < TURNS; turn++) {
     const i64 column = first + turn * span * width;
     if (column >= addressing.length) break;
-    fields[turn] = load_fields(job.source.words + start.words, column, width);
-    if (turn > 0 && job.uniform) continue;
     const i64 cell = column / addressing.edge;
+    fields[turn] = load_codes(job.source, {column, start.words, start.scales + cell}, width);
+    if (turn > 0 && job.uniform) continue;
     scale[turn] = load_bits(job.source.scales, start.scales + cell, SCALE);
     affine[turn] = load_bits(job.source.affine, start.affine + cell, affine_type());
     globals[turn] = load_globals(job.source, start.globals + column / addressing.global_edge);

@@ -15,8 +15,35 @@ DEVICE u64 load_fields(const u32* line, i64 column, int count) {
   return fields;
 }
 
-// One weight, where `at.dense` counts codes along the packed axis.
+// The place in the levels of a window of codes, whose newest is lowest. See `trellises.py`.
+DEVICE u32 trellis_place(u32 window) {
+  const auto code = [&](int lag) { return window >> lag * BITS & ((1 << BITS) - 1); };
+  if (BITS == 2) return (48 * code(0) + 40 * code(1) + 59 * code(2) + 47 * code(3)) % 64;
+  return (BITS == 3 ? 24 * code(0) + 15 * code(1) + 40 * code(2) : 20 * code(0) + 47 * code(1)) % 64;
+}
+
+// The same as `Codec.value` takes them, `code_bits` apart. `at.dense` counts codes along the line.
+DEVICE u64 load_codes(const Stored& w, const Offsets& at, int count) {
+  const u32* line = w.words + at.words;
+  const u64 fields = load_fields(line, at.dense, count);
+  if (KIND != TRELLIS) return fields;
+  const u32 mask = (1 << BITS) - 1;
+  u32 window = load_bits(w.scales, at.scales, HEADER) & 15;
+#pragma unroll
+  for (int lag = 5 - BITS; lag > 0; lag--) {
+    if (lag <= (at.dense & 63)) window = window << BITS | (load_fields(line, at.dense - lag, 1) & mask);
+  }
+  u64 places = 0;
+#pragma unroll
+  for (int i = 0; i < count; i++) {
+    window = window << BITS | (fields >> i * BITS & mask);
+    places |= (u64)trellis_place(window) << i * code_bits();
+  }
+  return places;
+}
+
+// One weight.
 DEVICE float weight_at(const Stored& w, const Codec& codec, const Offsets& at) {
-  const float value = codec.value(load_fields(w.words + at.words, at.dense, 1));
+  const float value = codec.value(load_codes(w, at, 1));
   return codec.decode(value, load_scaling(codec, w, at.scales, at.affine, at.globals));
 }

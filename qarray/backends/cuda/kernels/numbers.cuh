@@ -6,8 +6,9 @@
 #include "ptx.cuh"
 #include "traits.cuh"
 
-// UNIT is a scale of 1 that is not stored. The bytes are small integers.
-enum Type { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, E4M3, UE4M3, E8M0, UNIT, BYTE, SIGNED_BYTE };
+// UNIT is a scale of 1 that is not stored. The bytes are small integers, and a trellis's HEADER has
+// one in its high half.
+enum Type { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, E4M3, UE4M3, E8M0, UNIT, HEADER, BYTE, SIGNED_BYTE };
 
 // Any greater type is a `ByteFloat`, whose fields it spells.
 struct ByteFloat {
@@ -77,6 +78,7 @@ DEVICE float from_bits(u32 bits, int type) {
   if (type == FLOAT16) return from_float16(bits);
   if (type == BFLOAT16) return __uint_as_float(bits << 16);
   if (type == UNIT) return 1.0f;
+  if (type == HEADER) return bits >> 4;
   if (type > SIGNED_BYTE) return from_byte_float(bits, type);
   if (is_integer(type)) return type == BYTE ? (int)bits : (signed char)bits;
   if (type != E8M0) return from_small_float(bits, 8, 3);

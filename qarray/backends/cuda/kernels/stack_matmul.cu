@@ -90,8 +90,9 @@ DEVICE Patch load_patch(const StackMatmul& job, const Offsets& corner, int lines
 #pragma unroll
   for (int i = 0; i < PATCH; i++) {
     if (i >= lines) break;
-    patch.fields[i] = load_fields(job.w.words + corner.words + i * next.words, corner.dense, PATCH);
-    patch.scale[i] = load_bits(job.w.scales, corner.scales + i * next.scales, SCALE);
+    const Offsets line = {corner.dense, corner.words + i * next.words, corner.scales + i * next.scales};
+    patch.fields[i] = load_codes(job.w, line, PATCH);
+    patch.scale[i] = load_bits(job.w.scales, line.scales, SCALE);
     patch.affine[i] = load_bits(job.w.affine, corner.affine + i * next.affine, affine_type());
     patch.globals[i] = load_globals(job.w, corner.globals + i * next.globals);
   }
@@ -107,7 +108,7 @@ DEVICE void add_patch(Sums& sums, const Patch& patch, const Codec& codec, const 
     const Scaling scaling = codec.under(patch.globals[i]).scaling(patch.scale[i], patch.affine[i]);
 #pragma unroll
     for (int j = 0; j < PATCH; j++) {
-      const float weight = codec.decode(codec.value(patch.fields[i] >> j * BITS), scaling);
+      const float weight = codec.decode(codec.value(patch.fields[i] >> j * code_bits()), scaling);
       (ALONG_K ? weights[i][j] : weights[j][i]) = weight;
     }
   }

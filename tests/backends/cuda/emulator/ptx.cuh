@@ -23,11 +23,14 @@ struct alignas(16) Vector {
 #define copysignf __builtin_copysignf
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
+#define exp2f __builtin_exp2f
 #define rintf __builtin_rintf
 #define __fmaf_rn __builtin_fmaf
 #define __ffs __builtin_ffs
 
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline i64 __double_as_longlong(double value) { return __builtin_bit_cast(i64, value); }
+inline double __longlong_as_double(i64 bits) { return __builtin_bit_cast(double, bits); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline void __syncthreads() { barrier(BLOCK_BARRIER); }
 inline void __syncwarp() { barrier(WARP_BARRIER); }
