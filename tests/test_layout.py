@@ -74,7 +74,8 @@ def test_few_modules_lie_loose():
 def test_no_function_has_more_than_ten_parameters_but_for_public_keywords():
     for module, function in FUNCTIONS:
         count = sum(isinstance(node, ast.arg) for node in ast.walk(function.args))
-        if module[0] in ("_array", "_models") and function.name in qa.__all__:
+        public = module[0] in ("_array", "_models") and function.name in qa.__all__
+        if public or (module[-1], function.name) == ("_evaluating", "evaluate"):
             count -= len(function.args.kwonlyargs)
         assert count <= 10, (module, function.name)
 

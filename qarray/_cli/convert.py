@@ -1,18 +1,22 @@
-"""Quantize a model, one tensor at a time, into GGUF, compressed-tensors or qarray's format."""
+"""Quantize a model, one block at a time, into GGUF, compressed-tensors or qarray's format."""
 
 from __future__ import annotations
 
 import argparse
+import re
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from .._files.writing import ENGINES, WRITERS
 from .._models.converting import convert
 from .._models.mixes import MIXES
+from .._models.sizing import CANDIDATES
+from .._models.survey import block_of
 from .._ops.quantize import METHODS
-from .._text import byte_size, printable
+from .._scheme import Scheme, scheme_name
+from .._text import byte_size, printable, text_table
 from . import sources
 
 
@@ -23,9 +27,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--scheme",
-        required=True,
         metavar="S",
-        help=f"a preset, such as nvfp4, or one of llama.cpp's mixes: {', '.join(MIXES)}",
+        help=f"a preset, such as nvfp4, or for a GGUF source one of llama.cpp's mixes "
+        f"({', '.join(MIXES)}); with --size, the presets to choose among, as A,B,C",
+    )
+    usual = "; ".join(f"{name}: {schemes}" for name, schemes in CANDIDATES.items())
+    parser.add_argument(
+        "--size",
+        metavar="SIZE",
+        help="choose a scheme for each tensor so that all of TARGET fits in SIZE, such as 90MB, "
+        f"4GiB or 4.25bpw (bits per weight). Without --scheme the choice is among these. {usual}",
     )
     parser.add_argument(
         "--override",
@@ -48,15 +59,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="UTF-8 text to run the model on, for rounding with error feedback (needs torch)",
     )
     parser.add_argument(
+        "--self-calibration",
+        action="store_true",
+        help="the same, on text that the model samples with a fixed seed",
+    )
+    parser.add_argument(
         "--calibration-tokens",
         metavar="N",
         type=int,
         default=16384,
-        help="the most tokens of it to use (default: %(default)s)",
+        help="the most tokens to calibrate on (default: %(default)s)",
     )
     sources.add_tensor_filter(parser)
     parser.add_argument(
-        "--embeddings", action="store_true", help="quantize embeddings and the output head too"
+        "--embeddings",
+        action="store_true",
+        help="quantize embeddings and the output head too (not in compressed-tensors)",
     )
     parser.add_argument(
         "--format",
@@ -66,12 +84,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--activations",
         metavar="S",
-        help="a scheme for the layers' inputs, such as fp8_row, or 'none' (default: the source's)",
+        help="a scheme for the layers' inputs, such as fp8_row, or 'none' (default: the source's); "
+        "in compressed-tensors, nvfp4 needs calibration",
     )
     parser.add_argument(
         "--engine", choices=ENGINES, help="write for this engine alone, and not for transformers"
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing TARGET")
+    sources.add_device(parser)
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace an existing TARGET, unless that would touch SOURCE or lose another file",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -87,7 +111,11 @@ def run(options: argparse.Namespace) -> int:
     keywords["override"] = overrides
     with _stopping_cleanly():
         done = convert(**keywords)
-    label = options.scheme + " or its overrides" * bool(overrides)
+    if options.size is None:
+        label = options.scheme + " or its overrides" * bool(overrides)
+    else:
+        label = "the schemes above"
+        print(_choices(done.schemes))
     print(
         printable(
             f"{done.path}: {done.quantized} of {done.tensors} tensors in {label}, "
@@ -95,6 +123,18 @@ def run(options: argparse.Namespace) -> int:
         )
     )
     return 0
+
+
+def _choices(schemes: Mapping[str, Scheme]) -> str:
+    """A line for each kind of tensor and scheme, with the blocks in which they meet."""
+    blocks: dict[tuple[str, str], set[int]] = {}
+    for name, scheme in schemes.items():
+        kind = re.sub(r"(^|\.)\d+\.", r"\1*.", name)
+        blocks.setdefault((kind, scheme_name(scheme)), set()).add(block_of(name))
+    lines = text_table([["tensor", "scheme"], *map(list, keys := sorted(blocks))]).splitlines()
+    numbers = [",".join(str(block) for block in sorted(blocks[key] - {-1})) for key in keys]
+    pairs = zip(lines, ["blocks", *numbers], strict=True)
+    return "\n".join(f"{line}  {own}".rstrip() for line, own in pairs)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Rank formats by what they do to a language model's predictions."""
+"""Rank formats and quantized files by what they do to a language model's predictions."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from .._models.evaluation.experiment import DEFAULT_SCHEMES, Experiment, Row, formats_of
+from .._models.evaluation.experiment import DEFAULT_SCHEMES, Experiment, formats_of
 from .._models.targets import refuse_destroying
 from .._text import optional_module, printable, read_text
 from . import sources
@@ -16,20 +16,33 @@ from . import sources
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a model folder or a Hugging Face model's OWNER/NAME")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a float model: a folder, a GGUF file or a Hugging Face OWNER/NAME",
+    )
     add("--text", metavar="FILE", required=True, help="UTF-8 text to score")
     add(
         "--schemes",
         metavar="A,B:RULE,...",
-        default=DEFAULT_SCHEMES,
         help="presets or 'all', each with an optional :peak, :ceil, :search, "
-        ":importance or :feedback (default: %(default)s)",
+        f":importance or :feedback (default: {DEFAULT_SCHEMES}, or none with --against)",
     )
+    add(
+        "--against",
+        metavar="PATH",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="GGUF files and folders with quantized versions of MODEL, to score as they are",
+    )
+    add("--by-layer", action="store_true", help="estimate which layers add the most KL divergence")
     add(
         "--calibration",
         metavar="FILE",
         help="other text to calibrate on (default: what follows the scored part of --text)",
     )
+    add("--self-calibration", action="store_true", help="calibrate on text that the model samples")
     add(
         "--tokens",
         metavar="N",
@@ -52,16 +65,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--layers",
         metavar="REGEX",
-        help="the linear layers whose name contains a match (default: all but the output head)",
+        help="the linear layers whose name contains a match (default: all but "
+        "embeddings, heads and routers, which '.*' includes)",
     )
     add("--activations", metavar="SCHEME", help="quantize the layers' inputs too, as with int8_b32")
     add(
         "--generate",
         metavar="N",
         type=int,
-        default=32,
-        help="tokens to generate for the speed, or 0 for no timing (default: %(default)s)",
+        default=0,
+        help="time the generation of N tokens, which needs each whole model in memory",
     )
+    sources.add_device(parser)
     add("--save-importance", metavar="FILE", help="write the importance as a .safetensors file")
     add("--json", action="store_true", help="print JSON")
 
@@ -69,27 +84,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     # Whatever can be checked without the model is, since loading and scoring take minutes.
     experiment = Experiment(
-        formats_of(options.schemes), "", None, options.tokens, options.calibration_tokens,
-        options.context, options.layers, options.activations, options.generate,
-        options.save_importance,
+        formats_of(options.schemes, options.against), "", None, options.tokens,
+        options.calibration_tokens, options.context, options.layers, options.activations,
+        options.generate, options.save_importance, tuple(options.against), options.by_layer,
+        options.self_calibration, options.device,
     )  # fmt: skip
-    experiment.check()
     _check_target(options.save_importance)
     experiment = experiment._replace(text=read_text(options.text, "--text"))
     if options.calibration is not None:
         experiment = experiment._replace(
             calibration=read_text(options.calibration, "--calibration")
         )
+    experiment.check()
     optional_module("torch", "torch", "evaluating a model")
     from ..interop.torch._evaluating import run_experiment
 
-    source = _model_source(options.model)
+    source = sources.locate(options.model)
     if options.save_importance is not None:
-        refuse_destroying(Path(options.save_importance), Path(source).glob("model*.safetensors"))
+        for model in source, *map(sources.locate, options.against):
+            refuse_destroying(
+                Path(options.save_importance), [model, *model.glob("model*.safetensors")]
+            )
     ranking = run_experiment(experiment, source)
     if options.json:
         report = {"model": options.model, **vars(ranking), "activations": options.activations}
-        report["schemes"] = list(map(_as_json, report.pop("rows")))
+        report["schemes"] = [_as_json(row._asdict()) for row in report.pop("rows")]
+        report["by_layer"] = ranking.by_layer and {
+            label: _as_json(costs) for label, costs in ranking.by_layer.items()
+        }
         print(json.dumps(report, indent=2))
     else:
         print(f"{printable(options.model)}\n{ranking}")
@@ -106,21 +128,8 @@ def _check_target(path: str | None) -> None:
             )
 
 
-def _model_source(model: str) -> str:
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        return str(path)
-    if path.exists() or path.parent.is_dir():
-        raise ValueError(
-            f"{model!r} is not a folder; pass the folder with a model's config.json, tokenizer "
-            "and weights, or a Hugging Face model as OWNER/NAME"
-        )
-    sources.locate(model)  # fetches the weights, or says why not
-    return model
-
-
-def _as_json(row: Row) -> dict[str, Any]:
+def _as_json(row: dict[str, Any]) -> dict[str, Any]:
     return {  # JSON has no infinity
         key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in row._asdict().items()
+        for key, value in row.items()
     }

@@ -27,6 +27,12 @@ def add_tensor_filter(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", default="cpu", help="where to do the work: cpu, cuda or cuda:N (default: cpu)"
+    )
+
+
 def matching(
     source: str, entries: Mapping[str, Entry], wanted: re.Pattern[str]
 ) -> dict[str, Entry]:

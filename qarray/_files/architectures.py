@@ -17,6 +17,7 @@ from .containers.folders import CONFIG
 from .entries import Entry
 from .renaming import converters_of, renamed
 
+CAUSAL = "AutoModelForCausalLM"  # in place of an architecture: whichever predicts the next token
 # With these, building a model would fetch code or weights.
 _FETCHING = ("auto_map", "_implementation", "use_pretrained_backbone", "quantization_config")
 
@@ -94,7 +95,7 @@ def _skeleton(name: str, config: dict[str, Any]) -> Any:
     import transformers
 
     model_class = getattr(transformers, name)
-    if not issubclass(model_class, transformers.PreTrainedModel):
+    if name != CAUSAL and not issubclass(model_class, transformers.PreTrainedModel):
         raise TypeError(f"{name} is not a model")
     with tempfile.TemporaryDirectory() as folder:  # only from a file does it decode every value
         Path(folder, CONFIG).write_text(json.dumps(config), encoding="utf-8")
@@ -102,6 +103,8 @@ def _skeleton(name: str, config: dict[str, Any]) -> Any:
         options: Any = {"trust_remote_code": False, "attn_implementation": "eager"}
         loaded = transformers.AutoConfig.from_pretrained(folder, **options)
     with torch.device("meta"):
+        if name == CAUSAL:
+            return model_class.from_config(loaded, trust_remote_code=False)
         return model_class(loaded)
 
 

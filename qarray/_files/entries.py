@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -35,6 +35,16 @@ def assembled(layout: Layout, stored: dict[str, Array]) -> QuantizedArray:
     return QuantizedArray(lines.from_lines(layout.ndim, layout.axis))
 
 
+class Calibrated(NamedTuple):
+    """A scheme for a layer's inputs whose global scale was fixed beforehand."""
+
+    scheme: Scheme
+    global_scale: float
+
+
+Activations: TypeAlias = Scheme | Calibrated
+
+
 class Entry(NamedTuple):
     """A tensor that has been found or planned, but not read."""
 
@@ -48,7 +58,7 @@ class Entry(NamedTuple):
     ggml_blocks: Callable[[], Array] | None = None  # lets any GGUF type be copied to a GGUF file
     ggml_tensors: dict[str, Entry] | None = None  # or what to copy, if blocks are not all of it
     regrouped: tuple[Array, Entry] | None = None  # a column order, and the smaller entry in it
-    activations: Scheme | None = None  # what its layer quantizes each input to, as it runs
+    activations: Activations | None = None  # what its layer quantizes each input to, as it runs
 
 
 def unreadable(source: object, name: str, problem: str, like: Entry) -> Entry:

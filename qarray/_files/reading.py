@@ -53,7 +53,7 @@ def _contents(file: RawFile, raw: bool, compact: bool) -> _Contents:
     )
 
 
-def _files(source: Path) -> list[Path]:
+def weight_files(source: Path) -> list[Path]:
     if source.is_dir():
         return folders.shards(source)
     with closing(RawFile(source, mapped=False)) as file:
@@ -100,7 +100,7 @@ def load(
     # Of all shards, since a weight and its scales may be apart.
     entries, pieces, metadata, stored_names = _Contents({}, {}, {}, set())
     with ExitStack() as resources:
-        for shard in (paths := _files(source)):
+        for shard in (paths := weight_files(source)):
             file = resources.enter_context(closing(RawFile(shard, mmap)))
             found = _contents(file, raw, compact)
             for name in *found.whole, *found.pieces:

@@ -21,21 +21,25 @@ SHARD_BYTES = 5 * 10**9
 class Encoding(NamedTuple):
     """How a format spells a quantized array as safetensors tensors."""
 
-    planned: Callable[[str, Layout], Pieces]  # or a ValueError that says why there are none
-    to_tensors: Callable[[str, Parts], dict[str, Array]]
+    # Both are also told how the layer quantizes its inputs.
+    planned: Callable[[str, Layout, Any], Pieces]  # or a ValueError that says why there are none
+    to_tensors: Callable[[str, Parts, Any], dict[str, Array]]
     metadata: Callable[[Mapping[str, Entry]], dict[str, str]]  # of a file of these
 
     def pieces(self, name: str, entry: Entry) -> Pieces:
         if entry.dtype is None:
             raise ValueError(entry.problem)
         if entry.layout:
-            return self.planned(name, entry.layout)
+            return self.planned(name, entry.layout, entry.activations)
         return {name: (entry.shape, safetensors.stored_type(entry.dtype))}
+
+    def nbytes(self, name: str, entry: Entry) -> int:
+        return total_bytes(self.pieces(name, entry))
 
     def stored(self, name: str, entry: Entry) -> dict[str, Array]:
         value = entry.read()
         if entry.layout:
-            return self.to_tensors(name, checked_lines(name, value))
+            return self.to_tensors(name, checked_lines(name, value), entry.activations)
         return {name: value.astype(safetensors.stored_type(value.dtype), copy=False)}
 
 
@@ -57,7 +61,7 @@ def write_file(encoding: Encoding, path: Path, tensors: Mapping[str, Entry]) -> 
 def write_folder(
     encoding: Encoding, folder: Path, tensors: Mapping[str, Entry], like: Template
 ) -> None:
-    size, shards = total_bytes(_pieces(encoding, tensors)), _shards(encoding, tensors)
+    shards = _shards(encoding, tensors)
     for each in like.files:
         copy = shutil.copytree if each.is_dir() else shutil.copyfile
         copy(each, folder / each.name)
@@ -65,15 +69,42 @@ def write_folder(
     for name, shard in shards.items():
         write_file(encoding, folder / name, shard)
     if len(shards) > 1:
-        places = {key: name for name, shard in shards.items() for key in _pieces(encoding, shard)}
-        write_json(folder / folders.INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+        write_json(folder / folders.INDEX, _index(encoding, shards))
+
+
+def _index(encoding: Encoding, shards: dict[str, dict[str, Entry]]) -> dict[str, Any]:
+    pieces = {name: _pieces(encoding, shard) for name, shard in shards.items()}
+    places = {key: name for name, own in pieces.items() for key in own}
+    return {
+        "metadata": {"total_size": sum(map(total_bytes, pieces.values()))},
+        "weight_map": places,
+    }
+
+
+def file_bytes(encoding: Encoding, tensors: Mapping[str, Entry]) -> int:
+    pieces = _pieces(encoding, tensors)
+    return safetensors.header_bytes(pieces, encoding.metadata(tensors)) + total_bytes(pieces)
+
+
+def folder_bytes(encoding: Encoding, tensors: Mapping[str, Entry], like: Template) -> int:
+    """Of all that `write_folder` writes."""
+    shards = _shards(encoding, tensors)
+    settings = [like.config, _index(encoding, shards)][: 1 + (len(shards) > 1)]
+    copied = sum(bytes_in(each) for each in like.files if each.name != folders.CONFIG)
+    weights = sum(file_bytes(encoding, shard) for shard in shards.values())
+    return weights + copied + sum(len(_json(each)) for each in settings)
+
+
+def bytes_in(path: Path) -> int:
+    """Of a file, or of all the files in a folder."""
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
 
 
 def _shards(encoding: Encoding, tensors: Mapping[str, Entry]) -> dict[str, dict[str, Entry]]:
     shards: list[dict[str, Entry]] = [{}]
     filled = 0
     for name, entry in tensors.items():
-        size = total_bytes(encoding.pieces(name, entry))
+        size = encoding.nbytes(name, entry)
         if filled and filled + size > SHARD_BYTES:
             shards.append({})
             filled = 0
@@ -83,5 +114,9 @@ def _shards(encoding: Encoding, tensors: Mapping[str, Entry]) -> dict[str, dict[
     return {f"model-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
 
 
+def _json(value: dict[str, Any]) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
 def write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    path.write_bytes(_json(value))

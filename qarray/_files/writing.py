@@ -21,7 +21,7 @@ from .._text import option
 from . import sharding
 from .architectures import ask_transformers
 from .containers import folders
-from .containers.atomic import replacing, replacing_folder
+from .containers.atomic import check_file, check_folder, replacing, replacing_folder
 from .containers.safetensors import DTYPES
 from .entries import Entry, layout_of
 from .formats import (
@@ -45,6 +45,8 @@ class Writer(NamedTuple):
     check_tensor: Callable[[str, Entry], object]
     write_file: Write | None
     write_folder: Write | None
+    tensor_bytes: Callable[[str, Entry], int]
+    nbytes: Callable[[Mapping[str, Entry], Template, bool], int]  # of the file, or of the folder
     check_model: Callable[[Mapping[str, Entry], Template], None] = lambda *_: None
     needs: str = ""  # what the engines that run it need beside the tensors
     has_needs: Callable[[Template], object] = lambda _: False
@@ -60,6 +62,10 @@ WRITERS = {
         check_tensor=_NATIVE.pieces,
         write_file=lambda path, tensors, _: sharding.write_file(_NATIVE, path, tensors),
         write_folder=native_folder.write,
+        tensor_bytes=_NATIVE.nbytes,
+        nbytes=lambda tensors, like, folder: (
+            native_folder.nbytes(tensors, like) if folder else sharding.file_bytes(_NATIVE, tensors)
+        ),
     ),
     "gguf": Writer(
         suffix=".gguf",
@@ -67,6 +73,8 @@ WRITERS = {
         check_tensor=gguf_writer.stored_type,
         write_file=gguf_writer.write,
         write_folder=None,
+        tensor_bytes=gguf_writer.tensor_bytes,
+        nbytes=lambda tensors, like, _: gguf_writer.nbytes(tensors, like),
         needs="GGUF metadata",
         has_needs=lambda like: like.metadata,
     ),
@@ -77,6 +85,8 @@ WRITERS = {
         check_model=compressed_tensors_folder.check_model,
         write_file=None,
         write_folder=compressed_tensors_folder.write,
+        tensor_bytes=compressed_tensors_folder.ENCODING.nbytes,
+        nbytes=lambda tensors, like, _: compressed_tensors_folder.nbytes(tensors, like),
         needs=folders.CONFIG,
         has_needs=lambda like: like.files,
         linear_only=True,
@@ -202,9 +212,18 @@ def _refuse_unusable(writer: Writer, like: Template) -> None:
 
 
 def write(
-    path: Path, writer: Writer, tensors: Mapping[str, Entry], like: Template, *, folder: bool
+    path: Path,
+    writer: Writer,
+    tensors: Mapping[str, Entry],
+    like: Template,
+    *,
+    folder: bool,
+    scratch: Path | None = None,
 ) -> None:
-    """Replace `path`, once a draft of it is whole and opens as these tensors."""
+    """Replace `path`, once a draft of it is whole and opens as these tensors.
+
+    The draft is made beside it, or in `scratch`, which is on the same file system.
+    """
     for name, entry in tensors.items():
         try:
             writer.check_tensor(name, entry)
@@ -214,12 +233,20 @@ def write(
     fill = writer.write_folder if folder else writer.write_file
     assert fill is not None
     others = partial(_not_renewed, path, like)
-    with replacing_folder(path, others) if folder else replacing(path) as draft:
+    with replacing_folder(path, others, scratch) if folder else replacing(path, scratch) as draft:
         try:
             fill(draft, tensors, like)
         except OSError as error:
             raise OSError(f"could not write {path}, which is unchanged: {error}") from error
         _check_draft(draft, tensors)
+
+
+def check_replaceable(path: Path, like: Template, *, folder: bool) -> None:
+    """Raise now what `write` would raise about `path`, before long work is done for it."""
+    if folder:
+        check_folder(path, partial(_not_renewed, path, like))
+    else:
+        check_file(path)
 
 
 def _not_renewed(folder: Path, like: Template) -> list[Path]:

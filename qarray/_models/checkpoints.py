@@ -12,12 +12,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._common import FLOAT32
 from .._files.entries import Entry
 from .._files.renaming import renamed
 from .._files.templates import Template
 from . import modules
-from .survey import Weight, by_names, is_float_matrix, of_tensor, swapped, with_fused_groups
+from .survey import (
+    Weight,
+    by_names,
+    is_float_matrix,
+    of_tensor,
+    swapped,
+    values_of,
+    with_fused_groups,
+)
 
+ORDER = ".input_order"
 _STEPS = ("MergeModulelist", "Concatenate", "Chunk", "Transpose")
 # These tools store GPT-2's Conv1D as the Linear layer that replaces it.
 _BY_OUTPUTS = ("GPTQ", "AWQ", "bitsandbytes", "auto-round")
@@ -38,9 +48,9 @@ class Route(NamedTuple):
     def turns(self) -> bool:
         return sum(type(step).__name__ == "Transpose" for step in self.steps) % 2 == 1
 
-    def read(self, entries: Mapping[str, Entry]) -> list[Any]:
+    def read(self, entries: Mapping[str, Entry], decoded: bool = False) -> list[Any]:
         """An array for each target."""
-        groups: list[Any] = [[entries[name].read() for name in names] for names in self.inputs]
+        groups: list[Any] = [[_read(entries[n], decoded) for n in names] for names in self.inputs]
         for step in self.steps:
             arrays = [array for group in groups for array in group]
             match type(step).__name__:
@@ -53,6 +63,24 @@ class Route(NamedTuple):
                 case "Transpose":
                     groups = [[array.swapaxes(step.dim0, step.dim1) for array in g] for g in groups]
         return [array for group in groups for array in group]
+
+
+def _read(entry: Entry, decoded: bool) -> Any:
+    if not (decoded and entry.layout):
+        return entry.read()
+    if entry.regrouped:  # as it is, it has a scale for each value
+        order, smaller = entry.regrouped
+        return _read(smaller, decoded)[..., np.argsort(order)]
+    return entry.read().dequantize(dtype=FLOAT32)
+
+
+def with_inputs_in_order(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Join each act-order weight that `save_model` wrote with the order of its columns."""
+    found = {name: entry for name, entry in entries.items() if not name.endswith(ORDER)}
+    for key in entries.keys() - found.keys():
+        name = modules.weight_name(key.removesuffix(ORDER))
+        found[name] = found[name]._replace(regrouped=(entries[key].read(), found[name]))
+    return found
 
 
 def routes(model: Any, entries: Mapping[str, Entry]) -> Iterator[Route]:
@@ -93,12 +121,17 @@ def as_transformers_stores(model: Any, entries: Mapping[str, Entry]) -> dict[str
         halves = [down.replace("down_proj", half) for half in ("gate_proj", "up_proj")]
         if not turned and all(half in entries for half in halves):
             entries[f"{prefix}experts.down_proj"] = entries.pop(down)
-            entries[f"{prefix}experts.gate_up_proj"] = _side_by_side(*map(entries.pop, halves))
+            entries[f"{prefix}experts.gate_up_proj"] = side_by_side(*map(entries.pop, halves))
     return entries
 
 
-def _side_by_side(gate: Entry, up: Entry) -> Entry:
+def side_by_side(gate: Entry, up: Entry) -> Entry:
+    """Two stacks of experts as one. It is decoded if no one scheme holds both."""
     shape = gate.shape[0], gate.shape[1] + up.shape[1], *gate.shape[2:]
+    if getattr(gate.layout, "scheme", None) != getattr(up.layout, "scheme", None):
+        return Entry(
+            shape, FLOAT32, lambda: np.concatenate([_read(e, True) for e in (gate, up)], 1)
+        )
     layout = gate.layout and gate.layout._replace(shape=shape)
     return gate._replace(
         shape=shape, layout=layout, read=lambda: np.concatenate([gate.read(), up.read()], 1)
@@ -108,9 +141,12 @@ def _side_by_side(gate: Entry, up: Entry) -> Entry:
 def survey(model: Any, entries: Mapping[str, Entry], source: Template) -> list[Weight]:
     """Each tensor has the role and axes of the layer that it becomes, or else goes by its name."""
     layers = modules.float_layers(model)
-    live = {layers[w.name].key(w.name): w for w in modules.survey(model, layers)}
+    every = list(routes(model, entries))
+    alone = {route.targets[0]: entries[route.sources[0]] for route in every if not route.steps}
+    vectors = {key: partial(values_of, e) for key, e in alone.items() if len(e.shape) == 1}
+    live = {layers[w.name].key(w.name): w for w in modules.survey(model, layers, vectors)}
     found, unknown = {}, dict(entries)
-    for route in routes(model, entries):
+    for route in every:
         targets = [live.get(key) for key in route.targets]
         for names in route.inputs:
             for place, name in enumerate(names):
@@ -125,6 +161,7 @@ def survey(model: Any, entries: Mapping[str, Entry], source: Template) -> list[W
                     joined=(layer.name, place) if len(route.inputs) > 1 else None,
                     pieces=len(targets),
                     expert=expert,
+                    norm=layer.norm,
                 )
     found |= {weight.name: weight for weight in with_fused_groups(by_names(unknown, source))}
     return [found[name] for name in entries if name in found]

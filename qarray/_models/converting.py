@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-import math
+import hashlib
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from .._array import QuantizedArray
+from .. import backends
 from .._common import as_integer, unknown_name, warn
 from .._files.architectures import ask_transformers, building
 from .._files.containers import folders
 from .._files.entries import Entry
-from .._files.formats.activations import as_arguments, unapplied
-from .._files.formats.engines import ACTIVATION_SCALE
+from .._files.formats.activations import NVFP4, as_arguments, without_applied_scales
 from .._files.formats.native_folder import Record
 from .._files.locating import locate
 from .._files.reading import as_path, load
+from .._files.sharding import bytes_in
 from .._files.templates import Template, refuse_transforms, template_of, with_dtype
-from .._files.writing import Writer, write
-from .._parts import Layout
+from .._files.writing import Writer, check_replaceable, write
+from .._ops.inputs import host_array
 from .._progress import Progress, Report
 from .._scheme import Scheme, as_scheme, presets
 from .._text import option, optional_module, read_text
 from .importance import read_importance
+from .journal import Journal, resuming
 from .mixes import MIXES, mixed
-from .plan import Job, plan
+from .output import Output
+from .plan import plan
 from .rules import EVERYTHING, Rules, compiled, patterns_of
-from .survey import Weight, by_names, values_of, with_fused_groups
+from .sizing import CANDIDATES, Size, Sizing
+from .survey import Weight, by_names, with_fused_groups
 from .targets import Target, choose_target, files_of, refuse_destroying, refuse_unrunnable
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -43,106 +47,210 @@ class Converted(NamedTuple):
     quantized: int  # of the tensors
     tensors: int
     nbytes: int
+    schemes: Mapping[str, Scheme]  # of each quantized tensor
+
+
+class _Running(NamedTuple):
+    """Whether the model is run to calibrate it, on what, and where."""
+
+    calibrates: bool
+    text: str | None  # None for the model's own samples
+    tokens: int
+    device: str
 
 
 def convert(
     source: StrPath,
     target: StrPath,
-    scheme: Scheme | str,
+    scheme: Scheme | str | Sequence[Scheme | str] | None = None,
     *,
+    size: str | int | None = None,
     override: Mapping[str, Scheme | str | None] | None = None,
     tensors: str = "",
     embeddings: bool = False,
     method: str = "auto",
     importance: StrPath | Mapping[str, Any] | None = None,
     calibration: StrPath | None = None,
+    self_calibration: bool = False,
     calibration_tokens: int = 16384,
     activations: Scheme | str | None = None,
     format: str | None = None,
     engine: Literal["vllm"] | None = None,
+    device: str = "cpu",
     overwrite: bool = False,
 ) -> Converted:
-    """Quantize a model from its files into others, one tensor at a time, as `qarray convert` does.
+    """Quantize a model from its files into others, one block at a time, as `qarray convert` does.
 
     The bits are those that `quantize_model` gives with the same options. After an error, `target`
-    is as it was.
+    is as it was. Finished tensors wait in a hidden folder beside it, ``.NAME.qarray-resume``, so a
+    call that was killed or interrupted goes on from there when it is made again.
 
     Parameters
     ----------
     source
-        A file that `load` reads, a model folder, or a Hugging Face model's name.
+        A file that `load` reads, a model folder, or a Hugging Face model's name. A tensor that is
+        already quantized is repacked if it has the scheme, and otherwise quantized again, with a
+        warning. A model that rotates or rescales its activations is refused.
     target
-        A .gguf file, a .safetensors file in qarray's format, or a compressed-tensors folder.
+        A .gguf file, a .safetensors file in qarray's format, or a compressed-tensors folder. A
+        tensor whose shape it cannot hold stays as it is, with a warning. In GGUF, a row that 256
+        does not divide takes llama.cpp's other type for the scheme, such as q5_0 for q4_k.
     scheme
         As for `quantize`, with blocks along each layer's inputs. For a GGUF source it may be one of
-        llama.cpp's mixes, ``"q4_k_m"`` or ``"q5_k_m"``.
+        llama.cpp's mixes, ``"q4_k_m"`` or ``"q5_k_m"``, which give each tensor the type that
+        llama-quantize does. With `size` it lists the candidates, or is None for the usual ones.
+    size
+        The most that everything written may take: bytes, a str such as ``"90MB"`` or ``"4GiB"``,
+        or bits for each of the model's weights, as in ``"4.25bpw"``. The model is run on up to
+        4096 tokens, of `calibration` or else its own, to find which tensors need the most bits.
+        Without calibration, the same run supplies the importance.
     override
         Other schemes by regular expression. A tensor takes the first that is found in its name.
     tensors
-        A regular expression that a tensor's name must contain to be quantized.
+        A regular expression that a tensor's name must contain to be quantized. Those that may be
+        are the layers that `quantize_model` takes, or in GGUF those that llama.cpp does. If
+        transformers cannot build the model, they are the float tensors of 2 or 3 axes that are not
+        named as norms, biases, routers, convolutions or tables of positions.
     embeddings
-        Quantize the tables of tokens and the heads too.
+        Quantize the tables of tokens and the heads too. A mix does, and `size` where it can.
     method
-        As for `quantize`.
+        As for `quantize_model`.
     importance
         A weight for each input column, by tensor: a mapping, a file from ``qarray evaluate``, or
         llama.cpp's imatrix.
-    calibration, calibration_tokens
-        A file of UTF-8 text to run the model on for error feedback, and how much of it to use.
+    calibration, self_calibration, calibration_tokens
+        For error feedback, run the model on a file of UTF-8 text, or on text that it samples with
+        a fixed seed; and how many tokens to use.
     activations
         A scheme that a folder's layers quantize their inputs to as they run. By default the
-        source's are kept, and ``"none"`` drops them.
+        source's are kept, and ``"none"`` drops them. Calibration fixes the global scales of
+        ``"nvfp4"``, which compressed-tensors needs.
     format
         ``"qarray"`` makes a folder in qarray's format, which holds any scheme.
     engine
         A compressed-tensors folder that transformers would get wrong is refused. ``"vllm"`` writes
         it for vLLM alone, and refuses what that cannot load instead.
+    device
+        Where to run the model and to quantize: ``"cpu"``, ``"cuda"`` or ``"cuda:N"``.
     overwrite
         Replace an existing `target`, unless that would touch the source or lose another file.
 
     Returns
     -------
     A record of the `path`, its `format`, the number of `quantized` tensors and of all `tensors`,
-    and the `nbytes` written.
+    the `nbytes` written, and the `schemes` of the quantized tensors by name.
     """
     # Whatever can be checked without the source is, since that may take long to fetch.
     path = as_path(target, "target").expanduser()
-    mix = scheme if isinstance(scheme, str) and scheme in MIXES else ""
-    if isinstance(scheme, str) and scheme.partition("@")[0] not in (known := [*presets, *MIXES]):
-        raise unknown_name("scheme", scheme, known)
+    where = choose_target(path, format, engine, overwrite)
+    budget = None if size is None else Size.parse(size)
+    mix = scheme if isinstance(scheme, str) and scheme in MIXES and not budget else ""
+    candidates = _candidates(MIXES[mix] if mix else scheme, budget, where)
     if isinstance(importance, str | os.PathLike):
         refuse_destroying(path, [file := Path(importance).expanduser()])
         importance = read_importance(file)
-    rules = _rules(MIXES[mix] if mix else scheme, override, tensors, embeddings or bool(mix))
+    tables = embeddings or bool(mix or (budget and not where.writer.linear_only))
+    rules = _rules(candidates[0], override, tensors, tables)
+    method = "search" if mix and method == "auto" else method
     rules = rules._replace(method=method, importance=importance).checked()
-    where = choose_target(path, format, engine, overwrite)
-    _check_options(where, rules, embeddings, activations)
-    calibrate = (
-        None if calibration is None else _calibrator(calibration, calibration_tokens, rules, path)
-    )
+    backends.for_device(device)
+    how = _running(calibration, self_calibration, calibration_tokens, device, rules, path)
+    _check_options(where, rules, embeddings, activations, how)
 
     source = locate(source)
     like = template_of(source)._replace(mix=mix.upper(), engine=engine)
-    with load(source) as stored, Progress() as progress:
+    with load(source) as stored, Progress() as progress, ExitStack() as stack:
         entries = Record.read(source, like.settings).applied_to(stored._entries)
         refuse_transforms(source, like, entries)
-        refuse_destroying(path, files_of(source, like, stored._paths))
+        refuse_destroying(path, files := list(files_of(source, like, stored._paths)))
         refuse_unrunnable(source, like, where)
         like = with_dtype(_with_a_config(source, like, where), entries)
-        entries, weights, like = _surveyed(source, entries, like, where.writer)
+        check_replaceable(path, like, folder=where.folder)
+        entries, weights, like = _surveyed(
+            source, without_applied_scales(entries), like, where.writer
+        )
         if mix:
             rules = rules._replace(mix=mixed(mix, entries, like.metadata))
-        jobs = plan(weights, rules, partial(_misfit, where.writer, entries))
-        fresh = [job for job in jobs if entries[job.weights[0].name].layout != job.stored]
-        planned = _planned(entries, fresh, where.writer)
-        planned = _with_activations(planned, like, where, activations)
-        where.writer.check_model(planned, like)
-        for name, array in (calibrate(source, fresh, progress.show) if calibrate else {}).items():
-            planned[name] = planned[name]._replace(read=partial(lambda done: done, array))
-        write(path, where.writer, _reporting(planned, progress.show), like, folder=where.folder)
-    files = path.rglob("*") if where.folder else [path]
-    nbytes = sum(file.stat().st_size for file in files if file.is_file())
-    return Converted(path, where.format, len(jobs), len(planned), nbytes)
+        output = Output(entries, like, where, activations)
+        sizing = budget and _sizing(weights, rules, candidates, output, budget)
+        jobs = sizing.smallest() if sizing else plan(weights, rules, output.misfit)
+        output.check(jobs)
+
+        options = _described(rules), candidates, budget and budget[:2], how, str(activations)
+        journal = stack.enter_context(
+            resuming(path, (options, tensors, tables, where.format), files)
+        )
+        with ExitStack() as loaded:
+            needed = budget or (how.calibrates and output.fresh(jobs))
+            model = _model(source, how, journal, loaded, progress.show) if needed else None
+            if sizing and budget:
+                measured = model.sensitivities(weights, how.tokens, progress.show) if model else {}
+                jobs = sizing.choose(budget.nbytes(output.count), measured, progress.show)
+                where.writer.check_model(output.entries(jobs), like)
+            jobs = [job._replace(device=device) for job in jobs]
+            if model and how.calibrates and output.fresh(jobs):
+                model.calibrate(output.fresh(jobs), how.tokens, output.inputs, progress.show)
+            del model
+        planned = output.final(jobs, journal, progress.show)
+        write(path, where.writer, planned, like, folder=where.folder, scratch=journal.folder)
+    schemes = {job.weights[0].name: job.layout.scheme for job in jobs}
+    schemes = {name: schemes[name] for name in planned if name in schemes}
+    return Converted(path, where.format, len(jobs), len(planned), bytes_in(path), schemes)
+
+
+def _candidates(given: Any, size: Size | None, target: Target) -> list[Scheme]:
+    """The one scheme, or those that a size chooses among."""
+    if given is None and size is None:
+        raise ValueError(
+            f"pass {option('scheme', 'q4_0')} or another scheme, or {option('size', '4.5bpw')} to "
+            "have them chosen"
+        )
+    items = CANDIDATES[target.format] if given is None else given
+    if size and isinstance(items, str):
+        items = items.replace(",", " ").split()
+    items = items if size and isinstance(items, Sequence) else [items]
+    if not items:
+        raise ValueError(f"{option('scheme', given)} lists no schemes; name some, or leave it out")
+    known = [*presets, *(() if size else MIXES)]
+    for item in items:
+        if isinstance(item, str) and item.partition("@")[0] not in known:
+            raise unknown_name("scheme", item, known)
+        target.writer.check_scheme(as_scheme(item))
+    return list(dict.fromkeys(map(as_scheme, items)))
+
+
+def _sizing(
+    weights: list[Weight], rules: Rules, candidates: list[Scheme], output: Output, size: Size
+) -> Sizing:
+    jobs = plan(weights, rules)
+    is_free = [rules.pattern_for(job.weights[0]) is EVERYTHING for job in jobs]
+    fixed = [job for job, free in zip(jobs, is_free, strict=True) if not free]
+    if fixed:  # as the target can hold them
+        others = rules._replace(schemes={**rules.schemes, EVERYTHING: None})
+        fixed = plan(weights, others, output.misfit)
+    free = list(compress(jobs, is_free))
+    sizing = Sizing(free, fixed, candidates, output.misfit, output.tensor_bytes, output.nbytes)
+    if not sizing.smallest():
+        raise ValueError(
+            f"no tensor can be converted: the target cannot hold {jobs[0].weights[0].name!r} in "
+            f"any of the schemes; pass others as {option('scheme')}"
+        )
+    sizing.check(size, output.count)
+    return sizing
+
+
+def _described(rules: Rules) -> object:
+    """Whatever in them changes a tensor's bits, in a form whose repr says it all."""
+    vectors = {
+        name: hashlib.sha256(host_array(vector, "importance").tobytes()).hexdigest()
+        for name, vector in (rules.importance or {}).items()
+    }
+    return (
+        [(key.pattern, each) for key, each in rules.schemes.items()],
+        rules.method,
+        vectors,
+        rules.mix,
+    )
 
 
 def _rules(scheme: Scheme | str, override: Any, tensors: str, embeddings: bool) -> Rules:
@@ -160,7 +268,9 @@ def _rules(scheme: Scheme | str, override: Any, tensors: str, embeddings: bool) 
     )
 
 
-def _check_options(target: Target, rules: Rules, embeddings: bool, activations: Any) -> None:
+def _check_options(
+    target: Target, rules: Rules, embeddings: bool, activations: Any, how: _Running
+) -> None:
     if embeddings and target.writer.linear_only:
         raise ValueError(
             f"{option('embeddings', True)} needs a .gguf or .safetensors target, or "
@@ -176,21 +286,54 @@ def _check_options(target: Target, rules: Rules, embeddings: bool, activations: 
             )
         if target.writer.linear_only:
             as_arguments(scheme)
+            if scheme == NVFP4 and not how.calibrates:
+                raise ValueError(
+                    f"{option('activations', 'nvfp4')} needs a measured scale for each layer; add "
+                    f"{option('calibration')} or {option('self_calibration', True)}"
+                )
 
 
-def _calibrator(file: StrPath, tokens: int, rules: Rules, target: Path) -> Any:
-    """A function of the source, the jobs and a `Report`, which gives the finished tensors."""
-    named = option("calibration")
-    if rules.importance is not None:
-        raise ValueError(f"{named} finds the importance itself; drop {option('importance')}")
+def _running(
+    file: StrPath | None, samples: bool, tokens: int, device: str, rules: Rules, target: Path
+) -> _Running:
+    named = option("self_calibration", True) if samples else option("calibration")
     if as_integer(tokens, "calibration_tokens") < 1:
         raise ValueError(f"{option('calibration_tokens')} is {tokens}, but must be at least 1")
-    text = read_text(file, named)
-    refuse_destroying(target, [Path(file).expanduser()])
+    if file is None and not samples:
+        return _Running(False, None, tokens, device)
+    if file is not None and samples:
+        raise ValueError(f"{named} takes the place of {option('calibration')}; drop one")
+    if rules.importance is not None:
+        raise ValueError(f"{named} finds the importance itself; drop {option('importance')}")
+    text = None
+    if file is not None:
+        text = read_text(file, named)
+        refuse_destroying(target, [Path(file).expanduser()])
     optional_module("torch", "torch", f"{named} has to run the model, which")
-    from .calibration.checkpoints import calibrate
+    return _Running(True, text, tokens, device)
 
-    return partial(calibrate, text, tokens)
+
+def _model(source: Path, how: _Running, journal: Journal, stack: ExitStack, report: Report) -> Any:
+    """The source, ready to run. A size can do without, and then it is None."""
+    report("opening the model", 0)
+    try:
+        optional_module("torch", "torch", "running the model")
+        from .calibration.checkpoints import running
+
+        return stack.enter_context(running(source, how.device, how.text, journal))
+    except (ValueError, ImportError) as error:
+        if how.calibrates:
+            named = option("self_calibration", True) if how.text is None else option("calibration")
+            raise ValueError(
+                f"{named} has to run the model, and cannot: {error}. "
+                f"Drop it, or use {option('importance')}"
+            ) from None
+        warn(
+            f"{option('size')} counts every matrix alike, since it cannot run the model to see "
+            f"which matter most: {error}",
+            UserWarning,
+        )
+        return None
 
 
 def _with_a_config(source: Path, like: Template, target: Target) -> Template:
@@ -238,80 +381,3 @@ def _surveyed(
         taken = (model.modules.keys() | model.experts) - model.in_float32
         weights = [w for w in weights if w.name in taken or len(w.shape) > 2]
     return entries, weights, like
-
-
-def _misfit(writer: Writer, entries: Mapping[str, Entry], weight: Weight, layout: Layout) -> str:
-    if problem := entries[weight.name].problem:
-        raise ValueError(f"tensor {weight.name!r}: {problem}")
-    return _refusal(writer, weight.name, Entry(layout.shape, layout.dtype, weight.read, layout))
-
-
-def _refusal(writer: Writer, name: str, entry: Entry) -> str:
-    try:
-        writer.check_tensor(name, entry)
-    except ValueError as error:
-        return str(error)
-    return ""
-
-
-def _quantized(job: Job) -> QuantizedArray:
-    return job.run().mT if job.weights[0].transposed else job.run()
-
-
-def _planned(entries: Mapping[str, Entry], jobs: list[Job], writer: Writer) -> dict[str, Entry]:
-    """The target's tensors, which are quantized as they are read."""
-    planned, by_name = dict(entries), {job.weights[0].name: job for job in jobs}
-    if again := [name for name in by_name if entries[name].layout]:
-        warn(
-            f"{len(again)} tensors, such as {again[0]!r}, are already quantized, so their errors "
-            "add up; convert the original model if you have it",
-            UserWarning,
-        )
-    for name, entry in entries.items():
-        if job := by_name.get(name):
-            read, layout = partial(_quantized, job), job.stored
-            planned[name] = Entry(
-                entry.shape, layout.dtype, read, layout, activations=entry.activations
-            )
-        elif entry.layout and _refusal(writer, name, entry._replace(activations=None)):
-            planned[name] = Entry(entry.shape, entry.dtype, partial(values_of, entry))
-    return planned
-
-
-def _with_activations(
-    entries: dict[str, Entry], like: Template, target: Target, asked: Scheme | str | None
-) -> dict[str, Entry]:
-    lost = list(unapplied(like.settings))
-    # In a model that was never quantized, such a name is a parameter's.
-    if target.writer.needs and (
-        like.settings or any(e.stored_as and e.layout for e in entries.values())
-    ):
-        if scales := list(filter(ACTIVATION_SCALE.search, entries)):
-            lost.append(f"{len(scales)} scales of activations, such as {scales[0]!r}")
-        entries = {name: e for name, e in entries.items() if not ACTIVATION_SCALE.search(name)}
-    if asked is not None:
-        scheme = None if asked == "none" else as_scheme(asked)
-        return {n: e._replace(activations=scheme) if e.layout else e for n, e in entries.items()}
-    if not target.folder and any(entry.activations for entry in entries.values()):
-        lost.append("the schemes of the activations, which only a folder records")
-    if lost:
-        warn(f"these are left out, so their values stay in floats: {'; '.join(lost)}", UserWarning)
-    return entries
-
-
-def _reporting(entries: Mapping[str, Entry], report: Report) -> dict[str, Entry]:
-    total, done = sum(math.prod(entry.shape) for entry in entries.values()), 0
-
-    def reported(name: str, read: Callable[[], Any], share: float) -> Callable[[], Any]:
-        def start() -> Any:
-            report(name, share)
-            return read()
-
-        return start
-
-    shown = {}
-    for name, entry in entries.items():
-        share, done = done / total, done + math.prod(entry.shape)
-        blocks = entry.ggml_blocks and reported(name, entry.ggml_blocks, share)
-        shown[name] = entry._replace(read=reported(name, entry.read, share), ggml_blocks=blocks)
-    return shown

@@ -30,6 +30,11 @@ def is_transposed(experts: torch.nn.Module) -> bool:
 
 def float_product(experts: Any, name: str, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     stack = getattr(experts, name) if is_transposed(experts) else getattr(experts, name).mT
+    return stack_product(stack, x, indices)
+
+
+def stack_product(stack: torch.Tensor, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """Row i of `x` times the `[in, out]` matrix at ``indices[i]``."""
     y = x.new_zeros(x.shape[0], stack.shape[-1])
     for expert, matrix in enumerate(stack.unbind()):
         (rows,) = torch.where(indices == expert)

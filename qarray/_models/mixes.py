@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from .._files.containers.gguf import Metadata, integer
+from .._files.containers.gguf import Metadata, architecture, integer
 from .._files.entries import Entry
 from .._scheme import Scheme, presets
 from .._text import option
@@ -28,7 +28,7 @@ def _places(names: list[str]) -> dict[str, int]:
 def mixed(mix: str, entries: Mapping[str, Entry], metadata: Metadata) -> dict[str, Scheme]:
     """The scheme that each tensor of a GGUF model gets, if it is quantized at all."""
     base = MIXES[mix]
-    model = metadata.get("general.architecture", b"")[12:].decode(errors="replace")
+    model = architecture(metadata)
     layers = integer(metadata, f"{model}.block_count", 0)
     if not layers:
         raise ValueError(

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from . import experts
-from .survey import ROUTER, Role, Weight, decoded_type, with_fused_groups
+from .norms import norms_by_key
+from .survey import ROUTER, Role, Weight, decoded_type, with_fused_groups, with_norms
 
 _TASK_MODEL = re.compile(r"For[A-Z]|Heads?Model")  # as transformers names its classes
 _USUAL_HEADS = ("classifier", "head", "heads", "lm_head")
@@ -98,6 +99,14 @@ def float_layers(model: torch.nn.Module) -> dict[str, Layer]:
     return found
 
 
+def distinct(layers: Mapping[str, Layer], preferred: Container[str] = ()) -> dict[str, Layer]:
+    """Each layer under one name, since a module may have several."""
+    names: dict[Layer, str] = {}
+    for name in sorted(layers, key=lambda name: name not in preferred):
+        names.setdefault(layers[name], name)
+    return {name: layer for name, layer in layers.items() if names[layer] == name}
+
+
 def _tie(layer: Layer) -> Hashable:
     weight = layer.parameter
     place = id(weight) if weight.is_meta else weight.data_ptr()
@@ -110,8 +119,30 @@ def _values(layer: Layer) -> torch.Tensor:
     return layer.matrix
 
 
-def survey(model: torch.nn.Module, layers: Mapping[str, Layer]) -> list[Weight]:
-    """`layers` is the model's `float_layers`."""
+def _stores_less_one(model: torch.nn.Module, key: str) -> bool:
+    """Whether a norm passes its input on when its parameters are all zero, as Gemma's do."""
+    norm = model.get_submodule(key.removesuffix(".weight"))
+    zeros = {name: torch.zeros(each.shape) for name, each in norm.named_parameters()}
+    try:
+        probe = torch.arange(float(norm.weight.numel()))[None]
+        return bool(torch.func.functional_call(norm, zeros, probe).any())
+    except (RuntimeError, TypeError):  # it takes more than its input
+        return False
+
+
+def survey(
+    model: torch.nn.Module,
+    layers: Mapping[str, Layer],
+    vectors: Mapping[str, Callable[[], Any]] | None = None,
+) -> list[Weight]:
+    """`layers` is the model's `float_layers`. A skeleton needs the `vectors` of its files."""
+    if vectors is None:
+        vectors = {key: each.detach for key, each in model.named_parameters() if each.ndim == 1}
+    norm_of = norms_by_key(vectors, partial(_stores_less_one, model))
+    return with_norms(_weights(model, layers), norm_of)
+
+
+def _weights(model: torch.nn.Module, layers: Mapping[str, Layer]) -> list[Weight]:
     products = {layer.module for layer in layers.values() if layer.kind != "embedding"}
     heads, known = heads_of(model, products), any(map(is_pretrained, model.modules()))
     others = [module for module in model.modules() if module not in products]

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from .. import backends
 from .._array import QuantizedArray, quantize
-from .._common import FLOAT32, Array, warn
+from .._common import FLOAT32, Array, DType, warn
 from .._ops.inputs import first_where, host_array
 from .._ops.quantize import Method
 from .._parts import Layout
 from .._scheme import Scheme, presets, scheme_name
+from .._scheme.rules import auto_method
 from .importance import importance_of
 from .rules import FALLBACKS, Rules
 from .survey import Weight
@@ -28,25 +30,50 @@ class Job(NamedTuple):
     method: str
     importance: Array | None = None
     shared_terms: Callable[[], dict[str, Any]] = dict  # keywords of `quantize`
+    device: str = "cpu"  # for weights that are read from files
 
     @property
     def stored(self) -> Layout:
         """The layout in the order of axes that the float weights were stored in."""
         return _as_stored(self.weights[0], self.layout)
 
-    def run(self, hessian: Any = None) -> QuantizedArray:
+    def weighting(self) -> Array | None:
+        """The importance, or else what the norm before the layer foretells, if it is a search."""
+        method = auto_method(self.layout.scheme) if self.method == "auto" else self.method
+        if self.importance is not None or method != "search":
+            return self.importance
+        return next((weight.norm() for weight in self.weights if weight.norm), None)
+
+    def run(self, hessian: Any = None, shift: Any = None) -> QuantizedArray:
+        """`shift` is added to the weights before they are rounded."""
         weight, values = self.weights[0], None
         try:
-            options: dict[str, Any] = {"method": self.method, "importance": self.importance}
+            importance = self.weighting() if hessian is None else None
+            options: dict[str, Any] = {"method": self.method, "importance": importance}
             options |= self.shared_terms()
-            values = weight.read()
-            return quantize(values, self.layout.scheme, hessian=hessian, **options)
+            values, scheme = weight.read(), self.layout.scheme
+            q = quantize(self._prepared(values, shift), scheme, hessian=hessian, **options)
+            return _decoding_to(q, self.layout.dtype)
         except ValueError as error:
             problem = str(error)
         if values is not None and not np.isfinite(_ends(values)).all():
             index, value = first_where(host_array(values, "x"), lambda chunk: ~np.isfinite(chunk))
             problem = f"x holds {value} at index {index}; get a sound copy, or leave it out"
         raise ValueError(f"cannot quantize {weight.keys[0]!r}: {problem}")
+
+    def _prepared(self, values: Any, shift: Any) -> Any:
+        on_host = isinstance(values, np.ndarray)
+        if shift is not None:  # within their own range, which any shared scale was chosen for
+            wide, ends = values.astype(FLOAT32) if on_host else values.float(), _ends(values)
+            values = (wide + shift).clip(float(ends.min()), float(ends.max()))
+        if on_host and self.device != "cpu":
+            return backends.for_device(self.device).from_host(np.ascontiguousarray(values))
+        return values
+
+
+def _decoding_to(q: QuantizedArray, dtype: DType) -> QuantizedArray:
+    parts = q._operand
+    return QuantizedArray(replace(parts, layout=parts.layout._replace(dtype=dtype)))
 
 
 def plan(weights: list[Weight], rules: Rules, misfit: Misfit = lambda *_: "") -> list[Job]:
@@ -61,14 +88,15 @@ def plan(weights: list[Weight], rules: Rules, misfit: Misfit = lambda *_: "") ->
 
     jobs, misfits, narrowed = [], [], []
     for (_, scheme), tied in groups.items():
-        weight, layout = tied[0], _layout(tied[0], scheme)
+        weight, layout, method = tied[0], layout_of(tied[0], scheme), rules.method
         if why := misfit(weight, _as_stored(weight, layout)):
-            layout = _layout(weight, FALLBACKS.get(scheme, scheme))
+            layout = layout_of(weight, FALLBACKS.get(scheme, scheme))
             if misfit(weight, _as_stored(weight, layout)):
                 misfits.append(f"{weight.name!r}: {why}")
                 continue
             narrowed.append(f"{weight.name!r}, in {scheme_name(layout.scheme)}")
-        jobs.append(Job(tied, layout, rules.method))
+            method = auto_method(scheme) if method == "auto" else method  # it still gets its search
+        jobs.append(Job(tied, layout, method))
     if misfits and not jobs:
         raise ValueError(f"no tensor can be converted: {misfits[0]}")
     if misfits:
@@ -82,7 +110,13 @@ def plan(weights: list[Weight], rules: Rules, misfit: Misfit = lambda *_: "") ->
     if rules.importance is not None:
         found = importance_of([job.weights for job in jobs], rules.importance)
         jobs = [job._replace(importance=own) for job, own in zip(jobs, found, strict=True)]
-    return _sharing_terms(jobs)
+    return sharing_terms(jobs)
+
+
+def fitted(job: Job, scheme: Scheme, misfit: Misfit) -> Job | None:
+    """The job in another scheme, if the target can hold it so."""
+    job = job._replace(layout=layout_of(job.weights[0], scheme))
+    return None if misfit(job.weights[0], job.stored) else job
 
 
 def _as_stored(weight: Weight, layout: Layout) -> Layout:
@@ -91,7 +125,7 @@ def _as_stored(weight: Weight, layout: Layout) -> Layout:
     return turned.with_true_block()
 
 
-def _layout(weight: Weight, scheme: Scheme) -> Layout:
+def layout_of(weight: Weight, scheme: Scheme) -> Layout:
     """What spans a tensor spans one layer or expert, which gets the bits that it would alone."""
     alone = weight.pieces > 1 and not (weight.fused and _is_fused(scheme))
     if alone or len(weight.shape) > 2:
@@ -108,7 +142,7 @@ def _is_fused(scheme: Scheme) -> bool:
     return scheme == presets["nvfp4"]
 
 
-def _sharing_terms(jobs: list[Job]) -> list[Job]:
+def sharing_terms(jobs: list[Job]) -> list[Job]:
     """Weights that will be one matrix get one of whatever term spans a whole tensor."""
 
     def group_of(job: Job) -> Hashable:
@@ -129,7 +163,7 @@ def _terms_of(jobs: list[Job]) -> dict[str, Any]:
     names = ["global_scale", "global_offset"]
     if scheme.block is None:
         values = np.concatenate([job.weights[0].read() for job in jobs])
-        whole = quantize(values, scheme, method=method, importance=jobs[0].importance)
+        whole = quantize(values, scheme, method=method, importance=jobs[0].weighting())
         names += ["scales", "zero_points", "offsets"]
         return {"method": "auto", "importance": None} | _named(whole, names)
     # A value that is not finite is left for its own weight to report.

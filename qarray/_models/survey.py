@@ -16,6 +16,7 @@ from .._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, KERNEL_DTYPES, Array,
 from .._files.entries import Entry
 from .._files.formats.engines import fused_groups
 from .._files.templates import Template
+from .norms import has_head, norms_by_key
 
 # Only "linear", which includes experts, is quantized unless more is asked for. A "shared" weight
 # is also a parameter of some module that stays in floats.
@@ -35,6 +36,8 @@ class Weight(NamedTuple):
     joined: Hashable = None  # equal for tensors that become one matrix as they load
     pieces: int = 1  # the layers that its rows are split among as it loads
     expert: int | None = None  # its place in a stack whose matrices are stored apart
+    # The mean square of each input column, as the norm before the layer foretells it.
+    norm: Callable[[], Array | None] | None = None
 
 
 ROUTER = re.compile(r"router|gate_inp|expert_gate\.|(^|\.)gate\.")  # engines keep these in floats
@@ -57,6 +60,10 @@ _INPUTS_FIRST = {
     **dict.fromkeys(["gpt2", "openai-gpt", "imagegpt", "decision_transformer"], _BLOCKS),
     **dict.fromkeys(["gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe"], _STACKS),
 }
+
+
+# The model types whose norms store their gain less one, which GGUF files never do.
+_LESS_ONE = re.compile(r"gemma(?!3n|4)|nemotron$|qwen3_(next|5)")
 
 
 def block_of(name: str) -> int:
@@ -93,7 +100,22 @@ def of_tensor(name: str, entry: Entry, role: Role, transposed: bool) -> Weight:
     return Weight(name, role, shape, decoded_type(entry.dtype), read, (name,), transposed)
 
 
-def by_names(entries: Mapping[str, Entry], source: Template) -> Iterator[Weight]:
+def with_norms(weights: Iterable[Weight], norm_of: Callable[[str], Any]) -> list[Weight]:
+    """`norm_of` is from `norms_by_key`. A table takes the norm of the head that is tied to it."""
+    found = ((w, next(filter(None, map(norm_of, w.keys)), None)) for w in weights)
+    return [w._replace(norm=norm and partial(norm, w.shape[-1])) for w, norm in found]
+
+
+def by_names(entries: Mapping[str, Entry], source: Template) -> list[Weight]:
+    weights, kind = _named(entries, source), str(source.config.get("model_type", ""))
+    if not source.metadata and not kind:  # nothing says how the norms store their gains
+        return list(weights)
+    vectors = {n: partial(values_of, e) for n, e in entries.items() if len(e.shape) == 1}
+    less_one = not source.metadata and bool(_LESS_ONE.search(kind))
+    return with_norms(weights, norms_by_key(vectors, lambda _: less_one, not has_head(entries)))
+
+
+def _named(entries: Mapping[str, Entry], source: Template) -> Iterator[Weight]:
     inputs_first = _INPUTS_FIRST.get(str(source.config.get("model_type")))
     for name, entry in entries.items():
         if source.metadata:

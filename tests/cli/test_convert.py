@@ -471,13 +471,13 @@ def test_converting_holds_one_tensor_at_a_time(model, run, target):
 def test_inspect_tells_stored_bits_from_loaded_bits_and_keeps_names_text(tmp_path, run):
     name = "\x1b[2J<b>\n"
     tensors = {name: ("Q4_K", random_blocks("Q4_K", 2, 256)), "norm": normal(512)}
-    tensors["iq\a"] = "IQ2_XS", random_blocks("IQ2_XS", 256)
+    tensors["iq\a"] = "Q8_K", random_blocks("Q8_K", 256)
     path = write_gguf(tmp_path / "a.gguf", tensors)
     text = run("inspect", path)
     rows = [" ".join(line.split()) for line in text.splitlines()]
     assert rows[2] == r"\x1b[2J<b>\n 2 x 256 Q4_K q4_k 4.50 4.62"
     assert rows[5] == "total 1,024 18.25 18.31"
-    assert "IQ2_XS is not supported" in rows[-1]
+    assert "Q8_K is not supported" in rows[-1]
     assert text.replace("\n", "").isprintable() and repr(qa.load(path)).isprintable()
     report = json.loads(run("inspect", path, "--json", "--tensors", "<b>"))
     assert list(report["tensors"]) == [name]

@@ -5,9 +5,10 @@ import pytest
 
 import qarray as qa
 
-from ..support.foreign_files import gguf, write_gguf
+from ..support.foreign_files import write_gguf
 from ..support.helpers import assert_same_array, normal
-from ..support.language_models import VOCABULARY, random_tokens, tiny_gpt2, tiny_llama, tiny_model
+from ..support.language_models import random_tokens, tiny_gpt2, tiny_llama, tiny_model
+from ..support.saved_models import LETTERS, deep, interleaved, save_gguf
 from ..support.tokenizers import word_tokenizer, words
 
 # isort: split
@@ -58,41 +59,16 @@ def test_experts_that_transformers_joins_get_their_own_hessians(convert):
             assert_same_array(saved[f"{prefix}.w3.weight"], up)
 
 
-def interleaved(rows):
-    """llama.cpp's order for the rows of q and k, with two heads."""
-    return np.arange(rows).reshape(2, 2, -1).swapaxes(1, 2).ravel()
-
-
 def test_gguf_with_its_own_order_of_rows(convert, tmp_path):
-    pytest.importorskip("accelerate")
-    model, names = tiny_llama().half().float(), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
-    tensors = {}
-    for name, parameter in model.named_parameters():
-        values = parameter.detach().numpy().astype("f2" if parameter.ndim > 1 else "f4")
-        permuted = "q_proj" in name or "k_proj" in name
-        tensors[names.get_name(name, (".weight",))] = (
-            values[interleaved(64)] if permuted else values
-        )
-    letters = [*map(chr, range(33, 33 + VOCABULARY - 2)), "ab", "<s>"]
-
-    def describe(writer):
-        writer.add_block_count(1), writer.add_context_length(64), writer.add_embedding_length(64)
-        writer.add_feed_forward_length(128), writer.add_head_count(2), writer.add_head_count_kv(2)
-        writer.add_layer_norm_rms_eps(1e-6), writer.add_rope_dimension_count(32)
-        writer.add_vocab_size(VOCABULARY), writer.add_name("tiny"), writer.add_file_type(1)
-        writer.add_tokenizer_model("gpt2"), writer.add_token_list(letters)
-        writer.add_token_types([1] * (VOCABULARY - 1) + [3]), writer.add_token_merges(["a b"])
-        writer.add_bos_token_id(VOCABULARY - 1), writer.add_eos_token_id(VOCABULARY - 1)
-
-    write_gguf(tmp_path / "f16.gguf", tensors, describe)
+    save_gguf(model := deep("llama", 2), tmp_path / "f32.gguf")
     tokens = TOKENS % 60
-    (tmp_path / "text").write_text("".join(letters[token] for token in tokens))
-    convert("f16.gguf", "out.gguf", "q4_0")
+    (tmp_path / "text").write_text("".join(LETTERS[token] for token in tokens))
+    convert("f32.gguf", "out.gguf", "q4_0")
     quantize_model(model, "q4_0", calibration=[tokens[None, :-1]])
-    want = model.model.layers[0].self_attn.k_proj.weight.unshuffle().dequantize()[interleaved(64)]
+    want = model.model.layers[1].self_attn.k_proj.weight.unshuffle().dequantize()[interleaved(64)]
     with qa.load("out.gguf") as saved:
         np.testing.assert_array_equal(
-            saved["blk.0.attn_k.weight"].dequantize(dtype="float32"), want
+            saved["blk.1.attn_k.weight"].dequantize(dtype="float32"), want
         )
 
 

@@ -10,6 +10,7 @@ import qarray as qa
 from qarray._cli import main
 from qarray._files.formats import gguf as _gguf
 from qarray._files.formats import gguf_packing
+from qarray._files.formats.gguf_grids import GRID_TYPES
 
 from ..support.foreign_files import GGML, HALVES, gguf, random_blocks, write_gguf
 from ..support.helpers import BFLOAT16, assert_same_bits, normal, varied
@@ -34,6 +35,18 @@ def test_every_block_type_decodes_as_gguf_does(path, kind, mmap, compact):
         for name, blocks in tensors.items():
             assert_well_formed(model[name])
             assert_same_bits(model[name].dequantize(), gguf.dequantize(blocks, GGML[kind]))
+
+
+@pytest.mark.parametrize("kind", GRID_TYPES)
+@pytest.mark.parametrize("compact", [True, False])
+def test_grids_and_ternary_types_are_small_codebooks_of_the_same_values(path, kind, compact):
+    blocks = random_blocks(kind, 3, 70, 512)
+    each = blocks.reshape(-1, gguf.GGML_QUANT_SIZES[GGML[kind]][1])
+    each[:, -1 if kind in ("IQ1_M", "TQ1_0", "TQ2_0") else 1] &= 0xBF  # a finite scale
+    q = qa.load(write_gguf(path, {"a": (kind, blocks)}), compact=compact)["a"]
+    assert_well_formed(q)
+    assert_same_bits(q.dequantize(), gguf.dequantize(blocks, GGML[kind]))
+    assert q.bits_per_value <= (4.4 if compact else 6)
 
 
 def test_widened_scales_are_counted(path):
@@ -81,13 +94,13 @@ def test_comfyuis_shapes_cut_both_levels_of_a_k_quant(path, shape):
 
 
 def test_unsupported_and_unknown_types_raise_by_name_and_the_rest_load(path):
-    tensors = {"new": normal(8), "iq": ("IQ2_XS", random_blocks("IQ2_XS", 256)), "ok": normal(3)}
+    tensors = {"new": normal(8), "iq": ("Q8_K", random_blocks("Q8_K", 256)), "ok": normal(3)}
     record = b"new" + struct.pack("<IQ", 1, 8)
     data = write_gguf(path, tensors).read_bytes()
     path.write_bytes(data.replace(record + b"\0", record + b"\xf0"))
     model = qa.load(path)
     assert_same_bits(model["ok"], normal(3))
-    for name, message in ("iq", "'iq'.*IQ2_XS"), ("new", "'new'.*type 240"):
+    for name, message in ("iq", "'iq'.*Q8_K"), ("new", "'new'.*type 240"):
         with pytest.raises(ValueError, match=message):
             model[name]
 

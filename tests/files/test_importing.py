@@ -126,7 +126,7 @@ def test_a_bad_scale_names_its_tensor(tmp_path, layer, key, value):
     [
         ("mlx4", {}, "config.json"),
         ("mlx4", {"quantization": {"bits": 8, "group_size": 64}}, "do not match"),
-        ("mlx4", {"quantization": {"mode": "mxfp4"}}, "'mxfp4' is not supported"),
+        ("mlx4", {"quantization": {"mode": "mxfp6"}}, "'mxfp6' is not supported"),
         ("gptq4", {"quantization_config": {"checkpoint_format": "marlin"}}, "not supported"),
         ("fp8_64", {}, "not tiles of"),
         ("awq", {"quantization_config": {"version": "gemv"}}, "'gemv' is not supported"),

@@ -10,35 +10,29 @@ import pytest
 import qarray as qa
 
 from ..support.helpers import assert_same_array
-from ..support.language_models import ARCHITECTURES, random_tokens, tiny_model, torch, transformers
+from ..support.language_models import random_tokens, tiny_model, torch
+from ..support.saved_models import deep
 
 # isort: split
 from qarray._models.calibration import hessians as _calibration
+from qarray._models.modules import Layer
+from qarray._models.plan import Job
 from qarray.interop.torch import QuantizedLinear, quantize_model
 
 nn = torch.nn
 BATCHES = [random_tokens(4, 24, seed=seed) for seed in (1, 2)]
 
 
-def deep(kind, layers=3, **fields):
-    torch.manual_seed(0)
-    fields = (
-        ARCHITECTURES[kind][1] | {"num_hidden_layers": layers, "initializer_range": 0.1} | fields
-    )
-    config = transformers.AutoConfig.for_model(kind, **fields)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
 @pytest.fixture
 def sums(monkeypatch):
     """The `X.T @ X` that was made for each layer's name."""
-    found, original = {}, _calibration._Sum.hessian
+    found, original = {}, _calibration.Sum.hessian
 
-    def hessian(self):
-        found[self._name] = self._total.clone()
-        return original(self)
+    def hessian(self, scheme):
+        found[self._name] = self.total.clone()
+        return original(self, scheme)
 
-    monkeypatch.setattr(_calibration._Sum, "hessian", hessian)
+    monkeypatch.setattr(_calibration.Sum, "hessian", hessian)
     return found
 
 
@@ -57,26 +51,54 @@ def assert_is_sum_of(got, rows, first=None):
     assert (got - want).norm() <= 1e-5 * want.norm()
 
 
-def test_each_block_sees_the_quantized_blocks_before_it(sums):
-    model, float_model = deep("llama"), deep("llama")
-    quantize_model(model, "q4_0", calibration=iter(BATCHES))
+def test_each_layer_sees_the_quantized_layers_before_it(sums):
+    model = quantize_model(deep("llama"), "q4_0", calibration=iter(BATCHES))
     # q, k and v share a sum, and so do gate and up.
     assert Counter(name.split(".")[-1] for name in sums) == dict.fromkeys(
         ("q_proj", "o_proj", "gate_proj", "down_proj"), 3
     )
-    weight = float_model.model.layers[2].self_attn.v_proj.weight
-    hessian = sums["model.layers.2.self_attn.q_proj"][0]
-    got = model.model.layers[2].self_attn.v_proj.weight.unshuffle()
-    assert_same_array(got, qa.quantize(weight, "q4_0", hessian=hessian))
-
-    model.model.layers[2] = float_model.model.layers[2]
-    x = inputs_of(model, "model.layers.2.self_attn.q_proj", BATCHES)
-    assert_is_sum_of(hessian, x, first=x[:, 0])
+    x = inputs_of(model, query := "model.layers.2.self_attn.q_proj", BATCHES)
+    assert_is_sum_of(sums[query], x, first=x[:, 0])
     down = "model.layers.2.mlp.down_proj"
     assert_is_sum_of(sums[down], inputs_of(model, down, BATCHES))
+    # Nothing has drifted before the first layers, so they are not shifted.
+    weight = deep("llama").model.layers[0].self_attn.v_proj.weight
+    assert_same_array(
+        model.model.layers[0].self_attn.v_proj.weight.unshuffle(),
+        qa.quantize(weight, "q4_0", hessian=sums["model.layers.0.self_attn.q_proj"][0]),
+    )
 
 
-def test_blocks_run_twice_and_only_one_has_hessians(monkeypatch):
+@pytest.mark.parametrize(
+    ("layer", "stream"),
+    [("mlp.up_proj", None), ("self_attn.o_proj", "input_layernorm"),
+     ("mlp.down_proj", "post_attention_layernorm")],
+)  # fmt: skip
+def test_a_shift_is_the_damped_fit_to_the_float_models_output(monkeypatch, layer, stream):
+    shifts, run = {}, Job.run
+
+    def noting(job, hessian, shift):
+        shifts[job.weights[0].name] = shift
+        return run(job, hessian, shift)
+
+    monkeypatch.setattr(Job, "run", noting)
+    floats, model = deep("llama"), quantize_model(deep("llama"), "q4_0", calibration=BATCHES)
+
+    def rows(name):
+        found = (inputs_of(each, f"model.layers.1.{name}", BATCHES) for each in (floats, model))
+        return [each.flatten(0, 1).double() for each in found]
+
+    (theirs, x), weight = rows(layer), floats.get_parameter(f"model.layers.1.{layer}.weight")
+    missing = (theirs - x) @ weight.detach().double().T + (
+        torch.sub(*rows(stream)) if stream else 0
+    )
+    squares = x.square().sum(0)
+    damped = x.T @ x + torch.diag(1e-4 * squares + 0.2 * squares.median())
+    want = torch.linalg.solve(damped, x.T @ missing).T
+    assert (shifts[f"model.layers.1.{layer}"] - want).norm() <= 1e-3 * want.norm()
+
+
+def test_a_blocks_runs_do_not_grow_with_depth_and_only_one_has_hessians(monkeypatch):
     model, runs, alive, most = deep("llama", 6), Counter(), weakref.WeakSet(), []
     for index, block in enumerate(model.model.layers):
         block.mlp.register_forward_hook(lambda *_, index=index: runs.update([index]))
@@ -89,8 +111,8 @@ def test_blocks_run_twice_and_only_one_has_hessians(monkeypatch):
 
     monkeypatch.setattr(_calibration, "Hessian", counted)
     quantize_model(model, "q4_0", calibration=BATCHES * 3)
-    assert max(runs.values()) <= 2 * 6 + 2  # and twice to find the blocks
-    assert max(most) <= 2
+    assert max(runs.values()) <= 2 * 6 + 3  # in floats and quantized, and to find the wiring
+    assert max(most) == 1
 
 
 def test_padding_does_not_count(sums):
@@ -122,19 +144,39 @@ def test_feedback_beats_the_search_in_any_architecture(kind):
 
 
 def test_each_expert_has_its_own_hessian_for_its_own_inputs(sums):
-    model = deep("mixtral", 1, num_local_experts=3)
-    experts, seen = copy.deepcopy(model.model.layers[0].mlp.experts), []
-    with model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, a: seen.append(a)):
-        model(BATCHES[0])
-    quantize_model(model, "q4_0", calibration=BATCHES[:1])
-    (x, chosen, _), hessians = seen[0], sums["model.layers.0.mlp.experts.down_proj"]
-    got = model.model.layers[0].mlp.experts.down_proj.weight.unshuffle()
-    for expert, hessian in enumerate(hessians):
-        gate, up = (x[(chosen == expert).any(1)] @ experts.gate_up_proj[expert].T).chunk(2, -1)
+    floats, seen = deep("mixtral", 1, num_local_experts=3), []
+    model = quantize_model(copy.deepcopy(floats), "q4_0", calibration=BATCHES)
+    experts = model.model.layers[0].mlp.experts
+    with experts.register_forward_pre_hook(lambda _, arguments: seen.append(arguments)):
+        model(torch.cat(BATCHES))
+    (x, chosen, _), weights = seen[0], floats.model.layers[0].mlp.experts.down_proj
+    for expert, hessian in enumerate(sums["model.layers.0.mlp.experts.down_proj"]):
+        rows = x[(chosen == expert).any(1)]
+        gate, up = (rows @ experts.gate_up_proj.clone()[expert].T).chunk(2, -1)
+        assert len(rows) >= 64  # so it is not rare
         assert_is_sum_of(hessian, nn.functional.silu(gate) * up)
         assert_same_array(
-            got[expert], qa.quantize(experts.down_proj[expert], "q4_0", hessian=hessian)
+            experts.down_proj.unshuffle()[expert],
+            qa.quantize(weights[expert], "q4_0", hessian=hessian),
         )
+
+
+@pytest.mark.parametrize(("rank", "feeds_back"), [(4, True), (None, False)])
+def test_a_rare_expert_takes_feedback_only_where_that_is_better(rank, feeds_back):
+    torch.manual_seed(0)
+    module = nn.Module()
+    module.down_proj = nn.Parameter(torch.randn(1, 128, 256), requires_grad=False)
+    x = torch.randn(4200, 256) * torch.rand(256)
+    if rank:  # then a few rows show the directions that all the others lie in
+        x = 0.05 * x + torch.randn(4200, rank) @ torch.randn(rank, 256)
+    total = _calibration.Sum("experts", Layer("stack", module, "down_proj"))
+    total.add(x[:200], torch.zeros(200, dtype=torch.int64), None)
+    whole, weights = total.total[0].clone(), module.down_proj[0]
+    got = qa.quantize(module.down_proj, "q4_0", hessian=total.hessian(qa.presets["q4_0"]))[0]
+    both = [qa.quantize(weights, "q4_0", hessian=h) for h in (whole.diagonal().diag(), whole)]
+    errors = [np.linalg.norm(x[200:].numpy() @ (q - weights.numpy()).T) for q in both]
+    assert np.argmin(errors) == feeds_back
+    assert_same_array(got, both[feeds_back])
 
 
 class Tangled(nn.Module):
@@ -182,7 +224,7 @@ def test_a_fault_leaves_the_model_unchanged(fault):
         if next(calls, None) is None:
             raise fault
 
-    hook = model.model.layers[2].mlp.register_forward_hook(failing)
+    hook = model.model.layers[1].mlp.register_forward_hook(failing)
     with hook, pytest.raises(fault):
         quantize_model(model, "q4_0", calibration=BATCHES)
     assert before == {

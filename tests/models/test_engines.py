@@ -14,7 +14,8 @@ from ..support.structure import on_reference  # noqa: F401
 from qarray.interop.torch import load_model
 
 pytest.importorskip("compressed_tensors")
-pytestmark = pytest.mark.filterwarnings("ignore")  # the other tools' own
+# The warnings are the other tools' own.
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("here")]
 
 DTYPES = torch.float32, torch.float16, torch.bfloat16
 ZERO_POINTS = qa.Scheme("int4", block=32, scale="float16", affine="zero_point")
@@ -23,6 +24,7 @@ OPTIONS = {
     **{name: {"scheme": name} for name in ("fp8_row", "fp8_tensor", "fp8_block@32x32")},
     "zero points": {"scheme": ZERO_POINTS},
     "w8a8": {"scheme": "fp8_row", "activations": "fp8_row"},
+    "int w8a8": {"scheme": "int8_row", "activations": "int8_row"},
     "w4a8": {"scheme": "q4_0", "activations": "fp8_row"},
     "mx w4a8": {"scheme": "mxfp4", "activations": "fp8_row"},
     "two schemes": {"scheme": "q4_0", "override": {"o_proj|out|dense|\\.o\\.": "fp8_row"}},
@@ -44,11 +46,6 @@ def cases():
 
 def error(got, want):
     return float((got - want).norm() / want.norm())
-
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def config_of(folder):

@@ -45,9 +45,9 @@ def json_bytes(**fields):
     return np.frombuffer(json.dumps(fields).encode(), np.uint8)
 
 
-def write_gguf(path, tensors, describe=None, **options):
+def write_gguf(path, tensors, describe=None, architecture="llama", **options):
     """`tensors` holds arrays, or (type, blocks) pairs."""
-    writer = gguf.GGUFWriter(path, "llama", **options)
+    writer = gguf.GGUFWriter(path, architecture, **options)
     if describe:
         describe(writer)
     for name, value in tensors.items():

@@ -18,12 +18,8 @@ from pathlib import Path
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's fcntl.h and fs.h
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write, which takes the place of `path` if the block ends without an error.
-
-    The old file is unlinked rather than overwritten, so arrays that map it keep their values.
-    """
+def check_file(path: Path) -> Path:
+    """The file that `replacing` would replace, or the reason why it cannot."""
     target = path.resolve()  # write through a link, as open() does
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
@@ -31,7 +27,17 @@ def replacing(path: Path) -> Iterator[Path]:
         raise ValueError(f"{path} exists and is not a regular file; pass a file's path")
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "The file is read-only", str(path))
-    folder = Path(tempfile.mkdtemp(prefix=".qarray-partial-", dir=target.parent))
+    return target
+
+
+@contextmanager
+def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+    """A path to write, which takes the place of `path` if the block ends without an error.
+
+    The old file is unlinked rather than overwritten, so arrays that map it keep their values.
+    """
+    target = check_file(path)
+    folder = Path(tempfile.mkdtemp(prefix=".qarray-partial-", dir=scratch or target.parent))
     try:
         draft = folder / "draft"
         draft.touch()  # shows which mode a new file gets here; a writer may pick a stricter one
@@ -49,13 +55,8 @@ def replacing(path: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-@contextmanager
-def replacing_folder(path: Path, others: Callable[[], Iterable[Path]]) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` if the block ends without an error.
-
-    `others` lists the files in `path` that must not be lost, relative to it. Each new file gets
-    the mode of the one that it replaces.
-    """
+def check_folder(path: Path, others: Callable[[], Iterable[Path]]) -> Path:
+    """The folder that `replacing_folder` would replace, or the reason why it cannot."""
     target = path.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
@@ -67,7 +68,20 @@ def replacing_folder(path: Path, others: Callable[[], Iterable[Path]]) -> Iterat
         raise ValueError(f"{path} is the current folder, which cannot be replaced; name a new one")
     for name in others():
         raise _would_lose(path, name)
-    folder = Path(tempfile.mkdtemp(prefix=".qarray-partial-", dir=target.parent))
+    return target
+
+
+@contextmanager
+def replacing_folder(
+    path: Path, others: Callable[[], Iterable[Path]], scratch: Path | None = None
+) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `path` if the block ends without an error.
+
+    `others` lists the files in `path` that must not be lost, relative to it. Each new file gets
+    the mode of the one that it replaces.
+    """
+    target = check_folder(path, others)
+    folder = Path(tempfile.mkdtemp(prefix=".qarray-partial-", dir=scratch or target.parent))
     draft = folder / "draft"
     try:
         draft.mkdir()

@@ -22,6 +22,7 @@ from ..._text import optional_module
 from ..entries import Entry, reader, unreadable
 from ..formats.gguf import BLOCK_TYPES, from_blocks, widened
 from ..formats.gguf_extras import in_original_shape
+from ..formats.gguf_grids import GRID_TYPES, grid_type
 from .folders import numbered
 from .raw import DAMAGED, RawFile
 from .safetensors import DTYPES
@@ -120,6 +121,10 @@ def integer(metadata: Metadata, key: str, default: int) -> int:
     return int.from_bytes(metadata[key][4:], "little") if key in metadata else default
 
 
+def architecture(metadata: Metadata) -> str:
+    return metadata.get("general.architecture", b"")[12:].decode(errors="replace")
+
+
 def read_header(file: RawFile) -> Header:
     cursor = _Cursor(file)
     cursor.take(len(MAGIC))
@@ -212,12 +217,12 @@ def _entry(
     if label in PLAIN:
         dtype = PLAIN[label]
         return entry._replace(dtype=dtype, read=partial(file.array_at, start, shape, dtype, name))
-    if label not in BLOCK_TYPES:
-        problem = f"its type {label} is not supported; gguf.dequantize can decode it"
+    kind = grid_type(label, gguf_library()) if label in GRID_TYPES else BLOCK_TYPES.get(label)
+    if kind is None:
+        problem = f"its type {label} is not supported; get the model in another"
         return unreadable(file.path, name, problem, entry)
-    scheme = BLOCK_TYPES[label].scheme
-    layout = Layout.in_rows(scheme if compact else widened(scheme), shape, FLOAT32)
-    pieces = partial(from_blocks, BLOCK_TYPES[label], layout, size, span)
+    layout = Layout.in_rows(kind.scheme if compact else widened(kind.scheme), shape, FLOAT32)
+    pieces = partial(from_blocks, kind, layout, size, span)
     return entry._replace(
         dtype=FLOAT32, layout=layout, read=reader(file.path, name, layout, pieces)
     )

@@ -99,13 +99,7 @@ def stored_type(dtype: DType) -> DType:
     return little
 
 
-def write(
-    path: Path,
-    pieces: Pieces,
-    metadata: dict[str, str],
-    makers: Iterable[Callable[[], dict[str, Array]]],
-) -> None:
-    """Write `pieces`, whose bytes each of `makers` supplies a few of."""
+def _header(pieces: Pieces, metadata: dict[str, str]) -> tuple[dict[str, Any], bytes]:
     header: dict[str, Any] = {"__metadata__": metadata}
     reached = 0
     # The format allows no gaps, so wider types go first to keep every tensor aligned.
@@ -113,7 +107,21 @@ def write(
         span = [reached, reached := reached + math.prod(shape) * dtype.itemsize]
         header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    return header, text + b" " * (-len(text) % 8)
+
+
+def header_bytes(pieces: Pieces, metadata: dict[str, str]) -> int:
+    return 8 + len(_header(pieces, metadata)[1])
+
+
+def write(
+    path: Path,
+    pieces: Pieces,
+    metadata: dict[str, str],
+    makers: Iterable[Callable[[], dict[str, Array]]],
+) -> None:
+    """Write `pieces`, whose bytes each of `makers` supplies a few of."""
+    header, text = _header(pieces, metadata)
     with path.open("wb") as file:
 
         def place(arrays: dict[str, Array]) -> None:

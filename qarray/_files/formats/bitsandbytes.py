@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4 and FP4, whose blocks run over the flattened tensor."""
+"""bitsandbytes' NF4 and FP4, whose blocks run over the flattened tensor, and its int8."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..._scheme import Scheme
 from ..._scheme.elements import named_element
 from ..bits.fields import as_words, each_word, planes, swapped_nibbles
 from ..entries import Entry
-from .checkpoint import FLOATS, UINT8, Checkpoint, Weight
+from .checkpoint import FLOATS, INT8, UINT8, Checkpoint, Weight
 from .settings import require
 
 _STATE = ".quant_state.bitsandbytes__"
@@ -25,11 +25,34 @@ def weight_name(key: str, checkpoint: Checkpoint) -> str:
     stored = checkpoint.stored
     marks = (".absmax", f"{_STATE}nf4", f"{_STATE}fp4")
     marked = any(key + mark in stored for mark in marks[1:])
+    marked = marked or _is_int8(key, checkpoint)
     return key if marked or (key + marks[0] in stored and f"{key}.quant_map" in stored) else ""
 
 
+def _is_int8(key: str, checkpoint: Checkpoint) -> bool:
+    stored = checkpoint.stored
+    known = checkpoint.method == "bitsandbytes" or f"{key}_format" in stored
+    scaled = key.endswith("weight") and stored.get(key.removesuffix("weight") + "SCB")
+    return bool(known and scaled and stored[key].dtype == INT8 and len(scaled.shape) == 1)
+
+
+def _int8(weight: Weight) -> Entry:
+    """`SCB` is the largest magnitude of each row."""
+    codes, key = weight.take(weight.name, rank=2), f"{weight.name}_format"
+    peaks = weight.take(f"{weight.prefix}SCB", *FLOATS, shape=codes.shape[:-1])
+    if key in weight.stored and weight.take(key, UINT8, shape=()).read():
+        raise ValueError(f"{key!r} says that it is in a GPU's tiles; save it with a newer version")
+
+    def pieces() -> dict[str, Array]:
+        return {"words": as_words(codes.read()), "scale_bits": peaks.read().astype(FLOAT32) / 127}
+
+    layout = Layout.in_rows(Scheme("int8", block=-1), codes.shape, FLOAT32)
+    return weight.entry("bitsandbytes int8", layout, pieces)
+
+
 def entry(weight: Weight) -> Entry:
-    name = weight.name
+    if _is_int8(name := weight.name, weight.checkpoint):
+        return _int8(weight)
     kind = "fp4" if f"{name}{_STATE}fp4" in weight.stored else "nf4"
     state = weight.json(f"{name}{_STATE}{kind}")
     require(state, {"quant_type": kind})

@@ -13,7 +13,7 @@ from ..._parts import Layout
 from ..._parts.packing import clear_padding, pack, sign_extend, unpack, word_count
 from ..._scheme import Scheme
 from ..._scheme.blocks import Block
-from ..entries import Entry
+from ..entries import Calibrated, Entry
 from . import act_order, activations, scaled
 from .checkpoint import (
     E4M3,
@@ -95,7 +95,18 @@ def declared_blocks(weight: Weight) -> list[Block]:
 def entry(weight: Weight) -> Entry:
     groups = _groups(weight)
     inputs = {activations.from_arguments(group.get("input_activations")) for group in groups}
-    return _weights(weight, groups)._replace(activations=inputs.pop() if len(inputs) == 1 else None)
+    scheme = inputs.pop() if len(inputs) == 1 else None
+    found = _calibrated(weight) if scheme == activations.NVFP4 else scheme
+    return _weights(weight, groups)._replace(activations=found)
+
+
+def _calibrated(weight: Weight) -> Calibrated | None:
+    """The scale's tensor is left unclaimed, since the weight's values do not depend on it."""
+    divisor = weight.stored.get(activations.divisor_name(weight.name))
+    if divisor is None or divisor.dtype not in FLOATS or divisor.shape not in ((), (1,)):
+        return None
+    scale = reciprocal(divisor).read().item()
+    return Calibrated(activations.NVFP4, scale) if 0 < scale < np.inf else None
 
 
 def _weights(weight: Weight, groups: list[Settings]) -> Entry:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..containers.folders import CONFIG
 from ..entries import Entry
 from ..templates import Template
 from . import engines
-from .activations import as_arguments
+from .activations import as_arguments, scheme_of, without_applied_scales
 from .compressed_tensors import EXACT_GLOBAL_SCALES
 from .compressed_tensors_writer import planned, scheme_group, to_tensors
 
@@ -35,7 +36,8 @@ _TIED_HEADS = (
 
 def check_tensor(name: str, entry: Entry) -> None:
     ENCODING.pieces(name, entry)
-    group = as_arguments(entry.activations).get("group_size", 1) if entry.activations else 1
+    inputs = scheme_of(entry.activations)
+    group = as_arguments(inputs).get("group_size", 1) if inputs else 1
     if entry.layout and entry.shape[-1] % group:
         raise ValueError(
             f"its {entry.shape[-1]} inputs are not whole groups of {group} activations"
@@ -54,11 +56,12 @@ def check_model(tensors: Mapping[str, Entry], like: Template) -> None:
 
 def write(folder: Path, tensors: Mapping[str, Entry], like: Template) -> None:
     global_scales: dict[str, Any] = {}
+    tensors = without_applied_scales(tensors)  # which are written with their weights
 
-    def noting(name: str, lines: Parts) -> dict[str, Array]:
+    def noting(name: str, lines: Parts, inputs: Any) -> dict[str, Array]:
         if lines.global_scale is not None:
             global_scales[name] = lines.global_scale[()]
-        return to_tensors(name, lines)
+        return to_tensors(name, lines, inputs)
 
     def report(gaps: Iterable[str]) -> None:
         for gap in gaps:
@@ -82,12 +85,22 @@ def write(folder: Path, tensors: Mapping[str, Entry], like: Template) -> None:
     sharding.write_json(folder / CONFIG, like.config | {"quantization_config": settings})
 
 
+def nbytes(tensors: Mapping[str, Entry], like: Template) -> int:
+    """At most: it counts every global scale as one that the config has to list."""
+    settings = _settings(tensors, like)
+    longest = -sys.float_info.max
+    if exact := {n: longest for n, e in tensors.items() if e.layout and e.layout.scheme.two_level}:
+        settings[EXACT_GLOBAL_SCALES] = exact
+    config = like.config | {"quantization_config": settings}
+    return sharding.folder_bytes(ENCODING, tensors, like._replace(config=config))
+
+
 def _settings(tensors: Mapping[str, Entry], like: Template) -> dict[str, Any]:
     model = like.architecture
     quantized = {name: entry.layout.scheme for name, entry in tensors.items() if entry.layout}
     layers: dict[tuple[Scheme, Scheme | None], set[str]] = {}
     for name, scheme in quantized.items():
-        both = scheme, tensors[name].activations
+        both = scheme, scheme_of(tensors[name].activations)
         layers.setdefault(both, set()).update(_module_names(name, like))
     taken = {module for modules in layers.values() for module in modules}
     if model:
@@ -100,7 +113,7 @@ def _settings(tensors: Mapping[str, Entry], like: Template) -> dict[str, Any]:
     groups: list[dict[str, Any]] = [
         {
             "targets": ["Linear", *heads] if by_class else sorted(modules),
-            **scheme_group(scheme),
+            **scheme_group(scheme, inputs),
             "input_activations": inputs and as_arguments(inputs),
         }
         for (scheme, inputs), modules in layers.items()

@@ -10,7 +10,9 @@ from ..._common import FLOAT32, Array
 from ..._parts import Layout, Parts, Pieces
 from ..._parts.packing import pack, word_count
 from ..._scheme import Scheme, element_of, presets, scale_type_of, scheme_name
-from .checkpoint import E4M3, E8M0, INT32, INT64, UINT8
+from ..entries import Activations, Calibrated
+from .activations import divisor_name
+from .checkpoint import E4M3, E8M0, INT8, INT32, INT64, UINT8
 from .compressed_tensors import top_bits
 
 # The format's name for each scheme that it has only one of, and what its group adds.
@@ -24,7 +26,12 @@ _FIXED = {
 }
 
 
-def scheme_group(scheme: Scheme) -> dict[str, Any]:
+def _is_in_bytes(scheme: Scheme, inputs: object) -> bool:
+    """Whether it is W8A8, whose kernels vLLM chooses only for codes that are not in words."""
+    return {scheme.element, getattr(inputs, "element", "")} <= {"int8", "int8s"}
+
+
+def scheme_group(scheme: Scheme, inputs: object = None) -> dict[str, Any]:
     """A scheme as a group of the config. If the format lacks it, a ValueError says so."""
     element, block = element_of(scheme), scheme.block
     args: dict[str, Any] = {
@@ -47,7 +54,7 @@ def scheme_group(scheme: Scheme) -> dict[str, Any]:
     elif floats and element.name == "e4m3" and tiles and not scheme.affine:
         kind = "float-quantized"
     elif floats and element.kind == "int" and isinstance(block, int) and scheme.affine != "offset":
-        kind = "pack-quantized"
+        kind = "int-quantized" if _is_in_bytes(scheme, inputs) else "pack-quantized"
     else:
         raise ValueError(
             f"compressed-tensors cannot hold {scheme_name(scheme)}; use signed integers in rows "
@@ -57,7 +64,7 @@ def scheme_group(scheme: Scheme) -> dict[str, Any]:
     return {"format": kind, "weights": args}
 
 
-def planned(name: str, layout: Layout) -> Pieces:
+def planned(name: str, layout: Layout, inputs: Activations | None = None) -> Pieces:
     """The tensors that hold a weight. If none can, a ValueError says why."""
     scheme, shape, group = layout.scheme, layout.shape, scheme_group(layout.scheme)
     if not name.endswith(".weight") or len(shape) != 2 or layout.axis != 1:
@@ -78,22 +85,33 @@ def planned(name: str, layout: Layout) -> Pieces:
     pieces: Pieces = {f"{name}_scale": ((1,) if scheme.block is None else grid, scale_type)}
     if scheme.element == "e4m3":
         pieces[name] = shape, E4M3
+    elif _is_in_bytes(scheme, inputs):
+        pieces[name] = shape, INT8
     elif scheme.element == "e2m1":
         pieces[f"{name}_packed"] = (shape[0], shape[1] // 2), UINT8
     else:
         pieces[f"{name}_packed"] = (shape[0], word_count(shape[1], bits)), INT32
         pieces[f"{name}_shape"] = (2,), INT64
-    if scheme.affine:
+    if scheme.affine and _is_in_bytes(scheme, inputs):
+        pieces[f"{name}_zero_point"] = grid, INT8
+    elif scheme.affine:
         pieces[f"{name}_zero_point"] = (word_count(shape[0], bits), grid[1]), INT32
     if scheme.two_level:
         pieces[f"{name}_global_scale"] = (1,), FLOAT32
+    if isinstance(inputs, Calibrated):
+        pieces[divisor_name(name)] = (1,), FLOAT32
     return pieces
 
 
-def to_tensors(name: str, lines: Parts) -> dict[str, Array]:
+def to_tensors(name: str, lines: Parts, inputs: Activations | None = None) -> dict[str, Array]:
     """The bytes of each `planned` tensor."""
     bits, (rows, columns) = lines.element.bits, lines.shape
     tensors = {f"{name}_scale": lines.scale_bits}
+    if isinstance(inputs, Calibrated):
+        tensors[divisor_name(name)] = 1 / np.array([inputs.global_scale], FLOAT32)
+    if _is_in_bytes(lines.scheme, inputs):
+        points = {} if lines.affine is None else {f"{name}_zero_point": lines.affine}
+        return tensors | points | {name: lines.words.view(INT8)[:, :columns]}
     if lines.element.is_integer:
         tensors[f"{name}_packed"] = lines.words ^ top_bits(bits, columns)
         tensors[f"{name}_shape"] = np.array(lines.shape, INT64)

@@ -9,6 +9,7 @@ from ..._scheme import Scheme, scheme_name
 from ..._text import option
 from ..entries import Entry
 from ..templates import MODULES, Template
+from .activations import scheme_of
 
 # Sibling layers that vLLM or SGLang join into one matrix, with one scheme and one global scale.
 _FUSED = (
@@ -83,6 +84,17 @@ def runs_activations_in_floats(tensors: Mapping[str, Entry], like: Template) -> 
     return any(tensors[name].activations for name in ignored)
 
 
+def _has_kernel(weights: Scheme, inputs: Scheme) -> bool:
+    """Whether vLLM's loader chooses a kernel for this pair, on some hardware."""
+    if {weights.scale, inputs.scale} & {"e8m0", "ue4m3"}:
+        return weights == inputs
+    if weights.element == "e4m3":
+        return inputs.element == "e4m3"
+    if weights.affine or inputs.block != -1 or inputs.bits != 8:
+        return False
+    return weights.bits == 4 or (weights.bits, weights.block, inputs.element[0]) == (8, -1, "i")
+
+
 def vllm_gaps(
     tensors: Mapping[str, Entry], like: Template, global_scales: Mapping[str, float]
 ) -> Iterator[str]:
@@ -96,6 +108,14 @@ def vllm_gaps(
         )
     if grouped := [s for s in fp8.values() if isinstance(s.block, int) and s.block > 0]:
         yield f"vLLM cannot load FP8 in groups of {grouped[0].block}; use fp8_row or fp8_block"
+    for name, scheme in schemes.items():
+        if (inputs := scheme_of(tensors[name].activations)) and not _has_kernel(scheme, inputs):
+            yield (
+                f"vLLM has no kernel for {scheme_name(scheme)} weights with {scheme_name(inputs)} "
+                "activations; use fp8_row, int8_row, mxfp8, mxfp4 or nvfp4 for both, or fp8_block "
+                "with fp8_row@128"
+            )
+            break
     if mixed := [group for group in groups if len(set(map(schemes.get, group))) > 1]:
         yield (
             f"vLLM joins {', '.join(mixed[0])} into one layer, and refuses it unless they have "

@@ -88,29 +88,47 @@ def _described(like: Template, labels: Mapping[str, str], tensors: Mapping[str, 
     return metadata
 
 
-def write(path: Path, tensors: Mapping[str, Entry], like: Template) -> None:
-    """Write the tensors, reading one at a time, under the metadata of `like`."""
+def tensor_bytes(name: str, entry: Entry) -> int:
     library = gguf_library()
-    tensors = {
+    values, size = library.GGML_QUANT_SIZES[library.GGMLQuantizationType[stored_type(name, entry)]]
+    return math.prod(entry.shape) // values * size
+
+
+def _as_stored(tensors: Mapping[str, Entry]) -> dict[str, Entry]:
+    return {
         key: stored
         for name, entry in tensors.items()
         for key, stored in (entry.ggml_tensors or {name: entry}).items()
     }
+
+
+def _header(tensors: Mapping[str, Entry], like: Template) -> tuple[bytes, int, int]:
+    """The padded header, the alignment, and the bytes of the data that follow."""
     labels = {name: stored_type(name, entry) for name, entry in tensors.items()}
     metadata = _described(like, labels, tensors)
     alignment, offset = integer(metadata, "general.alignment", ALIGNMENT), 0
+    header = bytearray(MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)))
+    for key, value in metadata.items():
+        header += _text(key) + value
+    for name, entry in tensors.items():
+        kind, rank = gguf_library().GGMLQuantizationType[labels[name]], len(entry.shape)
+        header += _text(name) + struct.pack(f"<I{rank}QIQ", rank, *entry.shape[::-1], kind, offset)
+        offset += round_up(tensor_bytes(name, entry), alignment)
+    return bytes(header) + bytes(-len(header) % alignment), alignment, offset
+
+
+def nbytes(tensors: Mapping[str, Entry], like: Template) -> int:
+    header, _, data = _header(_as_stored(tensors), like)
+    return len(header) + data
+
+
+def write(path: Path, tensors: Mapping[str, Entry], like: Template) -> None:
+    """Write the tensors, reading one at a time, under the metadata of `like`."""
+    header, alignment, _ = _header(tensors := _as_stored(tensors), like)
     with path.open("wb") as file:
-        file.write(MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)))
-        file.writelines(_text(key) + value for key, value in metadata.items())
+        file.write(header)
         for name, entry in tensors.items():
-            kind, rank = library.GGMLQuantizationType[labels[name]], len(entry.shape)
-            file.write(_text(name))
-            file.write(struct.pack(f"<I{rank}QIQ", rank, *entry.shape[::-1], kind, offset))
-            values, block_bytes = library.GGML_QUANT_SIZES[kind]
-            offset += round_up(math.prod(entry.shape) // values * block_bytes, alignment)
-        file.write(bytes(-file.tell() % alignment))
-        for name, entry in tensors.items():
-            file.write(_stored(name, entry, labels[name]))
+            file.write(_stored(name, entry, stored_type(name, entry)))
             file.write(bytes(-file.tell() % alignment))
 
 

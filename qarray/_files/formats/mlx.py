@@ -1,17 +1,21 @@
-"""MLX's affine quantization, whose words are already ours."""
+"""MLX's affine and float modes, whose words are already ours."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..._common import UINT32, Array
+from ..._common import BFLOAT16, UINT32, Array
 from ..._parts import Layout
-from ..._scheme import Scheme
+from ..._scheme import Scheme, presets
 from ..entries import Entry
-from .checkpoint import FLOATS, Checkpoint, Weight, float_type
+from .checkpoint import FLOATS, UINT8, Checkpoint, Weight, float_type
 from .settings import Override, Settings, require, sizes, table
 
-_DEFAULTS = {"bits": 4, "group_size": 64}
+_FLOAT_MODES = {
+    "mxfp4": presets["mxfp4"],
+    "mxfp8": presets["mxfp8"],
+    "nvfp4": Scheme("e2m1", block=16, scale="ue4m3"),
+}
 
 
 def weight_name(key: str, checkpoint: Checkpoint) -> str:
@@ -33,11 +37,15 @@ def _overrides(checkpoint: Checkpoint) -> Iterator[Override]:
 def entry(weight: Weight) -> Entry:
     checkpoint, prefix = weight.checkpoint, weight.prefix
     settings = checkpoint.override(_overrides, weight.layer) or _model_settings(checkpoint)
-    require(settings, {"mode": "affine"})
+    require(settings, {"mode": "|".join(["affine", *_FLOAT_MODES])})
+    fixed = _FLOAT_MODES.get(str(settings.get("mode")).lower())
+    usual = (
+        {"bits": fixed.bits, "group_size": fixed.block} if fixed else {"bits": 4, "group_size": 64}
+    )
     # mlx-lm's mixed recipes write null for MLX's own default.
-    settings = settings | {k: v for k, v in _DEFAULTS.items() if settings.get(k, v) is None}
+    settings = settings | {k: v for k, v in usual.items() if settings.get(k, v) is None}
     packed = weight.take(weight.name, rank=2)
-    scales = weight.take(f"{prefix}scales", *FLOATS, rank=2)
+    scales = weight.take(f"{prefix}scales", *([UINT8] if fixed else FLOATS), rank=2)
     # The shapes give only the product of the two.
     if [type(each) for each in sizes(settings, "bits", "group_size")] != [int, int]:
         raise ValueError(
@@ -50,6 +58,14 @@ def entry(weight: Weight) -> Entry:
             f"words of shape {packed.shape} and scales of shape {scales.shape} do not match "
             f"bits={bits} and group_size={block} in config.json"
         )
+    shape = (*packed.shape[:-1], count * block)
+    if fixed:
+        require(settings, {key: str(value) for key, value in usual.items()})
+        return weight.entry(
+            f"MLX {settings['mode']}",
+            Layout.in_rows(fixed, shape, BFLOAT16),
+            lambda: {"words": packed.read(), "scale_bits": scales.read()},
+        )
     dtype = float_type(scales)
     offsets = weight.take(f"{prefix}biases", dtype, shape=scales.shape)
     scheme = Scheme(f"uint{bits}", block=block, scale=dtype.name, affine="offset")
@@ -57,5 +73,4 @@ def entry(weight: Weight) -> Entry:
     def pieces() -> dict[str, Array]:
         return {"words": packed.read(), "scale_bits": scales.read(), "affine": offsets.read()}
 
-    layout = Layout.in_rows(scheme, (*packed.shape[:-1], count * block), dtype)
-    return weight.entry("MLX", layout, pieces)
+    return weight.entry("MLX", Layout.in_rows(scheme, shape, dtype), pieces)

@@ -7,9 +7,8 @@ that are finished return the output that was kept for this batch, and an excepti
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,24 +26,24 @@ class Stage(NamedTuple):
     last: Module | None  # nothing after this module matters; None if that is not known
 
 
-class _Reached(BaseException):
+class Reached(BaseException):
     """Ends a call early. No model's `except Exception` may swallow it."""
 
 
 def _stop(*_: Any) -> None:
-    raise _Reached
+    raise Reached
 
 
 @contextmanager
-def forward_replaced(module: Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
+def replaced(module: Module, method: str, function: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get(method)
     try:
-        module.forward = forward
+        vars(module)[method] = function
         yield
     finally:
-        vars(module).pop("forward", None)
+        del vars(module)[method]
         if own is not None:
-            module.forward = own
+            vars(module)[method] = own
 
 
 def _copied(output: Any) -> Any:
@@ -55,62 +54,72 @@ class _Chain:
     """A list of blocks, each of which feeds only the next."""
 
     def __init__(self, blocks: list[Module]) -> None:
-        self.blocks, self.finished = blocks, 0  # how many will not change any more
-        self._kept: dict[int, tuple[int, Any]] = {}  # by batch: a block's place, and its output
+        self.blocks, self.passed = blocks, 0  # how many every batch is through
+        self.kept: dict[Hashable, Any] = {}  # the output of the last of those, for each batch
 
     @contextmanager
-    def skipping(self, batch: int) -> Iterator[None]:
-        done, kept = self._kept.get(batch, (-1, None))
-        kept = _copied(kept)  # the next block may work in place
-
-        def keeping(place: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            output = forward(*args, **kwargs)
-            self._kept[batch] = place, _copied(output)
-            return output
-
+    def skipping(self, key: Hashable) -> Iterator[None]:
+        kept = _copied(self.kept.get(key))  # the next block may work in place
         with ExitStack() as stack:
-            for block in self.blocks[: done + 1]:
-                stack.enter_context(forward_replaced(block, lambda *_, **__: kept))
-            if done < (place := self.finished - 1):
-                block = self.blocks[place]
-                stack.enter_context(forward_replaced(block, partial(keeping, place, block.forward)))
+            for block in self.blocks[: self.passed] if key in self.kept else ():
+                # Its hooks are skipped too, since one may load its weights.
+                stack.enter_context(replaced(block, "_call_impl", lambda *_, **__: kept))
             yield
+
+    def keeping(self, key: Hashable, block: Module) -> Any:
+        """A hook that keeps the output of `block`, and ends the call."""
+
+        def keep(_: Module, __: Any, output: Any) -> None:
+            self.kept[key] = _copied(output)
+            raise Reached
+
+        return block.register_forward_hook(keep)
 
     def holds(self, model: Module, batch: Any, expected: Any) -> bool:
         """Whether skipping all blocks but the last leaves the model's output as it is."""
-        self.finished = len(self.blocks) - 1
         try:
-            with (
-                self.skipping(0),
-                self.blocks[-1].register_forward_pre_hook(_stop),
-                suppress(_Reached),
-            ):
-                run(model, batch)
+            for block in self.blocks[-2:-1]:
+                with self.keeping(0, block), suppress(Reached):
+                    run(model, batch)
+            self.passed = len(self.blocks) - 1
             with self.skipping(0):
-                pairs = zip(_tensors(run(model, batch)), _tensors(expected), strict=True)
+                pairs = zip(tensors_in(run(model, batch)), tensors_in(expected), strict=True)
             alike = [(a - b).norm() <= 1e-3 * b.norm() for a, b in pairs]
             return bool(alike) and all(alike)
         except Exception:  # a block missed what an earlier one leaves beside its output
             return False
         finally:
-            self.finished, self._kept = 0, {}
+            self.passed, self.kept = 0, {}
 
 
-def _tensors(output: Any) -> list[torch.Tensor]:
-    return [each.float() for each in tree_leaves(output) if isinstance(each, torch.Tensor)]
+def tensors_in(output: Any) -> Iterator[torch.Tensor]:
+    return (each.float() for each in tree_leaves(output) if isinstance(each, torch.Tensor))
+
+
+def homes_of(model: Module, layers: Iterable[Module]) -> dict[Module, Module]:
+    """The block that each layer is in, or else the layer itself."""
+    homes = {layer: layer for layer in layers}
+    for block in (block for each in _block_lists(model, set(homes)) for block in each):
+        homes |= {module: block for module in block.modules() if module in homes}
+    return homes
 
 
 class Stages:
-    """The blocks that hold `layers`, and the layers outside any, in the order in which they run."""
+    """The blocks that hold `layers`, and the layers outside any, in the order in which they run.
 
-    def __init__(self, model: Module, layers: Mapping[str, Module], batches: Sequence[Any]) -> None:
-        self._model, self._batches = model, batches
+    The model is run on `probe` to find them. A batch may go through in several `versions` of the
+    model, each of which has its own outputs kept.
+    """
+
+    def __init__(
+        self, model: Module, layers: Mapping[str, Module], batches: Sequence[Any], probe: Any
+    ) -> None:
+        self._model, self.batches = model, batches
         lists = list(_block_lists(model, set(layers.values())))
-        blocks = {block for each in lists for block in each}
-        homes = {module: block for block in blocks for module in block.modules()}
+        blocks, homes = {b for each in lists for b in each}, homes_of(model, layers.values())
         members: dict[Module, list[str]] = {}
         for name, layer in layers.items():
-            members.setdefault(homes.get(layer, layer), []).append(name)
+            members.setdefault(homes[layer], []).append(name)
 
         calls: Counter[Module] = Counter()
         with ExitStack() as hooks:
@@ -118,7 +127,7 @@ class Stages:
                 hooks.enter_context(
                     module.register_forward_pre_hook(lambda m, _: calls.update([m]))
                 )
-            expected = run(model, batches[0])
+            expected = run(model, probe)
         labels = {module: name for name, module in model.named_modules()}
         self._stages = [
             Stage(labels[module], members[module], module if count == 1 else None)
@@ -133,25 +142,42 @@ class Stages:
             for each in lists
             if [(m, count) for m, count in calls.items() if m in each] == [(m, 1) for m in each]
         )
-        self._chains = [chain for chain in in_order if chain.holds(model, batches[0], expected)]
+        self._chains = [chain for chain in in_order if chain.holds(model, probe, expected)]
+        skipped = {block for chain in self._chains for block in chain.blocks}
+        self.skips_every_block = skipped.issuperset(blocks & calls.keys())
 
     def __iter__(self) -> Iterator[Stage]:
         return iter(self._stages)
 
-    def passes(self, stage: Stage, starting: Callable[[Any], None]) -> None:
-        """Run each batch through `stage`. Those before it must not change any more."""
-        if stage.last is not None:
-            before = set(self._order[: self._order.index(stage.last)])
+    def restart(self, batches: Sequence[Any]) -> None:
+        self.batches = batches
+        for chain in self._chains:
+            chain.passed, chain.kept = 0, {}
+
+    def advance(self, last: Module | None, versions: Mapping[Any, Callable[[], None]]) -> None:
+        """Take every batch through the blocks before `last`, which must not change any more.
+
+        None stands for the model's end. Each of `versions` switches the model to itself.
+        """
+        for block in self._order[: self._order.index(last) if last else None]:
             for chain in self._chains:
-                chain.finished = len(before.intersection(chain.blocks))
-        for index, batch in enumerate(self._batches):
-            starting(batch)
-            with ExitStack() as stack, suppress(_Reached):
-                for chain in self._chains:
-                    stack.enter_context(chain.skipping(index))
-                if stage.last is not None:
-                    stack.enter_context(stage.last.register_forward_hook(_stop))
-                run(self._model, batch)
+                if block in chain.blocks[chain.passed :]:
+                    for version, switch in versions.items():
+                        switch()
+                        for index in range(len(self.batches)):
+                            with chain.keeping((version, index), block):
+                                self.run(index, version)
+                    chain.passed += 1
+
+    def run(self, index: int, version: Hashable, last: Module | None = None) -> Any:
+        """Run a batch to the end of `last`, or until `Reached` is raised."""
+        with ExitStack() as stack, suppress(Reached):
+            for chain in self._chains:
+                stack.enter_context(chain.skipping((version, index)))
+            if last is not None:
+                stack.enter_context(last.register_forward_hook(_stop))
+            return run(self._model, self.batches[index])
+        return None
 
 
 def _block_lists(module: Module, layers: set[Module]) -> Iterator[list[Module]]:

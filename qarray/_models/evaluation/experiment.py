@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ... import backends
 from ..._common import as_integer
 from ..._ops.quantize import METHODS
 from ..._scheme import Scheme, as_scheme
@@ -14,11 +15,16 @@ from ..._text import byte_size, option, text_table
 from ..rules import labels_in, with_rule
 
 RULES = (*METHODS, "importance", "feedback")
+_LAYERS_SHOWN = 10
 DEFAULT_SCHEMES = "q8_0,q4_0,nvfp4,cb4,cb4:importance"
 
 
-def formats_of(schemes: str | Iterable[str]) -> dict[str, tuple[Scheme, str]]:
-    """Each row's scheme and rule, by its label."""
+def formats_of(
+    schemes: str | Iterable[str] | None, against: object
+) -> dict[str, tuple[Scheme, str]]:
+    """Each row's scheme and rule, by its label. Beside files there are none by default."""
+    if schemes is None:
+        schemes = "" if against else DEFAULT_SCHEMES
     return {label: with_rule(label, RULES) for label in labels_in(schemes)}
 
 
@@ -33,6 +39,10 @@ class Experiment(NamedTuple):
     activations: Any
     generate: int
     save_importance: str | None = None
+    against: tuple[str, ...] = ()
+    by_layer: bool = False
+    self_calibration: bool = False
+    device: str = "cpu"
 
     @property
     def calibrates(self) -> bool:
@@ -49,6 +59,12 @@ class Experiment(NamedTuple):
                 raise TypeError(f"{field} is {text!r}, but must be the text itself, as a str")
         if self.activations is not None:
             as_scheme(self.activations)
+        if self.self_calibration and self.calibration is not None:
+            raise ValueError(
+                f"{option('self_calibration', True)} takes the place of {option('calibration')}; "
+                "drop one"
+            )
+        backends.for_device(self.device)
 
 
 class Row(NamedTuple):
@@ -65,15 +81,21 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Ranking:
-    """What was counted, and a row for the float model and for each format."""
+    """What was counted, and a row for the float model and for each format or file."""
 
     layers: int
     tokens: int
     context: int
     calibration_tokens: int
     rows: list[Row]
+    # If it was asked for: for each row, the KL that each layer is estimated to add, largest first.
+    by_layer: dict[str, dict[str, float]] | None = None
 
     def __repr__(self) -> str:
+        layers = (_costliest(*each) for each in (self.by_layer or {}).items())
+        return "\n\n".join([self._table(), *layers])
+
+    def _table(self) -> str:
         """The float model, and then the formats from the closest to the furthest."""
         first, *others = self.rows
         lines = [["scheme", "bits", "size", "perplexity", "KL", "agreement", "tokens/s"]]
@@ -92,6 +114,15 @@ class Ranking:
         timed = first.tokens_per_second is not None
         return (
             f"{text_table([line if timed else line[:-1] for line in lines])}\n"
-            f"{self.layers} layers quantized; {self.tokens} tokens scored in windows of "
-            f"{self.context}; {self.calibration_tokens} others for calibration"
+            + f"{self.layers} layers quantized; " * bool(self.layers)
+            + f"{self.tokens} tokens scored in windows of {self.context}; "
+            f"{self.calibration_tokens} others for calibration"
         )
+
+
+def _costliest(label: str, costs: dict[str, float]) -> str:
+    total, shown = sum(costs.values()), list(costs.items())[:_LAYERS_SHOWN]
+    if others := list(costs.values())[_LAYERS_SHOWN:]:
+        shown.append((f"{len(others)} others", sum(others)))
+    lines = [[name, f"{kl:.5f}", f"{kl / (total or 1):.1%}"] for name, kl in shown]
+    return text_table([[f"layers of {label}", "estimated KL", "share"], *lines])

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
@@ -13,9 +12,9 @@ import numpy as np
 import torch
 
 from ..._text import option
+from ..calibration.sampling import CACHE_NAMES
 
 PROMPT_TOKENS = 16
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' version and model
 _ROWS = 16  # of log-probabilities at a time, which keeps the temporaries in cache
 
 
@@ -23,11 +22,6 @@ class Score(NamedTuple):
     perplexity: float
     kl: float
     agreement: float
-
-
-def sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
-    """A copy whose layers can be replaced, and which takes no memory until they are."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 class Scorer:
@@ -46,13 +40,12 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def score(self, model: torch.nn.Module, starting: Callable[[], None]) -> Score:
+    def score(self, predictions: Iterable[torch.Tensor]) -> Score:
+        """`predictions` has a model's logits for each window."""
         self._file.seek(0)
         surprise = kl = agreed = count = 0.0
-        with torch.inference_mode():
-            for window in self._windows:
-                starting()
-                logits = model(window[None, :-1], use_cache=False).logits[0]
+        with torch.no_grad():
+            for window, logits in zip(self._windows, predictions, strict=True):
                 for rows, targets in zip(logits.split(_ROWS), window[1:].split(_ROWS), strict=True):
                     own = rows.float().log_softmax(-1)
                     reference = self._reference(own)
@@ -96,7 +89,7 @@ def token_times(model: torch.nn.Module, prompt: torch.Tensor, count: int) -> Ite
         with torch.inference_mode():
             output = model(tokens, use_cache=True, **cache)
             tokens = output.logits[:, -1:].argmax(-1)
-        cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
+        cache = {name: value for name, value in output.items() if name in CACHE_NAMES}
         if not cache:
             raise ValueError(
                 f"the model has no key-value cache to time; pass {option('generate', 0)}"

@@ -10,9 +10,10 @@ from typing import Any, Self
 import torch
 
 from ..._display import short_name
+from ..._files.entries import Activations
 from ..._files.formats import state_dict as _state
+from ..._files.formats.activations import as_activations, scheme_of
 from ..._migrations import upgrade_layer
-from ..._scheme import Scheme, as_scheme
 from ._operators import spelled
 from ._packed import NUMPY_DTYPES, layout_of
 from ._tensor import QuantizedTensor, as_parameter
@@ -21,13 +22,14 @@ from ._tensor import QuantizedTensor, as_parameter
 class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]
     """A module with quantized parameters: its `weight`, or its stacks of experts."""
 
-    _activations: dict[str, Scheme | None]  # by parameter
+    _activations: dict[str, Activations | None]  # by parameter
     _spelled: dict[str, str]  # the same, as the operators take them
 
-    def _hold(self, name: str, weight: QuantizedTensor, activations: Scheme | str | None) -> None:
-        scheme = None if activations is None else as_scheme(activations)
+    def _hold(
+        self, name: str, weight: QuantizedTensor, activations: Activations | str | None
+    ) -> None:
         self._parameters[name] = weight
-        self._activations = vars(self).get("_activations", {}) | {name: scheme}
+        self._activations = vars(self).get("_activations", {}) | {name: as_activations(activations)}
         self._spell()
 
     def _spell(self) -> None:
@@ -39,7 +41,8 @@ class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]
         }
 
     def _described(self, name: str = "weight") -> str:
-        scheme, inputs = layout_of(self._parameters[name].format).scheme, self._activations[name]
+        scheme = layout_of(self._parameters[name].format).scheme
+        inputs = scheme_of(self._activations[name])
         return f"scheme={short_name(scheme)}, activations={inputs and short_name(inputs)}"
 
     def register_parameter(self, name: str, param: Any) -> None:
@@ -125,7 +128,7 @@ def _load(weight: QuantizedTensor, tensors: dict[str, Any]) -> None:
     weight.become(as_parameter(array, weight.dtype, packed.looked_up, weight.transposed))
 
 
-def held_weights(model: torch.nn.Module) -> dict[str, tuple[QuantizedTensor, Scheme | None]]:
+def held_weights(model: torch.nn.Module) -> dict[str, tuple[QuantizedTensor, Activations | None]]:
     """Each quantized layer's weights and its scheme for activations, by its name."""
     return {
         _prefix_of(f"{prefix}.", name).strip("."): (weight, module._activations[name])

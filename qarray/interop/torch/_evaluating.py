@@ -3,63 +3,109 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-from ..._models.calibration.batches import evaluating
+from ..._files.locating import locate
+from ..._models.calibration.taps import Rounded
 from ..._models.choosing import LayerFilter
-from ..._models.evaluation.experiment import DEFAULT_SCHEMES, Experiment, Ranking, formats_of
-from ..._models.evaluation.ranking import rank
-from ..._models.language_models import load_language_model
+from ..._models.evaluation.candidates import File
+from ..._models.evaluation.experiment import Experiment, Ranking, formats_of
+from ..._models.evaluation.ranking import Runnable, rank
+from ..._models.language_models import LanguageModel, load_tokenizer, opened
+from ..._models.modules import float_layers
+from ..._models.plan import Job
 from ..._progress import Progress
 from ..._scheme import Scheme
-from ._surgery import apply
+from ..._text import option
+from ._loading import load_model
+from ._replacing import Replacement, replace_layers, replacements_for
 
 
 def evaluate(
     model: Any,
     text: str,
-    schemes: str | Iterable[str] = DEFAULT_SCHEMES,
+    schemes: str | Iterable[str] | None = None,
     *,
+    against: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+    by_layer: bool = False,
     tokenizer: Any = None,
     calibration: str | None = None,
+    self_calibration: bool = False,
     tokens: int = 4096,
     calibration_tokens: int | None = None,
     context: int | None = None,
     layers: LayerFilter = None,
     activations: Scheme | str | None = None,
+    device: str = "cpu",
 ) -> Ranking:
     """Score a causal language model in each scheme against its float self, as `qarray evaluate`.
 
     Parameters
     ----------
     model, tokenizer
-        A folder or a Hugging Face name. Or a loaded float model, which is left as it is, and its
-        tokenizer.
+        A folder, a GGUF file or a Hugging Face name, which is run in float32 one block at a time.
+        Or a loaded float model, which is left as it is, and its tokenizer.
     text, calibration
         The text to score, and another to calibrate on; by default, what follows the scored part.
+        If over 2% of that repeats scored text there is a warning, and over half is an error.
     schemes
-        Presets, each with an optional rule, such as ``["q4_0", "cb4:feedback"]``.
+        Presets, each with an optional rule, such as ``["q4_0", "cb4:feedback"]``. By default there
+        are five usual ones, or none if `against` is given.
+    against
+        GGUF files and folders that hold quantized versions of the model, from any tool.
+    by_layer
+        Also estimate the KL divergence that each layer adds, from one backward pass for each row.
+    device
+        Where a model from files runs. A loaded one runs where it is.
 
     The others are the command's options. Only the command times generation.
 
     Returns
     -------
-    A table that prints. Its `rows` have the keys of the command's JSON as attributes.
+    A table that prints. Its `rows` have `scheme`; `bits_per_value`, of the quantized layers with
+    their scales; `nbytes`, of a file's weights or else of all weights with the others in floats;
+    `perplexity`; `kl`, the mean KL(float ‖ quantized) of the next token in nats; and `agreement`,
+    the share of positions with the same likeliest token. Its `by_layer` maps each row's label to
+    the layers' estimates.
     """
+    paths = [against] if isinstance(against, str | os.PathLike) else against
+    files = tuple(os.fspath(path) for path in paths)
     experiment = Experiment(
-        formats_of(schemes), text, calibration, tokens, calibration_tokens, context, layers,
-        activations, generate=0,
+        formats_of(schemes, files), text, calibration, tokens, calibration_tokens, context, layers,
+        activations, 0, None, files, by_layer, self_calibration, device,
     )  # fmt: skip
     experiment.check()
     return run_experiment(experiment, model, tokenizer)
 
 
 def run_experiment(experiment: Experiment, model: Any, tokenizer: Any = None) -> Ranking:
-    if isinstance(model, str | os.PathLike):
-        model, own = load_language_model(os.fspath(model))
-        tokenizer = own if tokenizer is None else tokenizer
-    elif tokenizer is None:
-        raise TypeError("model is already loaded, so pass its tokenizer= too")
-    with Progress() as progress, evaluating(model):
-        return rank(model, tokenizer, experiment, apply, progress.show)
+    files = {name: File.at(name) for name in experiment.against}
+    with Progress() as progress, ExitStack() as stack:
+        if isinstance(model, str | os.PathLike):
+            source: Path = locate(model)
+            language = stack.enter_context(opened(source, experiment.device))
+            tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
+        elif tokenizer is None:
+            raise TypeError("model is already loaded, so pass its tokenizer= too")
+        elif experiment.device != "cpu":
+            raise ValueError(
+                f"model is already loaded, so drop {option('device', experiment.device)} and "
+                "move it with to()"
+            )
+        else:
+            language = LanguageModel(model)
+        runnable = Runnable(_with_layers, load_model)
+        return rank(language, tokenizer, experiment, files, runnable, progress.show)
+
+
+def _with_layers(model: Any, jobs: list[Job], rounded: Mapping[str, Rounded]) -> Any:
+    layers, found = float_layers(model), dict[str, Replacement]()
+    for job in jobs:
+        read, inputs = rounded[job.weights[0].name]
+        tied = {weight.name: layers[weight.name] for weight in job.weights}
+        found |= replacements_for(tied, read().to_device(str(model.device)), inputs)
+    replace_layers(model, found)
+    return model

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from ..._files.entries import Entry
+from ..._files.formats.activations import widest
 from ..._files.formats.native_folder import Record
-from ..._models.checkpoints import Route, as_transformers_stores, routes
+from ..._models.checkpoints import ORDER, Route, as_transformers_stores, routes
 from ..._models.modules import Layer, float_layers, weight_name
+from ..._models.skeletons import stand_in
 from ._replacing import Replacement, replace_layers, replacements_for
-
-ORDER = ".input_order"
 
 
 class Installer:
@@ -73,8 +73,7 @@ class Installer:
         wide, found = model._get_dtype_plan(dtype), {}
         for key in (self._keys[name] for users in self._users.values() for name in users):
             own = torch.float32 if any(name in key for name in wide) else dtype
-            value = torch.full((), torch.nan, dtype=own, device=device)
-            found[key] = value.expand(model.get_parameter(key).shape)
+            found[key] = stand_in(model.get_parameter(key).shape, own, device)
         return found
 
     def install(self, model: Any) -> None:
@@ -107,10 +106,9 @@ class Installer:
                     f"{self._folder}: tensor {source!r} has a column order that is not one of its "
                     "columns; the file is corrupt"
                 )
-            found |= replacements_for(tied, array, entry.activations)
+            found |= replacements_for(tied, array, None)
+        inputs = widest(self._entries[name].activations for name in route.sources)
         return {
-            name: each._replace(
-                activations=self._activations.get(name, entry.activations), order=order
-            )
+            name: each._replace(activations=self._activations.get(name, inputs), order=order)
             for name, each in found.items()
         }

@@ -9,6 +9,7 @@ from torch import is_autocast_enabled
 from torch.compiler import is_compiling
 
 from ..._array import QuantizedArray
+from ..._files.entries import Activations
 from ..._scheme import Scheme
 from ._base import QuantizedLayer
 from ._functional import has_tangents, linear
@@ -64,13 +65,17 @@ class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
         self._set_up(as_parameter(weight), bias, activations)
 
     @classmethod
-    def _sharing(cls, weight: QuantizedTensor, bias: Any, activations: Scheme | str | None) -> Self:
+    def _sharing(
+        cls, weight: QuantizedTensor, bias: Any, activations: Activations | str | None
+    ) -> Self:
         """A layer on these very weights, which tied layers share."""
         layer = cls.__new__(cls)
         layer._set_up(weight, bias, activations)
         return layer
 
-    def _set_up(self, weight: QuantizedTensor, bias: Any, activations: Scheme | str | None) -> None:
+    def _set_up(
+        self, weight: QuantizedTensor, bias: Any, activations: Activations | str | None
+    ) -> None:
         torch.nn.Module.__init__(self)  # Linear's own would make float weights
         self.out_features, self.in_features = weight.inner_shape
         self._hold("weight", weight, activations)

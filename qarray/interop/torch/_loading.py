@@ -10,20 +10,18 @@ import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..._array.torch_tensors import as_tensor
 from ..._common import warn
-from ..._files.architectures import quietly, skeleton_of
-from ..._files.entries import Entry
+from ..._files.architectures import quietly
 from ..._files.formats.activations import unapplied
 from ..._files.formats.engines import ACTIVATION_SCALE
-from ..._files.formats.native_folder import Record
 from ..._files.locating import locate
 from ..._files.reading import load
 from ..._files.templates import refuse_transforms, template_of
 from ..._float_mode import keeps_subnormals
+from ..._models.skeletons import Stored, dense, filled
+from ..._models.survey import values_of
 from ..._text import optional_module
 from ._installing import Installer
 
@@ -40,7 +38,8 @@ def load_model(source: str | os.PathLike[str]) -> torch.nn.Module:
     source
         A folder or a Hugging Face name. It may come from `save_model` or ``qarray convert``, or be
         any that `qarray.load` reads, such as GPTQ, AWQ, bitsandbytes or compressed-tensors.
-        Activations are quantized as its config says, unless that needs stored scales.
+        Activations are quantized as its config says, unless that needs stored scales other than
+        NVFP4's. Or a GGUF file of a language model whose settings transformers can read.
 
     Raises
     ------
@@ -50,17 +49,18 @@ def load_model(source: str | os.PathLike[str]) -> torch.nn.Module:
     optional_module("transformers", "torch", "load_model")
     folder = locate(source)
     template = template_of(folder)
-    if not template.config:
-        raise ValueError(f"{folder} has no config.json; pass the folder of a transformers model")
-    try:
-        skeleton = skeleton_of(template.config)
-    except LookupError as error:
-        raise ValueError(f"{folder} cannot be loaded: {error}") from error
-    record = Record.read(folder, template.settings)
+    if not template.config and not template.metadata:
+        raise ValueError(
+            f"{folder} has no config.json; pass the folder of a transformers model, or a GGUF file"
+        )
     with load(folder) as tensors:
-        installer = Installer(folder, skeleton, tensors._entries, record)
+        try:
+            stored = Stored.of(folder, template, tensors._entries)
+        except LookupError as error:
+            raise ValueError(f"{folder} cannot be loaded: {error}") from error
+        installer = Installer(folder, stored.skeleton, stored.entries, stored.record)
         refuse_transforms(folder, template, installer.rest)
-        model = _with_stand_ins(folder, skeleton, installer, keeps_dtypes=bool(record.shared))
+        model = _with_stand_ins(stored, installer)
         installer.install(model)
     for settings in unapplied(template.settings):
         warn(f"{folder}: no scheme stands for {settings}, so those activations are not quantized")
@@ -70,30 +70,18 @@ def load_model(source: str | os.PathLike[str]) -> torch.nn.Module:
     return model.eval()
 
 
-def _with_stand_ins(folder: Path, skeleton: Any, installer: Installer, keeps_dtypes: bool) -> Any:
-    config, tied = skeleton.config, skeleton.all_tied_weights_keys
-    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
-    state = {name: _dense(entry) for name, entry in installer.rest.items()}
+def _with_stand_ins(stored: Stored, installer: Installer) -> Any:
+    skeleton, dtype = stored.skeleton, stored.skeleton.config.dtype
+    dtype = dtype if isinstance(dtype, torch.dtype) else torch.float32
+    state = {name: dense(values_of(entry)) for name, entry in installer.rest.items()}
     stand_ins = installer.stand_ins(skeleton, dtype, "cpu")
-    # transformers would compare two that are tied, value by value.
-    state |= {key: value for key, value in stand_ins.items() if tied.get(key) not in stand_ins}
-
-    # Other kinds of attention than these two may be kernels that would be downloaded.
-    fused = all(getattr(each, "_supports_sdpa", True) for each in skeleton.modules())
-    with quietly():
-        model, report = type(skeleton).from_pretrained(
-            None, config=config, state_dict=state, dtype=dtype, output_loading_info=True,
-            attn_implementation="sdpa" if fused else "eager", ignore_mismatched_sizes=True,
-        )  # fmt: skip
-    if keeps_dtypes:  # transformers gives all one dtype, but a saved model may mix them
+    model, lacking, unused = filled(stored, state, stand_ins, dtype)
+    if stored.record.shared:  # transformers gives all one dtype, but a saved model may mix them
         for key, tensor in model.state_dict(keep_vars=True).items():
-            if key in installer.rest and state[key].shape == tensor.shape:
+            if key in state and state[key].shape == tensor.shape:
                 tensor.data = state[key]
-    # GPTQ's tools store a bias of zeros for a layer that has none.
-    unused = {key for key in report["unexpected_keys"] if key not in state or state[key].any()}
-    lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     decoded = {name for name, entry in installer.rest.items() if entry.layout}
-    _report(folder, type(skeleton).__name__, lacking, unused, decoded)
+    _report(stored.path, type(skeleton).__name__, lacking, unused, decoded)
     return model
 
 
@@ -114,10 +102,3 @@ def _report(
         warn(f"{folder}: activations are not quantized, so nothing uses {some(scales)}")
     if others := unused - scales:
         warn(f"{folder}: {kind} has no use for {some(others)}")
-
-
-def _dense(entry: Entry) -> torch.Tensor:
-    values = entry.read().dequantize() if entry.layout else entry.read()
-    if values.itemsize == 1 and values.dtype.kind not in "iub":  # FP8 with no scale
-        values = values.astype(np.float32)
-    return as_tensor(values, torch.empty(0))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..._scheme import Scheme
+from ..._files.entries import Activations, Calibrated
 from ..._scheme.scheme import scheme_from, scheme_record
 from ._packed import find, layout_of
 from ._products import decode, lookup, product
@@ -28,14 +28,18 @@ PRODUCT, LOOKUP = torch.ops.qarray.product.default, torch.ops.qarray.lookup.defa
 DECODE = torch.ops.qarray.decode.default
 
 
-def spelled(activations: Scheme | None) -> str:
-    """A scheme as an operator takes it."""
+def spelled(activations: Activations | None) -> str:
+    """As an operator takes them."""
+    if isinstance(activations, Calibrated):
+        return json.dumps([scheme_record(activations.scheme), activations.global_scale])
     return "" if activations is None else json.dumps(scheme_record(activations))
 
 
-@lru_cache(maxsize=64)
-def unspelled(text: str) -> Scheme | None:
-    return scheme_from(json.loads(text)) if text else None
+@lru_cache(maxsize=1024)  # each layer may have a global scale of its own
+def unspelled(text: str) -> Activations | None:
+    if isinstance(record := text and json.loads(text), list):
+        return Calibrated(scheme_from(record[0]), record[1])
+    return scheme_from(record) if text else None
 
 
 def _product(

@@ -11,6 +11,8 @@ import torch
 from ..._array import matmul, quantize
 from ..._array.torch_tensors import as_tensor
 from ..._common import FLOAT32, Array
+from ..._files.entries import Activations, Calibrated
+from ..._files.formats.activations import keywords_of
 from ..._float_mode import keeps_subnormals
 from ..._ops.plans import planned
 from ..._parts import Layout, Parts
@@ -25,7 +27,7 @@ _MOST_REMEMBERED = 1 << 14  # values of activations
 def product(
     x: torch.Tensor,
     weights: Packed,
-    activations: Scheme | None,
+    activations: Activations | None,
     indices: torch.Tensor | None = None,
     backward: bool = False,
 ) -> torch.Tensor:
@@ -40,19 +42,22 @@ def product(
     x = x.detach()
     rows: Any = x.reshape(-1, x.shape[-1]) if indices is None else x[:, None]
     if activations is not None:  # checking would wait for a GPU
-        rows = quantize(rows, activations, check_finite=weights.on_host)
+        rows = quantize(rows, **keywords_of(activations), check_finite=weights.on_host)
     y = matmul(rows, right, dtype=NUMPY_DTYPES[x.dtype], indices=indices)
     return as_tensor(y, x).reshape(*x.shape[:-1], right.shape[-1])
 
 
 @keeps_subnormals
-def host_product(x: Array, weights: Packed, activations: Scheme | None) -> Array:
+def host_product(x: Array, weights: Packed, activations: Activations | None) -> Array:
     """The same for a matrix of weights and float32 values, of which there are some.
 
     This runs hundreds of times a token, each time with the interpreter flushed from the caches. So
     it has a plan of its own, whose key is quicker to make than `matmul`'s.
     """
     rows = x.reshape(-1, x.shape[-1])
+    if isinstance(activations, Calibrated):
+        y = matmul(quantize(rows, **keywords_of(activations)), weights.transposed, dtype=FLOAT32)
+        return y.reshape((*x.shape[:-1], -1))
     key = "layer", weights.shuffled.kind, rows.shape, rows.strides, activations
     allocate, multiply, quantizer = planned(key, _plan, rows, weights, activations)
     y = allocate()

@@ -9,13 +9,11 @@ import torch
 
 from ..._array import QuantizedArray
 from ..._common import Array
+from ..._files.entries import Activations
 from ..._models.modules import Layer, is_pretrained
-from ..._scheme import Scheme
 from ._base import QuantizedLayer, combined, held_weights, recast
 from ._embedding import QuantizedEmbedding
-from ._functional import linear
 from ._linear import QuantizedConv1D, QuantizedLinear, ReorderedLinear, frozen
-from ._operators import spelled
 from ._stacks import QuantizedExperts
 from ._tensor import QuantizedTensor, as_parameter
 
@@ -23,13 +21,8 @@ from ._tensor import QuantizedTensor, as_parameter
 class Replacement(NamedTuple):
     layer: Layer
     weight: QuantizedTensor
-    activations: Scheme | None
+    activations: Activations | None
     order: Array | None = None  # that the columns of an act-order weight are in
-
-    def product(self, x: torch.Tensor, indices: torch.Tensor | None = None) -> torch.Tensor:
-        """What the layer will compute."""
-        bias = self.layer.module.bias if indices is None else None
-        return linear(x, self.weight, bias, spelled(self.activations), indices)
 
     def module(self) -> Any:
         """For a linear layer or an embedding."""
@@ -54,7 +47,7 @@ class Replacement(NamedTuple):
 
 
 def replacements_for(
-    tied: Mapping[str, Layer], array: QuantizedArray, activations: Scheme | None
+    tied: Mapping[str, Layer], array: QuantizedArray, activations: Activations | None
 ) -> dict[str, Replacement]:
     """For each of these layers by name, all on one copy of `array`."""
     first = next(iter(tied.values()))

@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 
-from ..._models.calibration.hessians import Product, quantize_in_turn
+from ..._array import QuantizedArray
+from ..._files.entries import Activations
+from ..._files.formats.activations import calibrated
+from ..._models.calibration.hessians import Findings
+from ..._models.calibration.in_turn import quantize_in_turn
+from ..._models.calibration.taps import Rounded
 from ..._models.choosing import LayerFilter, plan_for, rules_for, warn_if_mostly_left
 from ..._models.modules import float_layers
 from ..._models.plan import Job
@@ -43,14 +48,17 @@ def quantize_model(
         unless a pattern of `scheme` names those. A selected embedding shares its words with the
         head that is tied to it. A tied head that is selected alone gets a quantized copy.
     method
-        As for `qarray.quantize`.
+        As for `qarray.quantize`. A search with no importance weights each column by the square of
+        the gain and the bias of the norm before the layer, where that norm is known by its name.
     importance
         One weight per input column under each weight's name, as from `gather_importance`.
     activations
-        As for `QuantizedLinear`.
+        As for `QuantizedLinear`. With `calibration`, ``"nvfp4"`` gets a fixed global scale.
     calibration
-        Batches of inputs, as for `gather_importance`, which turn on error feedback. Blocks are
-        quantized in turn, each on the inputs that the quantized ones before it give.
+        Batches of inputs, as for `gather_importance`, which turn on error feedback. Layers are
+        quantized in turn, each on the inputs that the quantized ones before it give. Each is first
+        shifted to make up for their errors, unless it is an expert, a head or tied. An expert with
+        fewer rows than columns takes only the importance, if that does better on held-out rows.
 
     Warns
     -----
@@ -88,22 +96,35 @@ def apply(
             "model is itself a layer, which cannot be replaced in place; "
             "wrap it in torch.nn.Sequential, or make a QuantizedLinear"
         )
-    replacements: dict[str, Replacement] = {}
-
-    def quantized(name: str, hessian: Any = None) -> Product:
-        if name not in replacements:
-            tied = {weight.name: layers[weight.name] for weight in by_name[name].weights}
-            replacements.update(replacements_for(tied, by_name[name].run(hessian), inputs))
-        return replacements[name].product
-
+    arrays = _InMemory(by_name, inputs)
     if calibration is not None:
-        quantize_in_turn(
-            model, {name: layers[name] for name in by_name}, calibration, quantized, report
-        )
+        quantize_in_turn(model, by_name, calibration, arrays, report)
+    replacements: dict[str, Replacement] = {}
     total, done = sum(job.layout.size for job in jobs), 0
     for job in jobs:
-        if (name := job.weights[0].name) not in replacements:
+        if not arrays.is_done(name := job.weights[0].name):
             report(name, done / total)
-            quantized(name)
+            arrays.quantized(name, Findings())
+        tied = {weight.name: layers[weight.name] for weight in job.weights}
+        replacements |= replacements_for(tied, *arrays.found.pop(name))
         done += job.layout.size
     replace_layers(model, replacements)
+
+
+class _InMemory:
+    """Each job's array and activations, under the name of its first layer."""
+
+    def __init__(self, jobs: Mapping[str, Job], activations: Scheme | None) -> None:
+        self._jobs, self._activations = jobs, activations
+        self.found: dict[str, tuple[QuantizedArray, Activations | None]] = {}
+
+    def is_done(self, name: str) -> bool:
+        return self._jobs[name].weights[0].name in self.found
+
+    def quantized(self, name: str, findings: Findings) -> Rounded:
+        job = self._jobs[name]
+        if not self.is_done(name):
+            array = job.run(findings.hessian, findings.shift)
+            self.found[job.weights[0].name] = array, calibrated(self._activations, findings.peak)
+        array, inputs = self.found[job.weights[0].name]
+        return Rounded(lambda: array, inputs)

@@ -21,8 +21,9 @@ from ..._files.reading import load
 from ..._files.renaming import renamed
 from ..._files.templates import WEIGHTS_KEY
 from ..._float_mode import keeps_subnormals
+from ..._models.checkpoints import ORDER
 from ._base import held_weights
-from ._installing import ORDER, Installer
+from ._installing import Installer
 from ._saving import save_model
 
 

@@ -1,0 +1,209 @@
+"""Quantizing a model's layers as they come to run, each on the inputs that those before it give.
+
+The float model runs beside it. Before a layer is rounded, its weights are shifted to undo as much
+as they can of how far the quantized model has drifted from the float one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..._common import warn
+from ..._progress import Report
+from ..modules import Layer, distinct, float_layers
+from ..plan import Job
+from .batches import Masks, check_batches, evaluating
+from .hessians import Findings, Sum
+from .stages import Reached, Stage, Stages, tensors_in
+from .taps import Rounded, Taps
+from .wiring import Wiring, wiring_of
+
+_MASSIVE = 3  # times the median token's norm
+
+
+class Quantizer(Protocol):
+    def is_done(self, name: str) -> bool:
+        """Whether a layer needs no findings any more."""
+
+    def quantized(self, name: str, findings: Findings) -> Rounded: ...
+
+
+class _Gatherer:
+    """The sums of some layers. One that takes the very input of the last shares its sum."""
+
+    def __init__(self, layers: Mapping[str, Layer], masks: Masks) -> None:
+        self.sums: dict[Sum, list[str]] = {}
+        self._layers, self._masks = layers, masks
+        self._own: dict[str, Sum | None] = {}
+        self._last: tuple[Any, Sum] | None = None
+
+    def before(self, name: str, x: Tensor, indices: Tensor | None) -> None:
+        if name not in self._layers:
+            return
+        if name not in self._own:
+            shared = self._last[1] if self._last and self._last[0] is x else None
+            total = shared or Sum(name, self._layers[name])
+            self._own[name] = None if shared else total
+            self.sums.setdefault(total, []).append(name)
+        if own := self._own[name]:
+            own.add(x, indices, self._masks.of(self._layers[name].module, x))
+            self._last = x, own
+
+    def after(self, name: str, x: Tensor, indices: Tensor | None, y: Tensor) -> None:
+        pass
+
+
+class _Arrival:
+    """Ends a call at one layer, and keeps its input and the residual stream so far."""
+
+    def __init__(self, name: str, adders: set[str]) -> None:
+        self._name, self._adders = name, adders
+        self.x: Any = None
+        self.indices: Any = None
+        self.stream: Any = None
+
+    def enter(self, block: Any, *arguments: Any) -> None:
+        self.stream = next(tensors_in(arguments)).clone()
+
+    def before(self, name: str, x: Tensor, indices: Tensor | None) -> None:
+        if name == self._name:
+            self.x, self.indices = x, indices
+            raise Reached
+
+    def after(self, name: str, x: Tensor, indices: Tensor | None, y: Tensor) -> None:
+        if name in self._adders:
+            self.stream += y
+
+
+def _stream_drift(theirs: _Arrival, ours: _Arrival) -> Tensor:
+    """A few tokens carry a massive stream, whose errors the next norm shrinks. They count less."""
+    sizes = theirs.stream.norm(dim=-1, keepdim=True)
+    weights = (_MASSIVE * sizes.median() / sizes).nan_to_num(1).clamp(max=1).square()
+    return (theirs.stream - ours.stream) * weights
+
+
+class _Calibration:
+    def __init__(
+        self, model: Any, jobs: Mapping[str, Job], batches: list[Any], undo: ExitStack
+    ) -> None:
+        self._jobs, self._masks = jobs, Masks(model, undo)
+        layers = distinct(float_layers(model), preferred=jobs)
+        self.layers = {n: layer for n, layer in layers.items() if layer.kind != "embedding"}
+        self.taps = Taps(model, self.layers, undo)
+        modules = {name: layer.module for name, layer in self.layers.items()}
+        self.stages = Stages(model, modules, batches, batches[0])
+        self._versions = {floats: partial(self.taps.switch, floats) for floats in (True, False)}
+
+    def _run(self, index: int, stage: Stage, floats: bool, watcher: Any) -> None:
+        self._masks.start(self.stages.batches[index])
+        self.taps.in_floats, self.taps.watcher = floats, watcher
+        self.stages.run(index, floats, stage.last)
+        self.taps.watcher = None
+
+    def findings(self, stage: Stage, quantizer: Quantizer) -> Iterator[tuple[str, Findings]]:
+        """Each layer must be in `taps.rounded` before the next is asked for."""
+        if stage.last is not None:
+            self.stages.advance(stage.last, self._versions)
+        self.taps.in_floats = True
+        wiring = wiring_of(stage, self.taps, partial(self.stages.run, 0, True, stage.last))
+        for names in wiring.steps if wiring else [stage.names]:
+            if all(map(quantizer.is_done, names)):
+                yield from ((name, Findings()) for name in names)
+            elif wiring:
+                yield from self._of_one_input(stage, names, wiring)
+            else:
+                yield from self._all_at_once(stage)
+
+    def _all_at_once(self, stage: Stage) -> Iterator[tuple[str, Findings]]:
+        gatherer = _Gatherer({name: self.layers[name] for name in stage.names}, self._masks)
+        for index in range(len(self.stages.batches)):
+            self._run(index, stage, False, gatherer)
+        for total, names in gatherer.sums.items():
+            found = Findings(total.hessian(self._jobs[names[0]].layout.scheme), None, total.peak)
+            yield from ((name, found) for name in names)
+        ran = {name for names in gatherer.sums.values() for name in names}
+        yield from ((name, Findings()) for name in stage.names if name not in ran)
+
+    def _is_shifted(self, name: str, wiring: Wiring) -> bool:
+        """Experts see other rows in the float model, and tied weights have other work to do."""
+        weights = self._jobs[name].weights
+        alone = len(weights) == 1 and weights[0].role == "linear"
+        return alone and name in wiring.aligned and self.layers[name].kind == "linear"
+
+    def _arrival(self, index: int, stage: Stage, name: str, floats: bool, adders: Any) -> _Arrival:
+        arrival = _Arrival(name, adders)
+        assert stage.last is not None
+        with stage.last.register_forward_pre_hook(arrival.enter, with_kwargs=True):
+            self._run(index, stage, floats, arrival)
+        return arrival
+
+    def _of_one_input(
+        self, stage: Stage, names: list[str], wiring: Wiring
+    ) -> Iterator[tuple[str, Findings]]:
+        first, layer = names[0], self.layers[names[0]]
+        shifted = [name for name in names if self._is_shifted(name, wiring)]
+        # A layer alone is fitted to the drift of its outputs, and several to that of their input.
+        alone, total = len(names) == 1, Sum(first, layer)
+        for index in range(len(self.stages.batches)):
+            ours, drift = self._arrival(index, stage, first, False, wiring.adders), None
+            if ours.x is None:
+                continue
+            theirs = self._arrival(index, stage, first, True, wiring.adders) if shifted else None
+            if theirs and theirs.x is not None and theirs.x.shape == ours.x.shape:
+                drift = theirs.x.float() - ours.x.float()
+                if alone:
+                    drift = drift @ layer.matrix.float().T
+                    drift += _stream_drift(theirs, ours) if first in wiring.adders else 0
+            total.add(ours.x, ours.indices, self._masks.of(layer.module, ours.x), drift)
+        fit = total.correction()
+        hessian = total.hessian(self._jobs[first].layout.scheme)
+        for name in names:
+            shift = None
+            if fit is not None and name in shifted:
+                shift = fit.T if alone else self.layers[name].matrix.float() @ fit.T
+            yield name, Findings(hessian, shift, total.peak)
+
+
+def quantize_in_turn(
+    model: torch.nn.Module,
+    jobs: Mapping[str, Job],
+    calibration: Iterable[Any],
+    quantizer: Quantizer,
+    report: Report,
+) -> None:
+    """Give `quantizer` each layer in `jobs` that multiplies. The model is left as it was."""
+    check_batches(calibration, "calibration")
+    if not (batches := list(calibration)):
+        raise ValueError("calibration is empty; pass at least one batch of the model's inputs")
+    done, idle = 0, []
+    with ExitStack() as undo, evaluating(model):
+        # torch's encoder has a fused path that reads float weights instead of calling the layers.
+        undo.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
+        report("tracing", 0)
+        run = _Calibration(model, jobs, batches, undo)
+        sizes = {n: layer.parameter.numel() for n, layer in run.layers.items() if n in jobs}
+        for stage in run.stages:
+            if not (names := [name for name in stage.names if name in jobs]):
+                continue
+            report(stage.label, done / sum(sizes.values()))
+            for name, findings in run.findings(stage._replace(names=names), quantizer):
+                if findings.hessian is None and not quantizer.is_done(name):
+                    idle.append(name)
+                run.taps.rounded[name] = quantizer.quantized(name, findings)
+                del findings  # or its Hessian would live beside the next
+                done += sizes[name]
+                report(stage.label, done / sum(sizes.values()))
+    if idle:
+        warn(
+            f"{len(idle)} of {len(sizes)} layers, such as {idle[0]!r}, never ran on the "
+            "calibration, and so are rounded without feedback; add batches that reach them"
+        )
