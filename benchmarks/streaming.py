@@ -58,15 +58,16 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--commands", nargs="+", default=["convert", "evaluate"])
     options = parser.parse_args()
+    tokens = options.tokens
     for blocks in options.blocks:
         with tempfile.TemporaryDirectory() as temporary:
             write_model(model := Path(temporary, "model"), options.shape, blocks)
             arguments = {
                 "convert": [
                     Path(temporary, "out"), "--scheme", "int4_g128@64",
-                    "--calibration", options.text, "--calibration-tokens", options.tokens,
+                    "--calibration", options.text, "--calibration-tokens", tokens,
                 ],
-                "evaluate": ["--text", options.text, "--schemes", "q4_0", "--tokens", options.tokens],
+                "evaluate": ["--text", options.text, "--schemes", "q4_0", "--tokens", tokens],
             }  # fmt: skip
             for command in options.commands:
                 print(

@@ -25,6 +25,7 @@ from .._files.writing import Writer, check_replaceable, write
 from .._ops.inputs import host_array
 from .._progress import Progress, Report
 from .._scheme import Scheme, as_scheme, presets
+from .._scheme.scheme import scheme_record
 from .._text import option, optional_module, read_text
 from .importance import read_importance
 from .journal import Journal, resuming
@@ -176,10 +177,9 @@ def convert(
         jobs = sizing.smallest() if sizing else plan(weights, rules, output.misfit)
         output.check(jobs)
 
-        options = _described(rules), candidates, budget and budget[:2], how, str(activations)
-        journal = stack.enter_context(
-            resuming(path, (options, tensors, tables, where.format), files)
-        )
+        options = [_described(rules, [*candidates, output.inputs]), budget and budget[:2], how]
+        options += [activations is None, tensors, tables, where.format]
+        journal = stack.enter_context(resuming(path, options, files))
         with ExitStack() as loaded:
             needed = budget or (how.calibrates and output.fresh(jobs))
             model = _model(source, how, journal, loaded, progress.show) if needed else None
@@ -236,21 +236,24 @@ def _sizing(
             f"any of the schemes; pass others as {option('scheme')}"
         )
     sizing.check(size, output.count)
+    if sizing.misfits:
+        warn(
+            f"{len(sizing.misfits)} matrices are not converted, such as {sizing.misfits[0]!r}: the "
+            "target cannot hold its shape in any of the schemes",
+            UserWarning,
+        )
     return sizing
 
 
-def _described(rules: Rules) -> object:
+def _described(rules: Rules, schemes: list[Any]) -> object:
     """Whatever in them changes a tensor's bits, in a form whose repr says it all."""
     vectors = {
         name: hashlib.sha256(host_array(vector, "importance").tobytes()).hexdigest()
         for name, vector in (rules.importance or {}).items()
     }
-    return (
-        [(key.pattern, each) for key, each in rules.schemes.items()],
-        rules.method,
-        vectors,
-        rules.mix,
-    )
+    every = *rules.schemes.values(), *rules.mix.values(), *schemes
+    records = [each and scheme_record(each) for each in every]
+    return [key.pattern for key in rules.schemes], records, rules.method, vectors
 
 
 def _rules(scheme: Scheme | str, override: Any, tensors: str, embeddings: bool) -> Rules:

@@ -71,8 +71,9 @@ class Journal:
 
 @contextmanager
 def resuming(target: Path, options: object, sources: Iterable[Path]) -> Iterator[Journal]:
-    """The journal of a conversion. It stays only if the process is stopped or runs out of memory.
+    """The journal of a conversion. It stays if that is stopped, as by a kill or a lack of memory.
 
+    A refusal, which would only come again, removes it, and so does a full disk.
     What other options or other versions of the `sources` left behind is thrown away.
     """
     stats = {str(path.resolve()): path.stat() for path in sources if path.is_file()}
@@ -90,8 +91,8 @@ def resuming(target: Path, options: object, sources: Iterable[Path]) -> Iterator
     stopped = False
     try:
         yield Journal(folder)
-    except (KeyboardInterrupt, SystemExit, MemoryError):
-        stopped = any(folder.iterdir())
+    except BaseException as error:
+        stopped = not isinstance(error, ValueError | OSError) and any(folder.glob("*"))
         raise
     finally:
         if not stopped:

@@ -80,12 +80,15 @@ class Sizing:
         for job in jobs:
             groups.setdefault(_group_of(job), []).append(job)
         self._groups: list[list[_Option]] = []
+        self.misfits: list[str] = []  # the weights that no candidate suits
         for group in groups.values():
             trials = ([fitted(job, scheme, misfit) for job in group] for scheme in candidates)
             whole = [[*filter(None, each)] for each in trials if None not in each]
             options = [_Option(each, sum(map(tensor_bytes, each))) for each in whole]
             if options:
                 self._groups.append(sorted(options, key=lambda each: each.nbytes))
+            else:
+                self.misfits += [job.weights[0].name for job in group]
 
     def _jobs(self, picks: list[int]) -> list[Job]:
         chosen = (options[pick] for options, pick in zip(self._groups, picks, strict=True))

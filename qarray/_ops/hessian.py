@@ -39,7 +39,9 @@ class Factors(NamedTuple):
 class Hessian:
     """A checked `hessian`. It keeps its factors, for layers that share their input."""
 
-    def __init__(self, value: Any, backend: Backend, length: int) -> None:
+    def __init__(
+        self, value: Any, backend: Backend, length: int, damping: float = MEDIAN_DAMPING
+    ) -> None:
         given = real_array(value, "hessian")
         if given.shape != (length, length):
             raise ValueError(
@@ -50,7 +52,8 @@ class Hessian:
         if home.device != "cpu":
             check_same_device(backend, home, "x and hessian")
         with home.active(), np.errstate(all="ignore"):
-            self.importance, units = _damped(home.to_host(given.diagonal().copy()).astype(FLOAT64))
+            diagonal = home.to_host(given.diagonal().copy()).astype(FLOAT64)
+            self.importance, units = _damped(diagonal, damping)
             scaled = _scaled(given, units, home)
         self._scaled = scaled if home.device == backend.device else backend.from_host(scaled)
         self._factors: dict[int, Factors] = {}
@@ -105,7 +108,7 @@ class Hessians(list[Hessian]):
     """One for each matrix of a stack that is packed along its last axis, as experts need."""
 
 
-def _damped(diagonal: Array) -> tuple[Array, Array]:
+def _damped(diagonal: Array, damping: float) -> tuple[Array, Array]:
     """The damped diagonal over about its greatest, and the factors that would make it 1."""
     if (wrong := ~(np.isfinite(diagonal) & (diagonal >= 0))).any():
         at = int(wrong.argmax())
@@ -116,7 +119,7 @@ def _damped(diagonal: Array) -> tuple[Array, Array]:
     greatest = diagonal.max(initial=0) or 1.0
     diagonal = diagonal / greatest
     typical = np.median(diagonal[diagonal > 0]) if diagonal.any() else 1.0
-    damped = diagonal * (1 + OWN_DAMPING) + max(MEDIAN_DAMPING * typical, LEAST_DAMPING)
+    damped = diagonal * (1 + OWN_DAMPING) + max(damping * typical, LEAST_DAMPING)
     return damped, 1 / np.sqrt(damped) / np.sqrt(greatest)
 
 

@@ -15,6 +15,7 @@ from ..support.saved_models import deep
 
 # isort: split
 from qarray._models.calibration import hessians as _calibration
+from qarray._models.calibration.hessians import damped
 from qarray._models.modules import Layer
 from qarray._models.plan import Job
 from qarray.interop.torch import QuantizedLinear, quantize_model
@@ -65,7 +66,7 @@ def test_each_layer_sees_the_quantized_layers_before_it(sums):
     weight = deep("llama").model.layers[0].self_attn.v_proj.weight
     assert_same_array(
         model.model.layers[0].self_attn.v_proj.weight.unshuffle(),
-        qa.quantize(weight, "q4_0", hessian=sums["model.layers.0.self_attn.q_proj"][0]),
+        qa.quantize(weight, "q4_0", hessian=damped(sums["model.layers.0.self_attn.q_proj"][0])),
     )
 
 
@@ -93,8 +94,8 @@ def test_a_shift_is_the_damped_fit_to_the_float_models_output(monkeypatch, layer
         torch.sub(*rows(stream)) if stream else 0
     )
     squares = x.square().sum(0)
-    damped = x.T @ x + torch.diag(1e-4 * squares + 0.2 * squares.median())
-    want = torch.linalg.solve(damped, x.T @ missing).T
+    regular = x.T @ x + torch.diag(1e-4 * squares + squares.median())
+    want = torch.linalg.solve(regular, x.T @ missing).T
     assert (shifts[f"model.layers.1.{layer}"] - want).norm() <= 1e-3 * want.norm()
 
 
@@ -157,7 +158,7 @@ def test_each_expert_has_its_own_hessian_for_its_own_inputs(sums):
         assert_is_sum_of(hessian, nn.functional.silu(gate) * up)
         assert_same_array(
             experts.down_proj.unshuffle()[expert],
-            qa.quantize(weights[expert], "q4_0", hessian=hessian),
+            qa.quantize(weights[expert], "q4_0", hessian=damped(hessian)),
         )
 
 
@@ -173,7 +174,9 @@ def test_a_rare_expert_takes_feedback_only_where_that_is_better(rank, feeds_back
     total.add(x[:200], torch.zeros(200, dtype=torch.int64), None)
     whole, weights = total.total[0].clone(), module.down_proj[0]
     got = qa.quantize(module.down_proj, "q4_0", hessian=total.hessian(qa.presets["q4_0"]))[0]
-    both = [qa.quantize(weights, "q4_0", hessian=h) for h in (whole.diagonal().diag(), whole)]
+    both = [
+        qa.quantize(weights, "q4_0", hessian=damped(h)) for h in (whole.diagonal().diag(), whole)
+    ]
     errors = [np.linalg.norm(x[200:].numpy() @ (q - weights.numpy()).T) for q in both]
     assert np.argmin(errors) == feeds_back
     assert_same_array(got, both[feeds_back])

@@ -30,7 +30,7 @@ OPTIONS = {
     "two schemes": {"scheme": "q4_0", "override": {"o_proj|out|dense|\\.o\\.": "fp8_row"}},
     "with fp4": {"scheme": "nvfp4", "override": {"o_proj|out|dense|\\.o\\.": "q8_0"}},
 }
-WRONG_IN_EXPERTS = "nvfp4", "mxfp8", "fp8_block@32x32", "zero points"
+WRONG_IN_EXPERTS = "nvfp4", "mxfp8", "fp8_block@32x32", "zero points", "int w8a8"
 ALWAYS_RUN = "llama", "bert", "t5", "mixtral"
 
 

@@ -26,8 +26,8 @@ _FIXED = {
 }
 
 
-def _is_in_bytes(scheme: Scheme, inputs: object) -> bool:
-    """Whether it is W8A8, whose kernels vLLM chooses only for codes that are not in words."""
+def is_w8a8(scheme: Scheme, inputs: object) -> bool:
+    """In integers. vLLM chooses its kernels for that only if the codes are bytes, not words."""
     return {scheme.element, getattr(inputs, "element", "")} <= {"int8", "int8s"}
 
 
@@ -54,7 +54,7 @@ def scheme_group(scheme: Scheme, inputs: object = None) -> dict[str, Any]:
     elif floats and element.name == "e4m3" and tiles and not scheme.affine:
         kind = "float-quantized"
     elif floats and element.kind == "int" and isinstance(block, int) and scheme.affine != "offset":
-        kind = "int-quantized" if _is_in_bytes(scheme, inputs) else "pack-quantized"
+        kind = "int-quantized" if is_w8a8(scheme, inputs) else "pack-quantized"
     else:
         raise ValueError(
             f"compressed-tensors cannot hold {scheme_name(scheme)}; use signed integers in rows "
@@ -85,14 +85,14 @@ def planned(name: str, layout: Layout, inputs: Activations | None = None) -> Pie
     pieces: Pieces = {f"{name}_scale": ((1,) if scheme.block is None else grid, scale_type)}
     if scheme.element == "e4m3":
         pieces[name] = shape, E4M3
-    elif _is_in_bytes(scheme, inputs):
+    elif is_w8a8(scheme, inputs):
         pieces[name] = shape, INT8
     elif scheme.element == "e2m1":
         pieces[f"{name}_packed"] = (shape[0], shape[1] // 2), UINT8
     else:
         pieces[f"{name}_packed"] = (shape[0], word_count(shape[1], bits)), INT32
         pieces[f"{name}_shape"] = (2,), INT64
-    if scheme.affine and _is_in_bytes(scheme, inputs):
+    if scheme.affine and is_w8a8(scheme, inputs):
         pieces[f"{name}_zero_point"] = grid, INT8
     elif scheme.affine:
         pieces[f"{name}_zero_point"] = (word_count(shape[0], bits), grid[1]), INT32
@@ -109,7 +109,7 @@ def to_tensors(name: str, lines: Parts, inputs: Activations | None = None) -> di
     tensors = {f"{name}_scale": lines.scale_bits}
     if isinstance(inputs, Calibrated):
         tensors[divisor_name(name)] = 1 / np.array([inputs.global_scale], FLOAT32)
-    if _is_in_bytes(lines.scheme, inputs):
+    if is_w8a8(lines.scheme, inputs):
         points = {} if lines.affine is None else {f"{name}_zero_point": lines.affine}
         return tensors | points | {name: lines.words.view(INT8)[:, :columns]}
     if lines.element.is_integer:

@@ -10,6 +10,7 @@ from ..._text import option
 from ..entries import Entry
 from ..templates import MODULES, Template
 from .activations import scheme_of
+from .compressed_tensors_writer import is_w8a8
 
 # Sibling layers that vLLM or SGLang join into one matrix, with one scheme and one global scale.
 _FUSED = (
@@ -156,6 +157,8 @@ def transformers_gaps(tensors: Mapping[str, Entry], like: Template) -> Iterator[
             )
     if mixed and (reason := _cannot_wait(tensors, like)):
         yield f"transformers cannot run this model in several schemes, since {reason}; use one"
+    if any(is_w8a8(schemes[name], tensors[name].activations) for name in _experts(tensors, like)):
+        yield "transformers cannot load int8 experts with int8 activations; use fp8_row for both"
     for scheme in {schemes[name] for name in _experts(tensors, like)}:
         if mixed:
             gap = "decodes experts by the first scheme in the config, whichever they have"

@@ -20,7 +20,8 @@ from .taps import decoded
 
 # Every token reads the first one's key and value, which are unlike the others'.
 FIRST_TOKEN_WEIGHT = 100
-SHIFT_DAMPING = 0.2  # of the median of the Hessian's diagonal
+# Of the median of a Hessian's diagonal. With less, a model fits its text at the cost of others.
+DAMPING, SHIFT_DAMPING = 0.4, 1.0
 _ATTENTION = re.compile(r"(^|[._])(q|k|v|qkv|kv|query|key|value|c_attn|Wqkv)(_[^.]*)?$")
 _TRIAL_ROWS = 128  # of a rare expert's weights, on which its two roundings are compared
 
@@ -108,9 +109,13 @@ class Sum:
         for expert, rows in self._few.items():
             if not _feedback_helps(self._samples[expert], torch.cat(rows), scheme):
                 totals[expert] = totals[expert].diagonal().diag()
-        arrays = real_array(totals, "calibration")
-        found = [Hessian(each, backends.for_array(arrays), self._length) for each in arrays]
+        found = list(map(damped, totals))
         return Hessians(found) if self._experts else found[0]
+
+
+def damped(total: Tensor) -> Hessian:
+    array = real_array(total, "calibration")
+    return Hessian(array, backends.for_array(array), len(array), DAMPING)
 
 
 def _feedback_helps(weights: Tensor, x: Tensor, scheme: Scheme) -> bool:
@@ -119,7 +124,10 @@ def _feedback_helps(weights: Tensor, x: Tensor, scheme: Scheme) -> bool:
         return False
     weights, whole = weights.float(), x[:-held].T @ x[:-held]
     fed, weighted = (
-        (x[-held:] @ (decoded(quantize(weights, scheme, hessian=each), weights) - weights).T).norm()
+        (
+            x[-held:]
+            @ (decoded(quantize(weights, scheme, hessian=damped(each)), weights) - weights).T
+        ).norm()
         for each in (whole, whole.diagonal().diag())
     )
     return bool(fed < weighted)
