@@ -18,7 +18,7 @@ from ..._common import warn
 from ..._progress import Report
 from ..modules import Layer, distinct, float_layers
 from ..plan import Job
-from .batches import Masks, check_batches, evaluating
+from .batches import Masks, check_batches, evaluating, unmasked_rows
 from .hessians import Findings, Sum
 from .stages import Reached, Stage, Stages, tensors_in
 from .taps import Rounded, Taps
@@ -81,10 +81,11 @@ class _Arrival:
             self.stream += y
 
 
-def _stream_drift(theirs: _Arrival, ours: _Arrival) -> Tensor:
+def _stream_drift(theirs: _Arrival, ours: _Arrival, mask: Tensor | None) -> Tensor:
     """A few tokens carry a massive stream, whose errors the next norm shrinks. They count less."""
     sizes = theirs.stream.norm(dim=-1, keepdim=True)
-    weights = (_MASSIVE * sizes.median() / sizes).nan_to_num(1).clamp(max=1).square()
+    usual = unmasked_rows(sizes, mask).median()
+    weights = (_MASSIVE * usual / sizes).nan_to_num(1).clamp(max=1).square()
     return (theirs.stream - ours.stream) * weights
 
 
@@ -154,13 +155,14 @@ class _Calibration:
             ours, drift = self._arrival(index, stage, first, False, wiring.adders), None
             if ours.x is None:
                 continue
+            mask = self._masks.of(layer.module, ours.x)  # which goes by the call that ran last
             theirs = self._arrival(index, stage, first, True, wiring.adders) if shifted else None
             if theirs and theirs.x is not None and theirs.x.shape == ours.x.shape:
                 drift = theirs.x.float() - ours.x.float()
                 if alone:
                     drift = drift @ layer.matrix.float().T
-                    drift += _stream_drift(theirs, ours) if first in wiring.adders else 0
-            total.add(ours.x, ours.indices, self._masks.of(layer.module, ours.x), drift)
+                    drift += _stream_drift(theirs, ours, mask) if first in wiring.adders else 0
+            total.add(ours.x, ours.indices, mask, drift)
         fit = total.correction()
         hessian = total.hessian(self._jobs[first].layout.scheme)
         for name in names:
