@@ -90,3 +90,16 @@ def test_trellises_and_small_scales_keep_their_values():
             file[name].dequantize().tobytes() for name in ("tq2", "tq3", "tq4", "ue5m3")
         )
     assert hashlib.sha256(values).hexdigest()[:16] == "0bd695e394d2a310"
+
+
+def test_rotated_weights_keep_their_values():
+    with qa.load(DATA / "version3.safetensors") as file:
+        values = file["weight"]
+    assert hashlib.sha256(values.tobytes()).hexdigest()[:16] == "ad8217c7af5cf2fc"
+    np.testing.assert_array_equal(pickle.loads((DATA / "rotated.pickle").read_bytes()), values)
+    torch = pytest.importorskip("torch")
+    from qarray.interop.torch import quantize_model
+
+    model = quantize_model(torch.nn.Sequential(torch.nn.Linear(150, 3, bias=False)), "q4_0")
+    model.load_state_dict(torch.load(DATA / "state_dict3.pt"))
+    np.testing.assert_array_equal(model[0].weight.numpy(), values)

@@ -103,11 +103,11 @@ def _rotated(x: Any, block: int, axis: int, seed: int | None, signs: Any, invers
     # Shrinking first keeps every sum within the range of the result.
     factors = np.full(block, block**-0.5), np.ones(block)
     before, after = (factors[0], signs) if inverse else (factors[0] * signs, factors[1])
-    result = _transformed(values, axis, before, after)
+    result = transformed(values, axis, before, after)
     return as_tensor(result, x) if is_torch_tensor(x) else result
 
 
-def _transformed(x: Array, axis: int, before: Array, after: Array) -> Array:
+def transformed(x: Array, axis: int, before: Array, after: Array) -> Array:
     """The result lies in memory as `x` does, so a transposed array is not copied."""
     backend, dtype = backends.for_array(x), x.dtype.newbyteorder("=")
     wide = dtype.kind == "f" and dtype.itemsize > 4

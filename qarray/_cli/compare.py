@@ -102,7 +102,8 @@ def _compare(
     def tensors() -> Iterator[tuple[str, Any]]:
         nonlocal current
         for current in sizes:
-            yield current, entries[current].read()
+            values = entries[current].read()
+            yield current, values.dequantize() if entries[current].rotated else values
 
     with Progress(sum(sizes.values()) * len(set(schemes))) as progress:
 

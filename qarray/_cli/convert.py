@@ -70,6 +70,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=16384,
         help="the most tokens to calibrate on (default: %(default)s)",
     )
+    parser.add_argument(
+        "--rotate",
+        action="store_true",
+        help="rotate each layer's inputs in blocks of 64, for less loss (only in qarray's format)",
+    )
     sources.add_tensor_filter(parser)
     parser.add_argument(
         "--embeddings",

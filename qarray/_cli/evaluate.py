@@ -68,6 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the linear layers whose name contains a match (default: all but "
         "embeddings, heads and routers, which '.*' includes)",
     )
+    add("--rotate", action="store_true", help="rotate the layers' inputs in blocks of 64")
     add("--activations", metavar="SCHEME", help="quantize the layers' inputs too, as with int8_b32")
     add(
         "--generate",
@@ -87,7 +88,7 @@ def run(options: argparse.Namespace) -> int:
         formats_of(options.schemes, options.against), "", None, options.tokens,
         options.calibration_tokens, options.context, options.layers, options.activations,
         options.generate, options.save_importance, tuple(options.against), options.by_layer,
-        options.self_calibration, options.device,
+        options.self_calibration, options.device, options.rotate,
     )  # fmt: skip
     _check_target(options.save_importance)
     experiment = experiment._replace(text=read_text(options.text, "--text"))

@@ -71,7 +71,7 @@ def _describe(entry: Entry) -> dict[str, Any]:
         "shape": entry.shape,
         "dtype": None if entry.dtype is None else entry.dtype.name,
         "stored_as": entry.stored_as,
-        "scheme": layout and brief_name(layout.scheme),
+        "scheme": layout and brief_name(layout.scheme) + ", rotated" * entry.rotated,
         **_sizes(size if known else 0, entry.stored_bytes, nbytes),
         "problem": entry.problem or None,
     }

@@ -59,6 +59,7 @@ class Entry(NamedTuple):
     ggml_tensors: dict[str, Entry] | None = None  # or what to copy, if blocks are not all of it
     regrouped: tuple[Array, Entry] | None = None  # a column order, and the smaller entry in it
     activations: Activations | None = None  # what its layer quantizes each input to, as it runs
+    rotated: bool = False  # whether `read` gives a `Rotated`
 
 
 def unreadable(source: object, name: str, problem: str, like: Entry) -> Entry:

@@ -74,7 +74,8 @@ def load(
     """Open a safetensors, GGUF, .npy or .npz file, or a model folder, as a lazy mapping by name.
 
     Weights that another tool quantized come as QuantizedArrays under their logical names. One
-    whose format is not known for certain raises when it is read.
+    whose format is not known for certain raises when it is read. Weights that were
+    quantized with ``rotate=True`` come as floats, with the rotation undone.
 
     Headers and sizes are checked at once, and a tensor is read each time it is asked for. The
     mapping has `close()` and is a context manager; arrays already read outlive it.

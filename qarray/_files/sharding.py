@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._array.rotated import unwrapped
 from .._common import Array
 from .._parts import Layout, Parts, Pieces, total_bytes
 from .containers import folders, safetensors
@@ -37,7 +38,7 @@ class Encoding(NamedTuple):
         return total_bytes(self.pieces(name, entry))
 
     def stored(self, name: str, entry: Entry) -> dict[str, Array]:
-        value = entry.read()
+        value, _ = unwrapped(entry.read())
         if entry.layout:
             return self.to_tensors(name, checked_lines(name, value), entry.activations)
         return {name: value.astype(safetensors.stored_type(value.dtype), copy=False)}

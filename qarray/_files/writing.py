@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .. import backends
-from .._array import QuantizedArray
+from .._array.rotated import LayerWeights, unwrapped
 from .._common import Array, is_shape, unknown_name
 from .._ops.inputs import host_array, is_torch_tensor
 from .._ops.operand import Quantized
@@ -51,6 +51,15 @@ class Writer(NamedTuple):
     needs: str = ""  # what the engines that run it need beside the tensors
     has_needs: Callable[[Template], object] = lambda _: False
     linear_only: bool = False  # whether those engines quantize by layer, not by tensor
+    rotates: bool = False  # whether it can hold rotated weights
+
+    def check(self, name: str, entry: Entry) -> None:
+        if entry.rotated and not self.rotates:
+            raise ValueError(
+                "its inputs are rotated, which only qarray can run; use qarray's format, or "
+                "quantize the model without rotate"
+            )
+        self.check_tensor(name, entry)
 
 
 ENGINES = ("vllm",)
@@ -63,6 +72,7 @@ WRITERS = {
         write_file=lambda path, tensors, _: sharding.write_file(_NATIVE, path, tensors),
         write_folder=native_folder.write,
         tensor_bytes=_NATIVE.nbytes,
+        rotates=True,
         nbytes=lambda tensors, like, folder: (
             native_folder.nbytes(tensors, like) if folder else sharding.file_bytes(_NATIVE, tensors)
         ),
@@ -226,7 +236,7 @@ def write(
     """
     for name, entry in tensors.items():
         try:
-            writer.check_tensor(name, entry)
+            writer.check(name, entry)
         except ValueError as error:
             raise ValueError(f"tensor {name!r}: {error}") from None
     writer.check_model(tensors, like)
@@ -282,8 +292,9 @@ def _check_draft(draft: Path, tensors: Mapping[str, Entry]) -> None:
 def entry_of(name: str, value: Any) -> Entry:
     if not isinstance(name, str):
         raise TypeError(f"each name in arrays must be a string, not {name!r}")
-    if isinstance(value, QuantizedArray):
-        return Entry(value.shape, value.dtype, lambda: value, layout_of(value))
+    if isinstance(value, LayerWeights):
+        stored, rotated = unwrapped(value)
+        return Entry(value.shape, value.dtype, lambda: value, layout_of(stored), rotated=rotated)
     array = _plain(f"arrays[{name!r}]", value)
     return Entry(array.shape, array.dtype, lambda: array)
 

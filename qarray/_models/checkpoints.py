@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._array.rotated import unwrapped, wrapped
 from .._common import FLOAT32
 from .._files.entries import Entry
 from .._files.renaming import renamed
@@ -49,7 +50,8 @@ class Route(NamedTuple):
         return sum(type(step).__name__ == "Transpose" for step in self.steps) % 2 == 1
 
     def read(self, entries: Mapping[str, Entry], decoded: bool = False) -> list[Any]:
-        """An array for each target."""
+        """An array for each target. Unless they are `decoded`, all are rotated or none is."""
+        rotated = not decoded and entries[self.sources[0]].rotated
         groups: list[Any] = [[_read(entries[n], decoded) for n in names] for names in self.inputs]
         for step in self.steps:
             arrays = [array for group in groups for array in group]
@@ -62,12 +64,12 @@ class Route(NamedTuple):
                     groups = [np.split(arrays[0], len(self.targets), step.dim)]
                 case "Transpose":
                     groups = [[array.swapaxes(step.dim0, step.dim1) for array in g] for g in groups]
-        return [array for group in groups for array in group]
+        return [wrapped(array, rotated) for group in groups for array in group]
 
 
 def _read(entry: Entry, decoded: bool) -> Any:
     if not (decoded and entry.layout):
-        return entry.read()
+        return unwrapped(entry.read())[0]
     if entry.regrouped:  # as it is, it has a scale for each value
         order, smaller = entry.regrouped
         return _read(smaller, decoded)[..., np.argsort(order)]

@@ -74,6 +74,7 @@ def convert(
     calibration: StrPath | None = None,
     self_calibration: bool = False,
     calibration_tokens: int = 16384,
+    rotate: bool = False,
     activations: Scheme | str | None = None,
     format: str | None = None,
     engine: Literal["vllm"] | None = None,
@@ -114,7 +115,7 @@ def convert(
         named as norms, biases, routers, convolutions or tables of positions.
     embeddings
         Quantize the tables of tokens and the heads too. A mix does, and `size` where it can.
-    method
+    method, rotate
         As for `quantize_model`.
     importance
         A weight for each input column, by tensor: a mapping, a file from ``qarray evaluate``, or
@@ -153,7 +154,7 @@ def convert(
     tables = embeddings or bool(mix or (budget and not where.writer.linear_only))
     rules = _rules(candidates[0], override, tensors, tables)
     method = "search" if mix and method == "auto" else method
-    rules = rules._replace(method=method, importance=importance).checked()
+    rules = rules._replace(method=method, importance=importance, rotate=rotate).checked()
     backends.for_device(device)
     how = _running(calibration, self_calibration, calibration_tokens, device, rules, path)
     _check_options(where, rules, embeddings, activations, how)
@@ -253,7 +254,7 @@ def _described(rules: Rules, schemes: list[Any]) -> object:
     }
     every = *rules.schemes.values(), *rules.mix.values(), *schemes
     records = [each and scheme_record(each) for each in every]
-    return [key.pattern for key in rules.schemes], records, rules.method, vectors
+    return [key.pattern for key in rules.schemes], records, rules.method, rules.rotate, vectors
 
 
 def _rules(scheme: Scheme | str, override: Any, tensors: str, embeddings: bool) -> Rules:
@@ -278,6 +279,11 @@ def _check_options(
         raise ValueError(
             f"{option('embeddings', True)} needs a .gguf or .safetensors target, or "
             f"{option('format', 'qarray')}"
+        )
+    if rules.rotate and not target.writer.rotates:
+        raise ValueError(
+            f"only qarray runs rotated weights, so {target.format} cannot take "
+            f"{option('rotate', True)}; drop it, or use {option('format', 'qarray')}"
         )
     for scheme in filter(None, rules.schemes.values()):
         target.writer.check_scheme(scheme)

@@ -60,7 +60,7 @@ class Journal:
         """The record, which is made first if there is none."""
         if self._path(name).is_file():
             with load(self._path(name)) as stored:
-                return dict(stored)
+                return {key: entry.read() for key, entry in stored._entries.items()}
         arrays, draft = make(), self._path(name).with_suffix(f".{os.getpid()}")
         sharding.write_file(ENCODING, draft, {k: entry_of(k, v) for k, v in arrays.items()})
         with draft.open("r+b") as file:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from .._array import QuantizedArray
+from .._array.rotated import LayerWeights
 from .._common import warn
 from .._files.entries import Entry
 from .._files.formats.activations import NVFP4, calibrated, unapplied
@@ -49,14 +49,15 @@ class Output:
 
     def _refusal(self, name: str, entry: Entry) -> str:
         try:
-            self._writer.check_tensor(name, entry)
+            self._writer.check(name, entry)
         except ValueError as error:
             return str(error)
         return ""
 
     def fresh(self, jobs: list[Job]) -> list[Job]:
         """Those whose tensors are not already as they should be."""
-        return [job for job in jobs if self._source[job.weights[0].name].layout != job.stored]
+        pairs = ((job, self._source[job.weights[0].name]) for job in jobs)
+        return [job for job, e in pairs if (e.layout, e.rotated) != (job.stored, job.rotated)]
 
     def entries(self, jobs: list[Job], run: Callable[[Job], Any] = Job.run) -> dict[str, Entry]:
         """They are quantized as they are read."""
@@ -64,7 +65,8 @@ class Output:
         for name, entry in self._source.items():
             if job := by_name.get(name):
                 read, inputs = partial(_as_stored, job, run), entry.activations
-                entry = Entry(entry.shape, job.layout.dtype, read, job.stored, activations=inputs)
+                entry = Entry(entry.shape, job.layout.dtype, read, job.stored)
+                entry = entry._replace(activations=inputs, rotated=job.rotated)
             elif entry.layout and self._refusal(name, entry._replace(activations=None)):
                 entry = Entry(entry.shape, entry.dtype, partial(values_of, entry))
             if entry.layout and not self._keeps_inputs:
@@ -122,7 +124,7 @@ class Output:
         return _reporting(entries, report)
 
 
-def _as_stored(job: Job, run: Callable[[Job], QuantizedArray]) -> QuantizedArray:
+def _as_stored(job: Job, run: Callable[[Job], LayerWeights]) -> LayerWeights:
     return run(job).mT if job.weights[0].transposed else run(job)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import backends
 from .._array import QuantizedArray, quantize
+from .._array.rotated import LayerWeights, rotate, rotated_importance, wrapped
 from .._common import FLOAT32, Array, DType, warn
 from .._ops.inputs import first_where, host_array
 from .._ops.quantize import Method
@@ -31,6 +32,7 @@ class Job(NamedTuple):
     importance: Array | None = None
     shared_terms: Callable[[], dict[str, Any]] = dict  # keywords of `quantize`
     device: str = "cpu"  # for weights that are read from files
+    rotated: bool = False
 
     @property
     def stored(self) -> Layout:
@@ -40,12 +42,17 @@ class Job(NamedTuple):
     def weighting(self) -> Array | None:
         """The importance, or else what the norm before the layer foretells, if it is a search."""
         method = auto_method(self.layout.scheme) if self.method == "auto" else self.method
-        if self.importance is not None or method != "search":
-            return self.importance
-        return next((weight.norm() for weight in self.weights if weight.norm), None)
+        found = self.importance
+        if found is None and method == "search":
+            found = next((weight.norm() for weight in self.weights if weight.norm), None)
+        return rotated_importance(found) if self.rotated and found is not None else found
 
-    def run(self, hessian: Any = None, shift: Any = None) -> QuantizedArray:
-        """`shift` is added to the weights before they are rounded."""
+    def in_basis(self, values: Any) -> Any:
+        """Weights, or a change to them, as they are quantized."""
+        return rotate(_widened(values)) if self.rotated else values
+
+    def run(self, hessian: Any = None, shift: Any = None) -> LayerWeights:
+        """`shift` is added to the weights before any rotation, and `hessian` is for after it."""
         weight, values = self.weights[0], None
         try:
             importance = self.weighting() if hessian is None else None
@@ -53,7 +60,7 @@ class Job(NamedTuple):
             options |= self.shared_terms()
             values, scheme = weight.read(), self.layout.scheme
             q = quantize(self._prepared(values, shift), scheme, hessian=hessian, **options)
-            return _decoding_to(q, self.layout.dtype)
+            return wrapped(_decoding_to(q, self.layout.dtype), self.rotated)
         except ValueError as error:
             problem = str(error)
         if values is not None and not np.isfinite(_ends(values)).all():
@@ -62,13 +69,18 @@ class Job(NamedTuple):
         raise ValueError(f"cannot quantize {weight.keys[0]!r}: {problem}")
 
     def _prepared(self, values: Any, shift: Any) -> Any:
-        on_host = isinstance(values, np.ndarray)
+        on_host, values = isinstance(values, np.ndarray), self.in_basis(values)
         if shift is not None:  # within their own range, which any shared scale was chosen for
-            wide, ends = values.astype(FLOAT32) if on_host else values.float(), _ends(values)
-            values = (wide + shift).clip(float(ends.min()), float(ends.max()))
+            ends = _ends(values)
+            values = _widened(values) + self.in_basis(shift)
+            values = values.clip(float(ends.min()), float(ends.max()))
         if on_host and self.device != "cpu":
             return backends.for_device(self.device).from_host(np.ascontiguousarray(values))
         return values
+
+
+def _widened(values: Any) -> Any:
+    return values.astype(FLOAT32, copy=False) if isinstance(values, np.ndarray) else values.float()
 
 
 def _decoding_to(q: QuantizedArray, dtype: DType) -> QuantizedArray:
@@ -96,7 +108,7 @@ def plan(weights: list[Weight], rules: Rules, misfit: Misfit = lambda *_: "") ->
                 continue
             narrowed.append(f"{weight.name!r}, in {scheme_name(layout.scheme)}")
             method = auto_method(scheme) if method == "auto" else method  # it still gets its search
-        jobs.append(Job(tied, layout, method))
+        jobs.append(Job(tied, layout, method, rotated=rules.rotate))
     if misfits and not jobs:
         raise ValueError(f"no tensor can be converted: {misfits[0]}")
     if misfits:
@@ -162,12 +174,12 @@ def _terms_of(jobs: list[Job]) -> dict[str, Any]:
     scheme, method = jobs[0].layout.scheme, cast(Method, jobs[0].method)
     names = ["global_scale", "global_offset"]
     if scheme.block is None:
-        values = np.concatenate([job.weights[0].read() for job in jobs])
+        values = np.concatenate([job.in_basis(job.weights[0].read()) for job in jobs])
         whole = quantize(values, scheme, method=method, importance=jobs[0].weighting())
         names += ["scales", "zero_points", "offsets"]
         return {"method": "auto", "importance": None} | _named(whole, names)
     # A value that is not finite is left for its own weight to report.
-    ends = np.concatenate([_ends(job.weights[0].read()) for job in jobs])
+    ends = np.concatenate([_ends(job.in_basis(job.weights[0].read())) for job in jobs])
     ends = ends[np.abs(ends) <= np.finfo(FLOAT32).max]
     return _named(quantize(ends, replace(scheme, block=None), method=method), names)
 

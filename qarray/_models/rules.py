@@ -75,10 +75,13 @@ class Rules(NamedTuple):
     mix: Mapping[str, Scheme] = MappingProxyType({})  # by name, in place of EVERYTHING's scheme
     selection: str = "the default"  # `wanted`, for messages
     advice: str = ""  # on selecting more
+    rotate: bool = False
 
     def checked(self) -> Rules:
         if not isinstance(self.method, str) or self.method not in METHODS:
             raise unknown_name("method", self.method, METHODS)
+        if not isinstance(self.rotate, bool):
+            raise TypeError(f"rotate is {self.rotate!r}, but must be True or False")
         if self.importance is None:
             return self
         if not isinstance(self.importance, Mapping):

@@ -18,7 +18,7 @@ from .plan import Job, Misfit, fitted, layout_of, sharing_terms
 # What a size chooses among unless it is told, for each format of a target.
 CANDIDATES = {
     "gguf": "q2_k q3_k iq4_xs q4_k iq4_nl q4_1 q5_k q5_0 q5_1 q6_k q8_0",
-    "qarray": "q2_k q3_k iq4_xs cb4 q4_k q5_k q6_k q8_0",
+    "qarray": "tq2 q2_k tq3 q3_k tq4 iq4_xs cb4 q4_k q5_k q6_k q8_0",
     "compressed-tensors": "int4_g128 int4_g128@64 int4_g128@32 int8_row",
 }
 _UNITS = {"": 1, "b": 1} | {
@@ -162,7 +162,8 @@ def _costs(jobs: tuple[Job, ...], measured: Mapping[str, Array], usual: float) -
         importance = job.importance
         if importance is not None:  # a stack has a vector for each expert
             importance = importance.reshape(-1, rows.shape[1]).mean(0)
-        trial = Job([sample], layout_of(sample, job.layout.scheme), job.method, importance)
+        layout = layout_of(sample, job.layout.scheme)
+        trial = Job([sample], layout, job.method, importance, rotated=job.rotated)
         errors = np.square(trial.run().dequantize() - rows, dtype=np.float64).sum(0)
         costs.append(
             float(columns @ errors) / (np.square(rows, dtype=np.float64).mean(1).sum() or 1)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._array import QuantizedArray
+from .._array.rotated import LayerWeights
 from .._array.torch_tensors import as_tensor
 from .._common import FLOAT32
 from .._files.architectures import CAUSAL, quietly, skeleton_of
@@ -73,7 +73,7 @@ def stand_in(shape: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
 
 def dense(values: Any) -> torch.Tensor:
     """An array, quantized or not, as a tensor on the CPU."""
-    if isinstance(values, QuantizedArray):
+    if isinstance(values, LayerWeights):
         values = values.dequantize(dtype=FLOAT32)
     elif values.itemsize == 1 and values.dtype.kind not in "iub":  # FP8 with no scale
         values = values.astype(FLOAT32)

@@ -101,6 +101,9 @@ class Stream:
     def is_quantized(self, name: str) -> bool:
         return any(self._entries[each].layout for each in self._route(name)[0].sources)
 
+    def is_rotated(self, name: str) -> bool:
+        return any(self._entries[each].rotated for each in self._route(name)[0].sources)
+
     def _read(self, name: str, decoded: bool = True) -> Any:
         route, place = self._route(name)
         values = route.read(self._entries, decoded)[place]

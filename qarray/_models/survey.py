@@ -11,7 +11,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from .._array import QuantizedArray
 from .._common import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, KERNEL_DTYPES, Array, DType, Shape
 from .._files.entries import Entry
 from .._files.formats.engines import fused_groups
@@ -88,7 +87,7 @@ def is_float_matrix(entry: Entry) -> bool:
 
 def values_of(entry: Entry, transposed: bool = False) -> Array:
     value = entry.read()
-    value = value.dequantize() if isinstance(value, QuantizedArray) else value
+    value = value.dequantize() if entry.layout else value
     return value.mT if transposed else value
 
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from functools import partial
 
+from ..._array.rotated import Rotated, is_rotated, rotation_record
 from ..._common import Array
 from ..._migrations import upgrade
 from ..._parts import Layout, Parts, Pieces
@@ -14,13 +15,19 @@ from ..containers.raw import RawFile
 from ..containers.text import parse_json
 from ..entries import Entry, reader
 
-KEY, VERSION = "qarray", 2
+KEY = "qarray"
+# Only a file with rotated weights has the newer version, which older readers must refuse.
+VERSION, ROTATED_VERSION = 2, 3
 
 
 def describe(tensors: Mapping[str, Entry]) -> dict[str, str]:
     """The metadata of a file of these tensors."""
-    records = {name: e.layout and layout_record(e.layout) for name, e in tensors.items()}
-    return {KEY: json.dumps({"version": VERSION, "arrays": records})}
+    records = {
+        name: entry.layout and layout_record(entry.layout) | rotation_record(entry.rotated)
+        for name, entry in tensors.items()
+    }
+    version = ROTATED_VERSION if any(entry.rotated for entry in tensors.values()) else VERSION
+    return {KEY: json.dumps({"version": version, "arrays": records})}
 
 
 def planned(name: str, layout: Layout) -> Pieces:
@@ -35,8 +42,10 @@ def assemble(file: RawFile, stored: dict[str, Entry], description: str) -> dict[
     """The arrays that `description` makes of the stored tensors, with every size checked."""
     header = parse_json(description, f"{file.path}: the qarray metadata")
     version, records = header.get("version"), header.get("arrays")
-    if type(version) is int and version > VERSION:
-        raise file.error(f"it is version {version}, but this reads up to {VERSION}; upgrade qarray")
+    if type(version) is int and version > ROTATED_VERSION:
+        raise file.error(
+            f"it is version {version}, but this reads up to {ROTATED_VERSION}; upgrade qarray"
+        )
     if type(version) is not int or version < 1 or not isinstance(records, dict):
         raise file.error("the qarray metadata lacks a version or its arrays; the file is corrupt")
     unclaimed, entries = dict(stored), {}
@@ -52,6 +61,7 @@ def assemble(file: RawFile, stored: dict[str, Entry], description: str) -> dict[
             continue
         try:
             layout = layout_from(upgrade(record, version))
+            rotated = is_rotated(record)
         except (TypeError, ValueError) as error:
             raise file.error(f"its description is corrupt: {error}", name) from None
         pieces = {}
@@ -61,7 +71,10 @@ def assemble(file: RawFile, stored: dict[str, Entry], description: str) -> dict[
                 problem = f"{piece} is {found.dtype} {found.shape}, but expected {dtype} {shape}"
                 raise file.error(f"{problem}; the file is corrupt", name)
         read = reader(file.path, name, layout, partial(_read_each, pieces))
-        entries[name] = Entry(layout.shape, layout.dtype, read, layout, KEY, layout.nbytes)
+        whole = partial(lambda read: Rotated(read()), read) if rotated else read
+        entries[name] = Entry(
+            layout.shape, layout.dtype, whole, layout, KEY, layout.nbytes, rotated=rotated
+        )
     for key in unclaimed:
         raise file.error("the qarray metadata does not list it; the file is corrupt", key)
     return entries

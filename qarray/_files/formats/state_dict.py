@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._array import QuantizedArray, from_words
+from ..._array import from_words
+from ..._array.rotated import LayerWeights, is_rotated, rotation_record, unwrapped, wrapped
 from ..._common import Array
 from ..._migrations import upgrade
 from ..._ops.inputs import host_array
@@ -16,7 +17,7 @@ from ..._parts.records import layout_record
 from ..._scheme import Scheme, element_of, scale_type_of
 from ..._scheme.scheme import scheme_from
 
-VERSION = 2
+VERSION, ROTATED_VERSION = 2, 3  # as in files
 FORMAT = "weight_format"
 _GEOMETRY = "shape", "axis", "dtype"  # the blocks are the scheme's
 
@@ -39,16 +40,18 @@ def _signed(array: Array) -> Array:
     return array
 
 
-def to_tensors(q: QuantizedArray) -> dict[str, Array]:
+def to_tensors(weights: LayerWeights) -> dict[str, Array]:
+    q, rotated = unwrapped(weights)
     whole = layout_record(q._operand.layout)
-    record = {"version": VERSION} | {name: whole[name] for name in ("scheme", *_GEOMETRY)}
+    record: dict[str, Any] = {"version": ROTATED_VERSION if rotated else VERSION}
+    record |= {name: whole[name] for name in ("scheme", *_GEOMETRY)} | rotation_record(rotated)
     tensors = {FORMAT: _signed(np.frombuffer(json.dumps(record).encode(), np.uint8))}
     for key in keys_for(q.scheme)[1:]:
         tensors[key] = _signed(getattr(q, key.removeprefix("weight_")))
     return tensors
 
 
-def from_tensors(tensors: Mapping[str, Any]) -> QuantizedArray:
+def from_tensors(tensors: Mapping[str, Any]) -> LayerWeights:
     """The inverse of `to_tensors`. Anything amiss is a `ValueError` or a `TypeError`."""
 
     def array(key: str) -> Array:
@@ -56,26 +59,26 @@ def from_tensors(tensors: Mapping[str, Any]) -> QuantizedArray:
             raise ValueError(f"{key} is missing, or is not a tensor")
         return host_array(tensors[key], key)
 
-    scheme, layout = _parse(array(FORMAT).tobytes())
+    scheme, layout, rotated = _parse(array(FORMAT).tobytes())
     bits, stored = array("weight_scale_bits"), scale_type_of(scheme)
     if bits.dtype.kind not in "iu" or bits.itemsize != stored.storage.itemsize:
         raise ValueError(f"weight_scale_bits is {bits.dtype}, not the bits of {stored.name}")
     terms = {key.removeprefix("weight_"): array(key) for key in keys_for(scheme)[3:]}
     scales = bits.view(stored.storage)
     scales = scales if element_of(scheme).trellis else stored.to_float(scales)
-    return from_words(array("weight_words"), scales, scheme, **layout, **terms)
+    return wrapped(from_words(array("weight_words"), scales, scheme, **layout, **terms), rotated)
 
 
-def _parse(text: bytes) -> tuple[Scheme, dict[str, Any]]:
+def _parse(text: bytes) -> tuple[Scheme, dict[str, Any], bool]:
     try:
         record = json.loads(text)
-        if (version := record["version"]) in range(1, VERSION + 1):
+        if (version := record["version"]) in range(1, ROTATED_VERSION + 1):
             layout = {name: record[name] for name in _GEOMETRY}
-            return scheme_from(upgrade(record, version)["scheme"]), layout
+            return scheme_from(upgrade(record, version)["scheme"]), layout, is_rotated(record)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{FORMAT} is corrupt ({error})") from None
     raise ValueError(
-        f"{FORMAT} is version {version!r}, but this reads up to {VERSION}; upgrade qarray"
+        f"{FORMAT} is version {version!r}, but this reads up to {ROTATED_VERSION}; upgrade qarray"
     )
 
 

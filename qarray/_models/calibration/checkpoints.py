@@ -151,7 +151,7 @@ class _Tensors:
                 hessian = _its(findings.hessian, at // matrix.shape[-2], job)
                 self._journal.run(job, hessian, shift, findings.peak)
         inputs = calibrated(self._activations, self._journal.peak(jobs[0]))
-        return Rounded(partial(self._decoded, name, rows), inputs)
+        return Rounded(partial(self._decoded, name, rows), inputs, jobs[0].rotated)
 
     def _decoded(self, name: str, rows: list[Array]) -> torch.Tensor:
         """The layer's matrix. Rows that no job holds stay as they are."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ... import backends
 from ..._array import quantize
+from ..._array.rotated import rotate
 from ..._ops.hessian import OWN_DAMPING, Hessian, Hessians
 from ..._ops.inputs import real_array
 from ..._scheme import Scheme
@@ -23,6 +24,7 @@ FIRST_TOKEN_WEIGHT = 100
 # Of the median of a Hessian's diagonal. With less, a model fits its text at the cost of others.
 DAMPING, SHIFT_DAMPING = 0.4, 1.0
 _ATTENTION = re.compile(r"(^|[._])(q|k|v|qkv|kv|query|key|value|c_attn|Wqkv)(_[^.]*)?$")
+_PANEL = 1024  # rows of a Hessian that are rotated at once
 _TRIAL_ROWS = 128  # of a rare expert's weights, on which its two roundings are compared
 
 
@@ -35,9 +37,13 @@ class Findings(NamedTuple):
 
 
 class Sum:
-    """`X.T @ X` of a layer's inputs, or one for each expert."""
+    """`X.T @ X` of a layer's inputs, or one for each expert.
 
-    def __init__(self, name: str, layer: Layer) -> None:
+    If the layer is `rotated`, so are its Hessian and the inputs that give its peak.
+    """
+
+    def __init__(self, name: str, layer: Layer, rotated: bool) -> None:
+        self._rotated = rotated
         self._name, self._layer, self._length = name, layer, layer.matrix.shape[-1]
         # Only this projection's inputs mean something else to each expert.
         self._experts = len(layer.matrix) if layer.attribute == "down_proj" else 0
@@ -68,11 +74,14 @@ class Sum:
                 if sum(map(len, self._few[expert])) >= self._length:
                     del self._few[expert]
         if (seen := x if indices is not None else unmasked_rows(x, mask)).numel():
-            self.peak = max(self.peak, float(seen.abs().max()))
+            self.peak = max(self.peak, float(self._in_basis(seen).abs().max()))
         if drift is not None:
             if self.cross is None:
                 self.cross = self.total.new_zeros(self._length, drift.shape[-1])
             self.cross.addmm_(parts[0].T, self._rows(drift, mask))
+
+    def _in_basis(self, rows: Tensor) -> Tensor:
+        return rotate(rows) if self._rotated else rows
 
     def _rows(self, x: Tensor, mask: Any) -> Tensor:
         """Those that count, each times the root of its weight."""
@@ -106,8 +115,12 @@ class Sum:
                 f"the inputs of {self._name!r} are not finite, or their squares are not; check "
                 "calibration for NaN, and run the model in float32 or bfloat16"
             )
+        for side in (totals, totals.mT) if self._rotated else ():
+            for rows in side.split(_PANEL, -2):  # in place, since a copy would be as large
+                rows.copy_(rotate(rows))
         for expert, rows in self._few.items():
-            if not _feedback_helps(self._samples[expert], torch.cat(rows), scheme):
+            weights = self._in_basis(self._samples[expert].float())
+            if not _feedback_helps(weights, self._in_basis(torch.cat(rows)), scheme):
                 totals[expert] = totals[expert].diagonal().diag()
         found = list(map(damped, totals))
         return Hessians(found) if self._experts else found[0]

@@ -37,9 +37,9 @@ class Quantizer(Protocol):
 class _Gatherer:
     """The sums of some layers. One that takes the very input of the last shares its sum."""
 
-    def __init__(self, layers: Mapping[str, Layer], masks: Masks) -> None:
+    def __init__(self, layers: Mapping[str, Layer], masks: Masks, rotated: bool) -> None:
         self.sums: dict[Sum, list[str]] = {}
-        self._layers, self._masks = layers, masks
+        self._layers, self._masks, self._rotated = layers, masks, rotated
         self._own: dict[str, Sum | None] = {}
         self._last: tuple[Any, Sum] | None = None
 
@@ -48,7 +48,7 @@ class _Gatherer:
             return
         if name not in self._own:
             shared = self._last[1] if self._last and self._last[0] is x else None
-            total = shared or Sum(name, self._layers[name])
+            total = shared or Sum(name, self._layers[name], self._rotated)
             self._own[name] = None if shared else total
             self.sums.setdefault(total, []).append(name)
         if own := self._own[name]:
@@ -122,7 +122,8 @@ class _Calibration:
                 yield from self._all_at_once(stage)
 
     def _all_at_once(self, stage: Stage) -> Iterator[tuple[str, Findings]]:
-        gatherer = _Gatherer({name: self.layers[name] for name in stage.names}, self._masks)
+        layers = {name: self.layers[name] for name in stage.names}
+        gatherer = _Gatherer(layers, self._masks, self._jobs[stage.names[0]].rotated)
         for index in range(len(self.stages.batches)):
             self._run(index, stage, False, gatherer)
         for total, names in gatherer.sums.items():
@@ -150,7 +151,7 @@ class _Calibration:
         first, layer = names[0], self.layers[names[0]]
         shifted = [name for name in names if self._is_shifted(name, wiring)]
         # A layer alone is fitted to the drift of its outputs, and several to that of their input.
-        alone, total = len(names) == 1, Sum(first, layer)
+        alone, total = len(names) == 1, Sum(first, layer, self._jobs[first].rotated)
         for index in range(len(self.stages.batches)):
             ours, drift = self._arrival(index, stage, first, False, wiring.adders), None
             if ours.x is None:

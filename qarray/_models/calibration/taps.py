@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..._array import QuantizedArray, quantize
+from ..._array import quantize
+from ..._array.rotated import LayerWeights, rotate, wrapped
 from ..._array.torch_tensors import as_tensor
 from ..._common import FLOAT32, Array
 from ..._files.entries import Activations
@@ -24,8 +25,9 @@ from .stages import homes_of, replaced
 class Rounded(NamedTuple):
     """What a layer multiplies by once it is quantized."""
 
-    read: Callable[[], QuantizedArray | Tensor]  # as `[..., out, in]`
+    read: Callable[[], LayerWeights | Tensor]  # as `[..., out, in]`
     activations: Activations | None = None
+    rotated: bool = False  # whether its inputs are rotated before they are rounded
 
 
 class Watcher(Protocol):
@@ -36,20 +38,21 @@ class Watcher(Protocol):
     def after(self, name: str, x: Tensor, indices: Tensor | None, y: Tensor) -> None: ...
 
 
-def decoded(values: QuantizedArray | Tensor, like: Tensor) -> Tensor:
-    if isinstance(values, QuantizedArray):
+def decoded(values: Any, like: Tensor) -> Tensor:
+    if isinstance(values, LayerWeights):
         values = values.to_device(str(like.device)).dequantize(dtype=FLOAT32)
-        values = as_tensor(values, like)
-    return values.to(like)
+    return (values if torch.is_tensor(values) else as_tensor(values, like)).to(like)
 
 
 def product(
-    layer: Layer, matrix: Tensor, inputs: Activations | None, x: Tensor, indices: Tensor | None
+    layer: Layer, matrix: Tensor, rounded: Rounded, x: Tensor, indices: Tensor | None
 ) -> Tensor:
     """What the layer gives with these weights, and with its inputs rounded."""
-    if inputs is not None and x.numel():
+    if rounded.activations is not None and x.numel():
         rows = x.detach().reshape(-1, x.shape[-1]) if indices is None else x.detach()[:, None]
-        x = decoded(quantize(rows, **keywords_of(inputs)), x).reshape(x.shape)
+        rows = rotate(rows) if rounded.rotated else rows
+        codes = quantize(rows, **keywords_of(rounded.activations))
+        x = decoded(wrapped(codes, rounded.rotated), x).reshape(x.shape)
     if indices is None:
         return torch.nn.functional.linear(x, matrix, layer.module.bias)
     return experts.stack_product(matrix.mT, x, indices)
@@ -130,7 +133,7 @@ class Taps:
         else:
             if name not in self._decoded:
                 self._decoded[name] = decoded(rounded.read(), layer.parameter).contiguous()
-            y = product(layer, self._decoded[name], rounded.activations, x, indices)
+            y = product(layer, self._decoded[name], rounded, x, indices)
         if self.watcher:
             self.watcher.after(name, x, indices, y)
         return y

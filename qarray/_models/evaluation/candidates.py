@@ -47,7 +47,7 @@ class Journaled:
         if not self.is_done(name):
             self._journal.run(self.jobs[name], *findings)
         inputs = calibrated(self._activations, self._journal.peak(self.jobs[name]))
-        return Rounded(partial(self._journal.run, self.jobs[name]), inputs)
+        return Rounded(partial(self._journal.run, self.jobs[name]), inputs, self.jobs[name].rotated)
 
 
 class File(NamedTuple):
@@ -96,11 +96,11 @@ class File(NamedTuple):
                 warn(
                     f"{self.path} is scored without {min(others)!r}, which the model has no use for"
                 )
-            names = filter(stream.is_quantized, stream.layers)
-            yield (
-                language,
-                {n: Rounded(partial(stream.matrix, n), stream.activations(n)) for n in names},
-            )
+            rounded = {
+                n: Rounded(partial(stream.matrix, n), stream.activations(n), stream.is_rotated(n))
+                for n in filter(stream.is_quantized, stream.layers)
+            }
+            yield language, rounded
 
 
 def _shapes(language: LanguageModel) -> dict[str, Any]:
@@ -144,11 +144,11 @@ def layer_costs(
     def seen(name: str, x: Tensor, indices: Any, y: Tensor, gradient: Tensor) -> None:
         if name not in rounded:
             return
-        layer, (read, inputs) = language.layers[name], rounded[name]
+        layer, read = language.layers[name], rounded[name].read
         if layer.kind == "embedding":
             changed = lookup(layer, lambda rows: decoded(read()[rows], y), x)
         else:
-            changed = product(layer, decoded(read(), y), inputs, x, indices)
+            changed = product(layer, decoded(read(), y), rounded[name], x, indices)
         changes = torch.linalg.vecdot(gradient.float(), (changed - y).float())
         costs[name] += float(changes.square().sum()) / count / 2
 

@@ -43,6 +43,7 @@ class Experiment(NamedTuple):
     by_layer: bool = False
     self_calibration: bool = False
     device: str = "cpu"
+    rotate: bool = False
 
     @property
     def calibrates(self) -> bool:

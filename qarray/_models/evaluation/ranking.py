@@ -93,7 +93,7 @@ def rank(
         for label, file in files.items():
             table.add_file(label, file)
         for label, (scheme, rule) in experiment.formats.items():
-            chosen = rules_for(model, scheme, experiment.layers)
+            chosen = rules_for(model, scheme, experiment.layers)._replace(rotate=experiment.rotate)
             if rule == "importance":
                 chosen = chosen._replace(importance=importance)
             elif rule not in ("", "feedback"):

@@ -43,7 +43,8 @@ class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]
     def _described(self, name: str = "weight") -> str:
         scheme = layout_of(self._parameters[name].format).scheme
         inputs = scheme_of(self._activations[name])
-        return f"scheme={short_name(scheme)}, activations={inputs and short_name(inputs)}"
+        rotated = ", rotate=True" * self._parameters[name].packed.rotated
+        return f"scheme={short_name(scheme)}, activations={inputs and short_name(inputs)}{rotated}"
 
     def register_parameter(self, name: str, param: Any) -> None:
         old = self._parameters.get(name)

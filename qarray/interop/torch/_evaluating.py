@@ -38,6 +38,7 @@ def evaluate(
     calibration_tokens: int | None = None,
     context: int | None = None,
     layers: LayerFilter = None,
+    rotate: bool = False,
     activations: Scheme | str | None = None,
     device: str = "cpu",
 ) -> Ranking:
@@ -75,7 +76,7 @@ def evaluate(
     files = tuple(os.fspath(path) for path in paths)
     experiment = Experiment(
         formats_of(schemes, files), text, calibration, tokens, calibration_tokens, context, layers,
-        activations, 0, None, files, by_layer, self_calibration, device,
+        activations, 0, None, files, by_layer, self_calibration, device, rotate,
     )  # fmt: skip
     experiment.check()
     return run_experiment(experiment, model, tokenizer)
@@ -104,7 +105,7 @@ def run_experiment(experiment: Experiment, model: Any, tokenizer: Any = None) ->
 def _with_layers(model: Any, jobs: list[Job], rounded: Mapping[str, Rounded]) -> Any:
     layers, found = float_layers(model), dict[str, Replacement]()
     for job in jobs:
-        read, inputs = rounded[job.weights[0].name]
+        read, inputs, _ = rounded[job.weights[0].name]
         tied = {weight.name: layers[weight.name] for weight in job.weights}
         found |= replacements_for(tied, read().to_device(str(model.device)), inputs)
     replace_layers(model, found)

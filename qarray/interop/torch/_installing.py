@@ -53,9 +53,10 @@ class Installer:
             self._share([name for name in group if name])
 
     def _stays_quantized(self, route: Route) -> bool:
-        schemes = {getattr(self._entries[name].layout, "scheme", None) for name in route.sources}
+        entries = [self._entries[name] for name in route.sources]
+        kinds = {entry.layout and (entry.layout.scheme, entry.rotated) for entry in entries}
         known = all(target in self._keys.values() for target in route.targets)
-        return known and len(schemes) == 1 and None not in schemes
+        return known and len(kinds) == 1 and None not in kinds
 
     def _share(self, tied: list[str]) -> None:
         """Those of these layers that have no tensor of their own take another's."""

@@ -14,6 +14,7 @@ import torch
 
 from ... import __version__, backends
 from ..._array import PreshuffledMatrix, QuantizedArray, preshuffle
+from ..._array.rotated import LayerWeights, is_rotated, rotation_record, unwrapped, wrapped
 from ..._common import Array, DType
 from ..._ops.inputs import OUTPUT_DTYPES, real_array
 from ..._parts import Layout, Parts
@@ -30,8 +31,11 @@ class Packed:
     arrays on their own memory, and `format`, which describes them. `find` is the way back.
     """
 
-    def __init__(self, array: QuantizedArray, looked_up: bool, device: str | None = None) -> None:
+    def __init__(self, weights: LayerWeights, looked_up: bool, device: str | None = None) -> None:
         """On a GPU the weights are in torch's memory, so that torch can use it again after them."""
+        array, self.rotated = unwrapped(weights)
+        if self.rotated and array.axis != array.ndim - 1:
+            raise ValueError("the weights are rotated along their outputs, but not their inputs")
         device = device or array.device
         if device == "cpu":
             self._arrange(array.to_device(device), looked_up)
@@ -53,18 +57,24 @@ class Packed:
             self.shuffled = self.transposed._operand.weights
         self.arrangement = f"qarray {__version__}'s {self.shuffled.arrangement}"
         more = {"looked_up": looked_up, "arrangement": self.arrangement}
+        more |= rotation_record(self.rotated)
         self.format = json.dumps(layout_record(array._operand.layout) | more)
         with torch.inference_mode(False), self.shuffled.backend.active():
             self.stored = [_as_bytes(each) for each in self.shuffled.buffers()]
         _held[_key(self.stored, self.format)] = self
 
-    def array(self) -> QuantizedArray:
-        return QuantizedArray(self.shuffled.plain())
+    def array(self) -> LayerWeights:
+        return wrapped(QuantizedArray(self.shuffled.plain()), self.rotated)
 
-    def rows(self, indices: Array) -> QuantizedArray:
+    def rows(self, indices: Array) -> LayerWeights:
         """The rows of a matrix at a host vector of positions, which are in range."""
         lines = self.shuffled.lines_at(indices)
-        return self.array()[indices] if lines is None else QuantizedArray(lines)
+        rows = (
+            QuantizedArray(self.shuffled.plain())[indices]
+            if lines is None
+            else QuantizedArray(lines)
+        )
+        return wrapped(rows, self.rotated)
 
 
 _held: weakref.WeakValueDictionary[Any, Packed] = weakref.WeakValueDictionary()
@@ -96,6 +106,7 @@ def _rebuild(stored: Sequence[torch.Tensor], format: str) -> Packed:
         zeros = Parts.allocated(layout.lines(), backend.xp.zeros)
         blank = QuantizedArray(zeros.from_lines(layout.ndim, layout.axis))
         packed = Packed.__new__(Packed)
+        packed.rotated = is_rotated(record)
         packed._arrange(blank, record["looked_up"])
         if packed.arrangement != record["arrangement"]:
             raise ValueError(

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..._array import matmul, quantize
+from ..._array.rotated import rotate
 from ..._array.torch_tensors import as_tensor
 from ..._common import FLOAT32, Array
 from ..._files.entries import Activations, Calibrated
@@ -39,12 +40,13 @@ def product(
     if plain and x.dtype is torch.float32 and x.numel():
         return torch.from_numpy(host_product(x.numpy(force=True), weights, activations))
     right = weights.transposed.mT if backward else weights.transposed
-    x = x.detach()
+    x = rotate(x.detach()) if weights.rotated and not backward else x.detach()
     rows: Any = x.reshape(-1, x.shape[-1]) if indices is None else x[:, None]
     if activations is not None:  # checking would wait for a GPU
         rows = quantize(rows, **keywords_of(activations), check_finite=weights.on_host)
     y = matmul(rows, right, dtype=NUMPY_DTYPES[x.dtype], indices=indices)
-    return as_tensor(y, x).reshape(*x.shape[:-1], right.shape[-1])
+    result = as_tensor(y, x).reshape(*x.shape[:-1], right.shape[-1])
+    return rotate(result, inverse=True) if weights.rotated and backward else result
 
 
 @keeps_subnormals
@@ -54,7 +56,7 @@ def host_product(x: Array, weights: Packed, activations: Activations | None) -> 
     This runs hundreds of times a token, each time with the interpreter flushed from the caches. So
     it has a plan of its own, whose key is quicker to make than `matmul`'s.
     """
-    rows = x.reshape(-1, x.shape[-1])
+    rows = (rotate(x) if weights.rotated else x).reshape(-1, x.shape[-1])
     if isinstance(activations, Calibrated):
         y = matmul(quantize(rows, **keywords_of(activations)), weights.transposed, dtype=FLOAT32)
         return y.reshape((*x.shape[:-1], -1))

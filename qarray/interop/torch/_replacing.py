@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._array import QuantizedArray
+from ..._array.rotated import LayerWeights
 from ..._common import Array
 from ..._files.entries import Activations
 from ..._models.modules import Layer, is_pretrained
@@ -47,7 +47,7 @@ class Replacement(NamedTuple):
 
 
 def replacements_for(
-    tied: Mapping[str, Layer], array: QuantizedArray, activations: Activations | None
+    tied: Mapping[str, Layer], array: LayerWeights, activations: Activations | None
 ) -> dict[str, Replacement]:
     """For each of these layers by name, all on one copy of `array`."""
     first = next(iter(tied.values()))

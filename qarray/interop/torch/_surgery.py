@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._array import QuantizedArray
+from ..._array.rotated import LayerWeights
 from ..._files.entries import Activations
 from ..._files.formats.activations import calibrated
 from ..._models.calibration.hessians import Findings
@@ -31,6 +31,7 @@ def quantize_model(
     importance: Mapping[str, Any] | None = None,
     activations: Scheme | str | None = None,
     calibration: Iterable[Any] | None = None,
+    rotate: bool = False,
 ) -> torch.nn.Module:
     """Quantize `model`'s linear layers and experts in place, on their devices, and return `model`.
 
@@ -59,6 +60,11 @@ def quantize_model(
         quantized in turn, each on the inputs that the quantized ones before it give. Each is first
         shifted to make up for their errors, unless it is an expert, a head or tied. An expert with
         fewer rows than columns takes only the importance, if that does better on held-out rows.
+    rotate
+        Rotate each layer's inputs and weights by one Hadamard matrix, in blocks of 64, before
+        either is quantized. Inputs past the last whole block stay as they are. `layer.weight`
+        still reads as the model's own weights, and its ``unshuffle()`` has the rotated ones as
+        `array`.
 
     Warns
     -----
@@ -73,7 +79,8 @@ def quantize_model(
     """
     if importance is not None and calibration is not None:
         raise ValueError("calibration finds the importance itself; drop importance")
-    rules = rules_for(model, scheme, layers)._replace(method=method, importance=importance)
+    rules = rules_for(model, scheme, layers)
+    rules = rules._replace(method=method, importance=importance, rotate=rotate)
     jobs = plan_for(model, rules)
     warn_if_mostly_left(model, rules, jobs)
     with Progress() as progress:
@@ -116,7 +123,7 @@ class _InMemory:
 
     def __init__(self, jobs: Mapping[str, Job], activations: Scheme | None) -> None:
         self._jobs, self._activations = jobs, activations
-        self.found: dict[str, tuple[QuantizedArray, Activations | None]] = {}
+        self.found: dict[str, tuple[LayerWeights, Activations | None]] = {}
 
     def is_done(self, name: str) -> bool:
         return self._jobs[name].weights[0].name in self.found
@@ -127,4 +134,4 @@ class _InMemory:
             array = job.run(findings.hessian, findings.shift)
             self.found[job.weights[0].name] = array, calibrated(self._activations, findings.peak)
         array, inputs = self.found[job.weights[0].name]
-        return Rounded(lambda: array, inputs)
+        return Rounded(lambda: array, inputs, job.rotated)

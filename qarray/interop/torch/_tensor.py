@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..._array import QuantizedArray
+from ..._array.rotated import LayerWeights
 from ..._display import short_name
 from ._functional import embedding, linear
 from ._operators import DECODE
@@ -57,7 +57,7 @@ class QuantizedTensor(Tensor):  # type: ignore[misc]
     def packed(self) -> Packed:
         return find(self.stored(), self.format)
 
-    def unshuffle(self) -> QuantizedArray:
+    def unshuffle(self) -> LayerWeights:
         """The quantized array, bit for bit, as `[out, in]` or `[experts, out, in]`."""
         return self.packed.array()
 
@@ -298,7 +298,7 @@ def _frozen(packed: Packed, dtype: torch.dtype, transposed: bool) -> QuantizedTe
 
 
 def as_parameter(
-    array: QuantizedArray,
+    array: LayerWeights,
     dtype: Any = None,
     looked_up: bool = False,
     transposed: bool = False,
