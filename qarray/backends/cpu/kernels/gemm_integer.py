@@ -206,13 +206,16 @@ class _Multiplier:
                 for (row, v), each in totals.items():
                     x_scale = self._float(self._record(x, start, 0, row), SCALE)
                     tile.add_product((row, v), each.value.to(F32) * x_scale, outer[v])
-        if self._format.affine:
-            self._add_offsets(x, sums)
+            # A pass over the whole span would leave the memory idle for too long.
+            if self._format.affine and self._method.single_tile:
+                self._add_offsets(x, sums, start, start + count)
+        if self._format.affine and not self._method.single_tile:
+            self._add_offsets(x, sums, g.index(0), self._panel.count)
 
-    def _add_offsets(self, x: Pointer, sums: Pointer) -> None:
+    def _add_offsets(self, x: Pointer, sums: Pointer, start: Value, stop: Value) -> None:
         """Each block's offset times its sum of activations."""
         tile = Tile(self._g, self._records.rows)
-        with self._g.loop(0, self._panel.count, self._records.summed) as at:
+        with self._g.loop(start, stop, self._records.summed) as at:
             offsets = [self._weights.scaling(at, 0, v) for v in range(self._g.isa.panel_vectors)]
             for row, v in tile.cells:
                 _, offset = offsets[v]
