@@ -79,19 +79,26 @@ class Levels:
             return pairs & 0x00FF00FF | pairs << 8 - bits & ~0x00FF00FF
 
         @cache
-        def product(index: int, lag: int) -> Value:
-            return self._times_tap(codes(index).view(I8), lag).view(I32)
+        def products(group: int, sources: tuple[tuple[int, int], ...]) -> Value:
+            terms = [self._times_tap(codes(group * turns + t).view(I8), lag) for t, lag in sources]
+            return sum(terms[1:], terms[0]).view(I32)
 
-        def term(index: int, lag: int) -> Value:
+        def quad(index: int) -> Value:
             group, turn = divmod(index, turns)
-            ahead, turn = divmod(turn - lag, turns)  # minus the bytes that it moves up by
-            own = product(group * turns + turn, lag)
-            if ahead:
-                own = own << -8 * ahead | product((group - 1) * turns + turn, lag) >> 32 + 8 * ahead
-            return own.view(I8)
+            # Products that move up by the same number of bytes are added first.
+            by_move: dict[int, list[tuple[int, int]]] = {}
+            for lag in range(len(self._trellis.taps)):
+                ahead, source = divmod(turn - lag, turns)
+                by_move.setdefault(-8 * ahead, []).append((source, lag))
+            terms = []
+            for move, sources in by_move.items():
+                own = products(group, tuple(sources))
+                if move:
+                    own = own << move | products(group - 1, tuple(sources)) >> 32 - move
+                terms.append(own.view(I8))
+            return self._of_terms(terms).view(I32)
 
-        lags = range(len(self._trellis.taps))
-        return cache(lambda index: self._of_terms([term(index, lag) for lag in lags]).view(I32))
+        return cache(quad)
 
     def down(self, words: Words, count: int) -> Iterator[Value]:
         """The first `count` levels of such lines, as float32."""
