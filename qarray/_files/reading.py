@@ -78,14 +78,17 @@ def load(
     quantized with ``rotate=True`` come as floats, with the rotation undone.
 
     Headers and sizes are checked at once, and a tensor is read each time it is asked for. The
-    mapping has `close()` and is a context manager; arrays already read outlive it.
+    mapping has `close()` and is a context manager; arrays already read outlive it. Threads and
+    forked children can share it.
 
     Parameters
     ----------
     path
-        A file, recognized by its content, or a folder of safetensors shards.
+        A file, recognized by its content, or a folder. In a folder this opens the first of these
+        that is there: ``model.safetensors``, unless an index lists it among others; the shards of
+        that index; every .safetensors file; one GGUF model, whole or split.
     mmap
-        Map the file read-only instead of copying from it.
+        Map the file read-only instead of copying from it. A misaligned tensor is still copied.
     raw
         Give the tensors as they are stored: codes and scales apart, and none refused.
     compact
@@ -96,6 +99,8 @@ def load(
     ------
     ValueError
         For a file that is cut, corrupt or of a newer version. It names the file and the tensor.
+        Also for a safetensors header or a JSON file of over 100,000,000 bytes, and a GGUF header
+        with over 4,194,304 strings and records, or a name of over 65,535 bytes.
     """
     source = as_path(path)
     # Of all shards, since a weight and its scales may be apart.

@@ -35,7 +35,11 @@ def quantize_model(
 ) -> torch.nn.Module:
     """Quantize `model`'s linear layers and experts in place, on their devices, and return `model`.
 
-    The model lets go of their float weights. After an error it is unchanged.
+    The model lets go of their float weights. After an error it is unchanged. Hooks on a replaced
+    `nn.Linear` are not carried over, and a bias is frozen until you call ``requires_grad_()``.
+
+    Each stack of experts is a layer, named like ``mlp.experts.down_proj``, and each expert gets the
+    bits that it would alone. In NVFP4, layers that engines fuse share one global scale.
 
     Parameters
     ----------
