@@ -61,6 +61,10 @@ class Rotated:
         return self.array.scheme
 
     @property
+    def device(self) -> str:
+        return self.array.device
+
+    @property
     def mT(self) -> Rotated:
         return Rotated(self.array.mT)
 

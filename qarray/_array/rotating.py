@@ -89,6 +89,9 @@ def _signs(block: int, seed: int | None, given: Any) -> Array:
 
 @keeps_subnormals
 def _rotated(x: Any, block: int, axis: int, seed: int | None, signs: Any, inverse: bool) -> Any:
+    if getattr(x, "is_cuda", False):
+        with backends.torch_bridge().on_stream_of(x, hands_back=False):
+            return as_tensor(_rotated(real_array(x, "x"), block, axis, seed, signs, inverse), x)
     values = real_array(x, "x")
     axis, block = check_axis(axis, values.ndim), as_integer(block, "block")
     length = values.shape[axis] if values.ndim else 1

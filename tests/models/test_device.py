@@ -59,3 +59,13 @@ def test_calibrating_and_scoring_agree_with_the_cpu(devices):
     qa.convert("in", "here", "q4_0", **options)
     _, here = evaluate("in", TEXT, against="here", tokens=64).rows
     assert there.kl == pytest.approx(here.kl, rel=0.05)
+
+
+def test_rotated_trellises_are_the_cpus_and_score_alike():
+    options = {"tensors": "down_proj", "format": "qarray", "rotate": True}
+    qa.convert("in", "there", "tq4", device="cuda", **options)
+    qa.convert("in", "here", "tq4", **options)
+    assert [*tree(Path("there")).values()] == [*tree(Path("here")).values()]
+    options = {"layers": "down_proj", "tokens": 64, "rotate": True}
+    there, here = (evaluate("in", TEXT, "tq4", device=d, **options) for d in ("cuda", "cpu"))
+    assert there.rows[1].kl == pytest.approx(here.rows[1].kl, 1e-3)

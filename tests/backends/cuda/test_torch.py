@@ -305,3 +305,21 @@ def test_a_model_is_quantized_on_the_gpu_and_runs_on_torchs_stream_without_waiti
     got = values(there(x_there))
     assert {launch.stream for launch in runtime.launches} == {side} and runtime.waits == 0
     np.testing.assert_allclose(got, here(torch.from_numpy(x)), rtol=0, atol=1e-5)
+
+
+@torch.no_grad()
+def test_a_rotated_layer_is_captured_whole(side):
+    from qarray.interop.torch import quantize_model
+
+    model = torch.nn.Sequential(torch.nn.Linear(128, 9, bias=False))
+    layer, x = quantize_model(model, "q4_0", rotate=True)[0], normal(3, 128)
+    want, there = layer(torch.from_numpy(x)), tensor(x)
+    with emulating(90):
+        layer.to("cuda")
+        y, replay, runtime = captured_as_torch_does(side, lambda: layer(there))
+        assert runtime.forbidden == []
+        assert {each.stream for each in runtime.launches if each.kernel.name == "hadamard"} == {
+            side
+        }
+        replay()
+        np.testing.assert_allclose(values(y), want, rtol=0, atol=1e-5)
