@@ -57,6 +57,7 @@ def unknown_name(argument: str, name: object, known: Iterable[str]) -> ValueErro
     """The error for a name that is not in `known`, with the closest ones that are."""
     known = list(known)
     closest = difflib.get_close_matches(str(name).lower(), known, n=3, cutoff=0.5)
+    closest.sort(key=lambda each: not each.startswith(str(name).lower()))
     advice = f"did you mean {' or '.join(map(repr, closest))}? " if closest else ""
     return ValueError(f"unknown {argument} {name!r}: {advice}Choose from {', '.join(known)}")
 

@@ -170,7 +170,7 @@ def test_a_rare_expert_takes_feedback_only_where_that_is_better(rank, feeds_back
     x = torch.randn(4200, 256) * torch.rand(256)
     if rank:  # then a few rows show the directions that all the others lie in
         x = 0.05 * x + torch.randn(4200, rank) @ torch.randn(rank, 256)
-    total = _calibration.Sum("experts", Layer("stack", module, "down_proj"))
+    total = _calibration.Sum("experts", Layer("stack", module, "down_proj"), rotated=False)
     total.add(x[:200], torch.zeros(200, dtype=torch.int64), None)
     whole, weights = total.total[0].clone(), module.down_proj[0]
     got = qa.quantize(module.down_proj, "q4_0", hessian=total.hessian(qa.presets["q4_0"]))[0]
