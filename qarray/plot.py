@@ -254,8 +254,10 @@ def error_vs_bits(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     if inside := [i for i, row in enumerate(rows) if math.isfinite(row.sqnr_db)]:
         shown = [_legend_text(names[rows[i].scheme]) for i in inside]
         _magnify_crowd(ax, [points[i] for i in inside], shown)
-    ax.legend(
-        points, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small",
-        ncols=columns, borderaxespad=0.2,
+    legend = ax.legend(
+        points, [" "] * len(points), loc="upper left", bbox_to_anchor=(1, 1), frameon=False,
+        fontsize="small", ncols=columns, borderaxespad=0.2,
     )  # fmt: skip
+    for text, label in zip(legend.texts, labels, strict=True):  # or "_mine" may be left out
+        text.set_text(label)
     return ax

@@ -172,8 +172,8 @@ def _vector_norm(a: Parts, axis: Any = None, keepdims: bool = False, ord: Any = 
     elif power == 0:
         fold = reducing.total(axes, lambda x: x != 0)
     else:
-        fold = reducing.total(axes, lambda x: np.abs(x).astype(FLOAT64) ** power)
-        fold = fold._replace(finish=lambda total: total ** (1 / power))
+        fold = reducing.total(axes, lambda x: np.power(np.abs(x).astype(FLOAT64), power))
+        fold = fold._replace(finish=lambda total: np.power(total, 1 / power))
     return _folded(a, axes, fold, FLOAT32, _norm_type(a), None, keepdims)
 
 

@@ -182,7 +182,7 @@ def test_inspect_lists_what_compare_cannot_read(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["((.)+)+[xy]{2}$", r"(\w|[^x])*\d{4}$", "(.*)" * 14 + r"\1\d$"]
+    "pattern", ["((.)+)+[xy]{2}$", r"((\w|[^x])+)+\2\d{4}$", "(.*)" * 14 + r"\1\d$"]
 )
 def test_a_pattern_that_would_match_for_years_is_stopped_once(tmp_path, pattern):
     """Each layer's name would take seconds, at the least."""
