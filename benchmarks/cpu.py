@@ -24,7 +24,16 @@ import numpy as np
 import qarray as qa
 
 from . import limits, peers
-from .harness import Row, available, check, describe_machine, measured, normal, print_table
+from .harness import (
+    Row,
+    available,
+    check,
+    describe_machine,
+    measured,
+    normal,
+    print_table,
+    with_int8,
+)
 from .timing import Array, Call, cold_copies, race, rotate, split
 
 K_QUANTS = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs")
@@ -92,10 +101,6 @@ def float_matmul(options: Options) -> Iterator[Row]:
                 }
 
 
-def _with_int8(x: Array, weights: Any, scheme: str = "int8_b32") -> Array:
-    return qa.quantize(x, scheme) @ weights.T
-
-
 def _integer_rivals(w: Array, name: str) -> dict[str, peers.Matmul]:
     makers = {"ggml": partial(peers.ggml_matmul, w, name.upper())}
     if name in ("q4_0", "iq4_nl", "mxfp4", "q2_k", "q4_k"):
@@ -115,8 +120,8 @@ def integer_matmul(options: Options) -> Iterator[Row]:
             for rows in options.rows or (1, 4, 16, 64, 512):
                 x = normal(rows, shape[1], seed=1)
                 ours: dict[str, Call] = {
-                    "ours": partial(_with_int8, x, p),
-                    "plain": partial(_with_int8, x, q),
+                    "ours": partial(with_int8, x, p),
+                    "plain": partial(with_int8, x, q),
                 }
                 for call in ours.values():
                     check(name, call(), qa.quantize(x, "int8_b32").dequantize() @ dense.T, 1e-5)
@@ -137,8 +142,8 @@ def k_quant_matmul(options: Options) -> Iterator[Row]:
         for rows in options.rows or (1, 16, 512):
             x = normal(rows, w.shape[1], seed=1)
             ours: dict[str, Call] = {
-                "ours": partial(_with_int8, x, p, "int8_b256"),
-                "q4_0": partial(_with_int8, x, baseline),
+                "ours": partial(with_int8, x, p, "int8_b256"),
+                "q4_0": partial(with_int8, x, baseline),
             }
             check(name, ours["ours"](), qa.quantize(x, "int8_b256").dequantize() @ dense.T, 1e-5)
             seconds = race(ours | bound(rivals, x), options.rounds)
@@ -155,10 +160,10 @@ def against_limits(options: Options) -> Iterator[Row]:
         q, scheme = qa.quantize(w, name), "int8_b256" if name in K_QUANTS else "int8_b32"
         copies = [qa.preshuffle(q) for _ in range(cold_copies(q.nbytes))]
         p, rivals = copies[0], _integer_rivals(w, name)
-        check(name, _with_int8(many, p, scheme), qa.quantize(many, scheme) @ q.dequantize().T, 1e-5)
+        check(name, with_int8(many, p, scheme), qa.quantize(many, scheme) @ q.dequantize().T, 1e-5)
         calls = {
-            "one": rotate([partial(_with_int8, one, copy, scheme) for copy in copies]),
-            "ours": partial(_with_int8, many, p, scheme),
+            "one": rotate([partial(with_int8, one, copy, scheme) for copy in copies]),
+            "ours": partial(with_int8, many, p, scheme),
             "read": read,
             "dots": dots,
         }
@@ -244,7 +249,7 @@ def bandwidth(options: Options) -> Iterator[Row]:
         # One long read, so that handing work to Python threads does not slow the yardstick.
         everything = np.ones(copies * q.nbytes // 8, np.int64)
         calls = {
-            "ours": rotate([partial(_with_int8, x, p) for p in weights]),
+            "ours": rotate([partial(with_int8, x, p) for p in weights]),
             "read": partial(split, read, everything),
         }
         seconds = race(calls, options.rounds)
@@ -319,7 +324,7 @@ def cb4_matmul(options: Options) -> Iterator[Row]:
     """`cb4` beside `nvfp4`, and `cb4_row` beside `cb4`, preshuffled."""
     w = normal(*options.shapes[0])
     weights = {name: qa.preshuffle(qa.quantize(w, name)) for name in ("nvfp4", "cb4", "cb4_row")}
-    for activations, multiply in ("float32", lambda x, p: x @ p.T), ("int8_b32", _with_int8):
+    for activations, multiply in ("float32", lambda x, p: x @ p.T), ("int8_b32", with_int8):
         for rows in options.rows or (1, 16, 512):
             x = normal(rows, w.shape[1], seed=1)
             calls = {name: partial(multiply, x, p) for name, p in weights.items()}

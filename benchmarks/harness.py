@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import qarray as qa
 from qarray import backends
 
 from . import peers
@@ -81,3 +82,7 @@ def describe_machine() -> str:
     ]
     isa = backends.host().isa.name
     return f"{processor()}, {isa}, {THREADS} threads; {', '.join(packages)}"
+
+
+def with_int8(x: Array, weights: Any, scheme: str = "int8_b32") -> Array:
+    return qa.quantize(x, scheme) @ weights.T

@@ -11,15 +11,15 @@ from functools import partial
 
 import qarray as qa
 
-from .harness import Row, check, describe_machine, normal, print_table
-from .timing import Array, cold_copies, race, rotate
+from .harness import Row, check, describe_machine, normal, print_table, with_int8
+from .timing import cold_copies, race, rotate
 
 TRELLISES = "tq4", "tq3", "tq2"
 
 
-def _ratios(work: str, seconds: dict[str, float], beside: str = "cb4") -> Row:
-    ratios = {name: seconds[beside] / seconds[name] for name in TRELLISES}
-    return {"work": work, "cb4 ms": 1e3 * seconds[beside], **ratios}
+def _ratios(work: str, seconds: dict[str, float]) -> Row:
+    ratios = {name: seconds["cb4"] / seconds[name] for name in TRELLISES}
+    return {"work": work, "cb4 ms": 1e3 * seconds["cb4"], **ratios}
 
 
 def encoding() -> Iterator[Row]:
@@ -30,20 +30,16 @@ def encoding() -> Iterator[Row]:
         yield _ratios(f"encoding, {work}; cb4 has feedback", race(calls, rounds=2))
 
 
-def _with_int8(x: Array, weights: qa.PreshuffledMatrix) -> Array:
-    return qa.quantize(x, "int8_b256") @ weights.T
-
-
 def products() -> Iterator[Row]:
     w, one, many = normal(4096, 4096), normal(1, 4096, seed=1), normal(512, 4096, seed=1)
-    cold, warm = {}, {}
+    cold, warm, product = {}, {}, partial(with_int8, scheme="int8_b256")
     for name in *TRELLISES, "cb4":
         q = qa.quantize(w, name)
         copies = [qa.preshuffle(q) for _ in range(cold_copies(q.nbytes))]
         exact = qa.quantize(one, "int8_b256") @ q.dequantize().T
-        check(name, _with_int8(one, copies[0]), exact, 1e-5)
-        cold[name] = rotate([partial(_with_int8, one, copy) for copy in copies])
-        warm[name] = partial(_with_int8, many, copies[0])
+        check(name, product(one, copies[0]), exact, 1e-5)
+        cold[name] = rotate([partial(product, one, copy) for copy in copies])
+        warm[name] = partial(product, many, copies[0])
     yield _ratios("int8 product, M=1 from memory", race(cold))
     yield _ratios("int8 product, M=512", race(warm))
 

@@ -11,14 +11,13 @@ from .._common import FLOAT32, FLOAT64, Array, DType, Shape
 from .._ops.inputs import is_torch_tensor
 from .._scheme import Scheme
 from .quantized import QuantizedArray
-from .rotating import hadamard, transformed
+from .rotating import factors_of, hadamard, transformed
 
 BLOCK = 64
 # Bit i is set if value i of each block is negated. Without signs, a block's mean would pile up.
 _NEGATED = 0x9E3779B97F4A7C15
 _SIGNS = np.array([1.0 - 2 * (_NEGATED >> i & 1) for i in range(BLOCK)])
-_SHRINK = np.full(BLOCK, BLOCK**-0.5)
-_FACTORS = {False: (_SHRINK * _SIGNS, np.ones(BLOCK)), True: (_SHRINK, _SIGNS)}  # by `inverse`
+_FACTORS = {inverse: factors_of(_SIGNS, inverse) for inverse in (False, True)}
 
 
 def rotate(x: Any, inverse: bool = False) -> Any:

@@ -102,12 +102,15 @@ def _rotated(x: Any, block: int, axis: int, seed: int | None, signs: Any, invers
             f"block is {block}, which does not divide the {length} values along axis {axis} of "
             f"shape {values.shape}; use block={length & -length}, or pad both operands with zeros"
         )
-    signs = _signs(block, seed, signs)
-    # Shrinking first keeps every sum within the range of the result.
-    factors = np.full(block, block**-0.5), np.ones(block)
-    before, after = (factors[0], signs) if inverse else (factors[0] * signs, factors[1])
-    result = transformed(values, axis, before, after)
+    result = transformed(values, axis, *factors_of(_signs(block, seed, signs), inverse))
     return as_tensor(result, x) if is_torch_tensor(x) else result
+
+
+def factors_of(signs: Array, inverse: bool) -> tuple[Array, Array]:
+    """What multiplies a block before its sums, and after them."""
+    # Shrinking first keeps every sum within the range of the result.
+    shrink = np.full(len(signs), len(signs) ** -0.5)
+    return (shrink, signs) if inverse else (shrink * signs, np.ones(len(signs)))
 
 
 def transformed(x: Array, axis: int, before: Array, after: Array) -> Array:

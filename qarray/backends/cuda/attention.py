@@ -92,7 +92,7 @@ def _axis(parts: Parts, axis: int, extent: int) -> Axis:
 def _stride(array: Array | None, axis: int) -> int:
     if array is None or axis < -array.ndim or array.shape[axis] == 1:
         return 0
-    return array.strides[axis] // array.itemsize
+    return item_strides(array)[axis]
 
 
 def _attend(
